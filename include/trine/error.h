@@ -1,0 +1,28 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace trine {
+
+// The only exception that trine throws. Its text names the op, the argument, what was expected and
+// what came.
+class Error : public std::runtime_error {
+ public:
+  enum class Kind {
+    kValue,   // A wrong shape, device, index or option, or a file with wrong contents.
+    kType,    // A wrong dtype.
+    kFile,    // A file that is missing, unreadable or cut off.
+    kMemory,  // The device has too little memory.
+    kDevice,  // The GPU, its driver or one of its libraries failed or is absent.
+  };
+
+  Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+
+  Kind kind() const { return kind_; }
+
+ private:
+  Kind kind_;
+};
+
+}  // namespace trine

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "trine/error.h"
+#include "trine/tensor.h"
+
+namespace trine {
+
+struct ModelOptions {
+  // By default the first GPU, if there is one.
+  std::optional<Device> device{};
+  // Of the activations and the cache. By default f32 over a bf16 cache on the CPU, bf16 on the GPU.
+  std::optional<DType> dtype{};
+  // The longest sequence. By default the checkpoint's, or as much as the cache holds.
+  std::optional<int64_t> max_context{};
+  // By default room for max_context or 32,768 tokens, if that is under half of the free memory.
+  std::optional<size_t> cache_bytes{};
+  // CPU threads; 0 takes OpenMP's default.
+  int threads = 0;
+  // Told how many of the checkpoint's bytes are loaded. If it throws, loading stops.
+  std::function<void(size_t done, size_t total)> progress{};
+};
+
+struct ModelInfo {
+  std::string architecture;
+  std::string device;  // As Context::description() gives it.
+  DType dtype = DType::kF32;
+  DType cache_dtype = DType::kF32;
+  int64_t vocab = 0;
+  int64_t layers = 0;
+  int64_t parameters = 0;
+  int64_t ternary_parameters = 0;
+  int64_t max_context = 0;
+  size_t weight_bytes = 0;
+  size_t cache_bytes = 0;
+};
+
+struct GenerateOptions {
+  int64_t max_tokens = 128;
+  // 0 always takes the likeliest token.
+  float temperature = 0;
+  // 0 keeps every token.
+  int64_t top_k = 0;
+  float top_p = 1;
+  // By default a random one.
+  std::optional<uint64_t> seed{};
+  bool ignore_eos = false;
+};
+
+using RequestId = int64_t;
+
+enum class FinishReason {
+  kStop,    // The model gave a stop token.
+  kLength,  // max_tokens or max_context was reached.
+};
+
+// What one step did for one request.
+struct Event {
+  RequestId request = 0;
+  // Never a stop token.
+  std::optional<int32_t> token{};
+  // Set in the request's last event.
+  std::optional<FinishReason> finish{};
+};
+
+// A BitNet or Llama decoder: token ids in, token ids out. One thread may use it at a time.
+class Model {
+ public:
+  // The folder holds config.json and safetensors files, which must not change while the model lives.
+  static Model load(const std::filesystem::path& folder, const ModelOptions& options = {});
+
+  Model(Model&& other) noexcept;
+  Model& operator=(Model&& other) noexcept;
+  ~Model();
+
+  const ModelInfo& info() const;
+
+  // Fills out [tokens, vocab], row by row, through the same kernels as generation.
+  void logits(std::span<const int32_t> tokens, std::span<float> out);
+
+  // Queues a request, which starts once the cache has room for it.
+  RequestId add(std::span<const int32_t> prompt, const GenerateOptions& options = {});
+  // Runs one batch over the queued requests. A step that only reads prompts has no events.
+  std::vector<Event> step();
+  // Does nothing if the request has ended.
+  void cancel(RequestId request);
+  bool idle() const;
+
+ private:
+  struct State;
+  explicit Model(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace trine

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <iosfwd>
+#include <span>
+
+namespace trine {
+
+enum class DType { kF32, kF16, kBF16, kI8, kU8, kI32, kI64 };
+
+// Bytes in one element.
+int64_t size_of(DType dtype);
+
+struct Device {
+  enum class Kind { kCpu, kCuda };
+
+  static Device cpu() { return {}; }
+  static Device cuda(int index = 0) { return {Kind::kCuda, index}; }
+  bool is_cuda() const { return kind == Kind::kCuda; }
+  bool operator==(const Device&) const = default;
+
+  Kind kind = Kind::kCpu;
+  int index = 0;
+};
+
+inline constexpr int kMaxRank = 8;
+
+// A shape, or strides in elements.
+class Dims {
+ public:
+  Dims() = default;
+  Dims(std::initializer_list<int64_t> values) : Dims(std::span(values.begin(), values.size())) {}
+  explicit Dims(std::span<const int64_t> values);
+
+  int size() const { return size_; }
+  int64_t operator[](int axis) const { return values_[axis]; }
+  int64_t& operator[](int axis) { return values_[axis]; }
+  const int64_t* begin() const { return values_.data(); }
+  const int64_t* end() const { return values_.data() + size_; }
+  void push_back(int64_t value);
+  bool operator==(const Dims&) const = default;
+
+ private:
+  std::array<int64_t, kMaxRank> values_{};
+  int size_ = 0;
+};
+
+// A view of memory that the caller owns. A view made from a const pointer is refused as an output.
+class Tensor {
+ public:
+  // A pointer that remembers whether it was const.
+  struct Pointer {
+    Pointer(std::nullptr_t) {}
+    Pointer(void* data) : address(data) {}
+    Pointer(const void* data) : address(const_cast<void*>(data)), read_only(true) {}
+
+    void* address = nullptr;
+    bool read_only = false;
+  };
+
+  // An empty f32 vector.
+  Tensor() = default;
+  // Dense, with the last axis innermost.
+  Tensor(Pointer data, DType dtype, const Dims& shape, Device device = {});
+  // Strides count elements, and may be zero or negative. `data` is the element at index 0.
+  Tensor(Pointer data, DType dtype, const Dims& shape, const Dims& strides, Device device);
+
+  void* data() const { return data_.address; }
+  bool read_only() const { return data_.read_only; }
+  DType dtype() const { return dtype_; }
+  Device device() const { return device_; }
+  int rank() const { return shape_.size(); }
+  const Dims& shape() const { return shape_; }
+  const Dims& strides() const { return strides_; }
+  int64_t size(int axis) const { return shape_[axis]; }
+  int64_t stride(int axis) const { return strides_[axis]; }
+  int64_t elements() const;
+
+  // Indices [begin, end) of one axis.
+  Tensor slice(int axis, int64_t begin, int64_t end) const;
+  // One index of an axis, which disappears.
+  Tensor select(int axis, int64_t index) const;
+  // Axis i of the result is axis order[i] of this view.
+  Tensor permute(const Dims& order) const;
+
+ private:
+  Pointer data_ = nullptr;
+  DType dtype_ = DType::kF32;
+  Device device_;
+  Dims shape_{0};
+  Dims strides_{1};
+};
+
+std::ostream& operator<<(std::ostream& stream, DType dtype);
+std::ostream& operator<<(std::ostream& stream, Device device);
+std::ostream& operator<<(std::ostream& stream, const Dims& dims);
+
+}  // namespace trine

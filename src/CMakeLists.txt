@@ -1,0 +1,25 @@
+file(GLOB sources CONFIGURE_DEPENDS core/*.cc ops/*.cc cpu/*.cc engine/*.cc cuda/*/plan.cc
+  cuda/*/layout.cc)
+add_library(trine STATIC ${sources})
+add_library(trine::trine ALIAS trine)
+target_compile_features(trine PUBLIC cxx_std_20)
+target_include_directories(trine PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_link_libraries(trine PRIVATE
+  trine_warnings OpenMP::OpenMP_CXX hwy::hwy nlohmann_json::nlohmann_json)
+set_target_properties(trine PROPERTIES VISIBILITY_INLINES_HIDDEN ON)
+
+# Only explicit multiply-adds may fuse, or a row's bits would depend on how its loop was unrolled.
+target_compile_options(trine PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+# The targets of cpu/target.h, and no others.
+target_compile_definitions(trine PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:HWY_COMPILE_ALL_ATTAINABLE>
+  "$<$<COMPILE_LANGUAGE:CXX>:HWY_DISABLED_TARGETS=~(HWY_SCALAR|HWY_EMU128|HWY_SSE4|HWY_AVX2|HWY_AVX3|HWY_NEON)>")
+
+if(TRINE_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/backend.cc cuda/runtime/*.cc cuda/*/*.cu)
+  target_sources(trine PRIVATE ${cuda_sources})
+  target_link_libraries(trine PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_compile_options(trine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
+else()
+  target_sources(trine PRIVATE cuda/stubs.cc)
+endif()

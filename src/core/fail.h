@@ -1,0 +1,23 @@
+// Building error messages.
+#pragma once
+
+#include <sstream>
+#include <string>
+
+#include "trine/error.h"
+
+namespace trine {
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream stream;
+  (stream << ... << parts);
+  return stream.str();
+}
+
+template <Error::Kind kKind = Error::Kind::kValue, class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
+  throw Error(kKind, concat(parts...));
+}
+
+}  // namespace trine

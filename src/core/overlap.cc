@@ -1,0 +1,123 @@
+// Two views share a byte exactly when sum(stride_i * x_i) = target has a solution with every x_i in
+// [0, last_i]. A search from the largest stride down, pruned by reach and by divisibility, visits a
+// handful of nodes for any layout made by slicing and permuting.
+#include "core/overlap.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <numeric>
+
+#include "core/arithmetic.h"
+
+namespace trine {
+namespace {
+
+class BoundedSum {
+ public:
+  // Adds the term stride * x with x in [0, last].
+  void add(int64_t stride, int64_t last) {
+    if (stride == 0 || last == 0) return;
+    for (int i = 0; i < count_; ++i) {
+      if (terms_[i].stride == stride) {
+        terms_[i].last += last;
+        return;
+      }
+    }
+    terms_[count_++] = {.stride = stride, .last = last};
+  }
+
+  bool reaches(int64_t target) {
+    std::ranges::sort(terms_, std::greater{}, &Term::stride);
+    for (int i = count_ - 1; i >= 0; --i) {
+      terms_[i].reach = terms_[i + 1].reach + terms_[i].stride * terms_[i].last;
+      terms_[i].divisor = std::gcd(terms_[i + 1].divisor, terms_[i].stride);
+    }
+    return search(0, target);
+  }
+
+ private:
+  struct Term {
+    int64_t stride = 0;
+    int64_t last = 0;
+    int64_t reach = 0;    // The largest sum of this term and the later ones.
+    int64_t divisor = 0;  // Divides every such sum.
+  };
+
+  bool search(int level, int64_t target) {
+    if (target == 0) return true;
+    const Term& term = terms_[level];
+    if (target < 0 || target > term.reach || target % term.divisor != 0) return false;
+    const int64_t excess = std::max<int64_t>(target - terms_[level + 1].reach, 0);
+    const int64_t last = std::min(term.last, target / term.stride);
+    for (int64_t x = ceil_div(excess, term.stride); x <= last; ++x) {
+      if (--budget_ < 0 || search(level + 1, target - x * term.stride)) return true;
+    }
+    return false;
+  }
+
+  // Two views' axes, the bytes within an element, and a closing zero term.
+  std::array<Term, 2 * kMaxRank + 2> terms_{};
+  int count_ = 0;
+  int64_t budget_ = 1 << 24;
+};
+
+// True of every view whose axes nest, each stepping over all the smaller ones.
+bool axes_nest(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const int64_t stride = std::abs(tensor.stride(axis));
+    int64_t inner = 0;
+    for (int other = 0; other < tensor.rank(); ++other) {
+      const int64_t other_stride = std::abs(tensor.stride(other));
+      if (other != axis && other_stride <= stride) inner += other_stride * (tensor.size(other) - 1);
+    }
+    if (tensor.size(axis) > 1 && stride <= inner) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+ByteRange byte_range(const Tensor& tensor) {
+  if (tensor.elements() == 0) return {};
+  const int64_t item = size_of(tensor.dtype());
+  ByteRange range{.begin = 0, .end = item};
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const int64_t span = tensor.stride(axis) * (tensor.size(axis) - 1) * item;
+    (span < 0 ? range.begin : range.end) += span;
+  }
+  return range;
+}
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  if (a.elements() == 0 || b.elements() == 0) return false;
+  const int64_t distance =
+      reinterpret_cast<intptr_t>(b.data()) - reinterpret_cast<intptr_t>(a.data());
+  const ByteRange in_a = byte_range(a);
+  const ByteRange in_b = byte_range(b);
+  if (in_a.end <= distance + in_b.begin || distance + in_b.end <= in_a.begin) return false;
+
+  // Walk up from the first byte of a and down from the last byte of b.
+  BoundedSum sum;
+  for (const Tensor* view : {&a, &b}) {
+    const int64_t item = size_of(view->dtype());
+    sum.add(1, item - 1);
+    for (int axis = 0; axis < view->rank(); ++axis) {
+      sum.add(std::abs(view->stride(axis)) * item, view->size(axis) - 1);
+    }
+  }
+  return sum.reaches(distance + in_b.end - 1 - in_a.begin);
+}
+
+bool overlaps_itself(const Tensor& tensor) {
+  if (tensor.elements() == 0 || axes_nest(tensor)) return false;
+  // Two indices first differ at some axis. Shift that pair so that one of them has index 0 there.
+  Tensor rest = tensor;
+  while (rest.rank() > 0) {
+    if (overlap(rest.slice(0, 0, 1), rest.slice(0, 1, rest.size(0)))) return true;
+    rest = rest.select(0, 0);
+  }
+  return false;
+}
+
+}  // namespace trine

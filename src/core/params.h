@@ -1,0 +1,126 @@
+// What each op hands to a back end: checked arguments as plain structs, safe to pass to a kernel.
+// Ops return early when there is nothing to write, so no output here is empty.
+#pragma once
+
+#include <cstdint>
+
+#include "core/views.h"
+
+namespace trine {
+
+inline constexpr int kMaxHeadDim = 256;
+// The most keys in a sequence, and the most (query, head) pairs in a call, so that kernels can
+// count both in 32 bits.
+inline constexpr int64_t kMaxAttentionLength = int64_t{1} << 30;
+
+struct CacheWriteParams {
+  Heads k, v, k_cache, v_cache;
+  Indices slots;
+  int64_t tokens = 0;
+  int64_t pages = 0;
+  int64_t page_size = 0;
+  int64_t kv_heads = 0;
+  int64_t dim = 0;
+};
+
+// Serves both attentions. An unpaged batch is a cache in which sequence s fills page s.
+struct AttentionParams {
+  Heads q, k, v, out;
+  Indices page_table;  // Absent: unpaged.
+  Indices seq_lens;    // Absent: each sequence has max_keys keys.
+  Indices q_starts;    // Absent: each sequence has `queries` queries, at its outer index of q.
+  int seqs = 0;
+  int queries = 0;  // With q_starts, the rows of q in all.
+  int kv_heads = 0;
+  int group = 0;  // Query heads for each KV head.
+  int dim = 0;
+  int page_size = 0;
+  int max_keys = 0;
+  int64_t pages = 0;
+  float scale = 1;
+  bool causal = false;
+  bool paged = false;
+};
+
+// Ternary weights are padded with zeros to these multiples, and stored as panels of 16 rows. The
+// order of the bits inside a panel belongs to the back end.
+inline constexpr int kPanelRows = 16;
+inline constexpr int kTritRowMultiple = 64;
+inline constexpr int kTritColumnMultiple = 128;
+inline constexpr int kScaleGroupMultiple = 64;
+// Int8 sums over this many columns fit in 32 bits on every path. Longer rows are summed in parts.
+inline constexpr int64_t kMaxExactColumns = int64_t{1} << 18;
+
+struct TritPanels {
+  TRINE_HOST_DEVICE int64_t panel_bytes() const { return padded_columns * kPanelRows / 4; }
+
+  const uint8_t* data = nullptr;
+  const float* scales = nullptr;  // [groups, padded_rows]
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t padded_rows = 0;
+  int64_t padded_columns = 0;
+  int64_t groups = 1;
+  int64_t group_columns = 0;  // padded_columns when there is one group.
+};
+
+struct TernaryLinearParams {
+  Rows x, out;
+  TritPanels weight;
+  Floats bias;
+  bool int8 = false;
+};
+
+// BitNet's activation rule: q = round(x * kInt8Peak / max(max |x|, kMinMagnitude)).
+inline constexpr float kInt8Peak = 127.0F;
+inline constexpr float kMinMagnitude = 1e-5F;
+
+struct DenseLinearParams {
+  Rows x, weight, out;
+};
+
+struct EmbeddingParams {
+  Rows table, out;
+  Indices ids;
+};
+
+struct RmsNormParams {
+  Rows x, out;
+  Floats weight;
+  float epsilon = 0;
+};
+
+struct AccumulateParams {
+  Rows addend, sum;
+};
+
+enum class Gate { kSilu, kRelu2 };
+
+struct GatedParams {
+  Rows gate, up, out;
+  Gate kind = Gate::kSilu;
+};
+
+struct RopeAnglesParams {
+  Indices positions;
+  Floats frequencies;
+  Rows out;
+};
+
+struct RopeParams {
+  Heads x;
+  Rows angles;  // For each token, dim / 2 cosines and then as many sines.
+  int64_t heads = 0;
+};
+
+// The columns of a row of sampling settings.
+enum SampleSetting { kTemperature, kTopK, kTopP, kUniform, kSampleSettings };
+
+struct SampleParams {
+  Rows logits;
+  Rows settings;  // f32
+  int32_t* tokens = nullptr;
+  int64_t token_stride = 1;
+};
+
+}  // namespace trine

@@ -1,0 +1,55 @@
+#include "core/views.h"
+
+namespace trine {
+
+Rows rows_of(const Tensor& tensor) {
+  const int last = tensor.rank() - 1;
+  Rows rows{.data = tensor.data(), .dtype = tensor.dtype(), .axes = 0, .count = 1};
+  rows.width = tensor.size(last);
+  rows.step = rows.width > 1 ? tensor.stride(last) : 1;
+  for (int axis = 0; axis < last; ++axis) {
+    const int64_t size = tensor.size(axis);
+    rows.count *= size;
+    if (size <= 1) continue;
+    if (rows.axes == 0 || rows.strides[rows.axes - 1] != size * tensor.stride(axis)) {
+      rows.sizes[rows.axes++] = 1;
+    }
+    rows.sizes[rows.axes - 1] *= size;
+    rows.strides[rows.axes - 1] = tensor.stride(axis);
+  }
+  if (rows.axes == 0) rows.axes = 1;
+  return rows;
+}
+
+Floats floats_of(const Tensor& vector) {
+  return {.data = vector.data(), .dtype = vector.dtype(), .step = vector.stride(0)};
+}
+
+Indices indices_of(const Tensor& tensor) {
+  return {.data = tensor.data(),
+          .wide = tensor.dtype() == DType::kI64,
+          .row_stride = tensor.stride(0),
+          .column_stride = tensor.rank() > 1 ? tensor.stride(1) : 0};
+}
+
+Heads heads_of(const Tensor& tensor) {
+  const int last = tensor.rank() - 1;
+  const auto stride = [&](int axis) {
+    return axis >= 0 && tensor.size(axis) > 1 ? tensor.stride(axis) : 0;
+  };
+  return {.data = tensor.data(),
+          .dtype = tensor.dtype(),
+          .outer_stride = stride(last - 3),
+          .token_stride = stride(last - 2),
+          .head_stride = stride(last - 1),
+          .step = tensor.size(last) > 1 ? tensor.stride(last) : 1};
+}
+
+bool is_vectorizable(const Heads& view, int64_t dim, int64_t bytes) {
+  const int64_t lanes = bytes / size_of(view.dtype);
+  return view.step == 1 && reinterpret_cast<intptr_t>(view.data) % bytes == 0 &&
+         dim % lanes == 0 && view.outer_stride % lanes == 0 && view.token_stride % lanes == 0 &&
+         view.head_stride % lanes == 0;
+}
+
+}  // namespace trine

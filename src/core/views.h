@@ -1,0 +1,76 @@
+// Plain views that kernels take in place of tensors. Strides and offsets count elements.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "trine/tensor.h"
+
+namespace trine {
+
+// A tensor [..., width] as a list of rows.
+struct Rows {
+  TRINE_HOST_DEVICE int64_t offset(int64_t row) const {
+    int64_t result = 0;
+    for (int axis = axes - 1; axis > 0; --axis) {
+      result += row % sizes[axis] * strides[axis];
+      row /= sizes[axis];
+    }
+    return result + row * strides[0];
+  }
+
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int axes = 1;  // Leading axes that are left once neighbours are merged; nearly always 1.
+  int64_t count = 0;
+  int64_t width = 0;
+  int64_t step = 1;  // Between the elements of a row.
+  int64_t sizes[kMaxRank - 1] = {};
+  int64_t strides[kMaxRank - 1] = {};
+};
+
+// A vector of floats. A null pointer stands for an argument that was left out.
+struct Floats {
+  const void* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t step = 0;
+};
+
+// A vector or matrix of int32 or int64. A null pointer stands for an argument that was left out.
+struct Indices {
+  TRINE_HOST_DEVICE int64_t at(int64_t row, int64_t column = 0) const {
+    const int64_t offset = row * row_stride + column * column_stride;
+    return wide ? static_cast<const int64_t*>(data)[offset]
+                : static_cast<const int32_t*>(data)[offset];
+  }
+
+  const void* data = nullptr;
+  bool wide = false;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+};
+
+// [outer, tokens, heads, dim], where `outer` counts pages or the sequences of a batch.
+struct Heads {
+  TRINE_HOST_DEVICE int64_t offset(int64_t outer, int64_t token, int64_t head) const {
+    return outer * outer_stride + token * token_stride + head * head_stride;
+  }
+
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t outer_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t step = 1;
+};
+
+Rows rows_of(const Tensor& tensor);
+Floats floats_of(const Tensor& vector);
+Indices indices_of(const Tensor& tensor);
+// Takes [outer, tokens, heads, dim] or [tokens, heads, dim].
+Heads heads_of(const Tensor& tensor);
+
+// Whether every row of `dim` elements is whole, aligned vectors of `bytes`.
+bool is_vectorizable(const Heads& view, int64_t dim, int64_t bytes);
+
+}  // namespace trine

@@ -1,0 +1,93 @@
+#include "cpu/backend.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <new>
+
+#include "core/fail.h"
+#include "core/parallel.h"
+#include "cpu/indices.h"
+#include "cpu/kernels.h"
+
+namespace trine::cpu {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Cpu& cpu) : cpu_(cpu) {}
+
+  Device device() const override { return Device::cpu(); }
+  std::string description() const override {
+    return concat("CPU (", cpu_.target.name, ", ", cpu_.threads,
+                  cpu_.threads == 1 ? " thread)" : " threads)");
+  }
+  void check() override {}
+
+  std::shared_ptr<std::byte> allocate(size_t bytes) override {
+    constexpr std::align_val_t kCacheLine{64};
+    auto* memory = static_cast<std::byte*>(::operator new(bytes, kCacheLine, std::nothrow));
+    if (memory == nullptr) fail<Error::Kind::kMemory>("cannot allocate ", bytes, " bytes on the CPU");
+    return {memory, [](std::byte* pointer) { ::operator delete(pointer, kCacheLine); }};
+  }
+  // All of it: pages are committed only when touched, and the file cache gives way.
+  size_t free_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+  void upload(void* to, const void* from, size_t bytes) override {
+    std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
+  }
+  void download(void* to, const void* from, size_t bytes) override { upload(to, from, bytes); }
+  void synchronize() override {}
+
+  void cache_write(const CacheWriteParams& params) override {
+    check_indices(params);
+    cpu::cache_write(cpu_, params);
+  }
+  size_t attention_scratch(int dim) const override { return cpu::attention_scratch(cpu_, dim); }
+  void attention(const AttentionParams& params, std::byte* scratch) override {
+    check_indices(params);
+    cpu::attention(cpu_, params, scratch);
+  }
+
+  PanelCodec panel_codec() const override { return cpu::panel_codec(); }
+  size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
+    return cpu::ternary_linear_scratch(params);
+  }
+  void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) override {
+    cpu::ternary_linear(cpu_, params, scratch);
+  }
+
+  size_t dense_linear_scratch(const DenseLinearParams& params) const override {
+    return cpu::dense_linear_scratch(params);
+  }
+  void dense_linear(const DenseLinearParams& params, std::byte* scratch) override {
+    cpu::dense_linear(cpu_, params, scratch);
+  }
+  void embedding(const EmbeddingParams& params) override {
+    check_indices(params);
+    cpu::embedding(cpu_, params);
+  }
+  void rms_norm(const RmsNormParams& params) override { cpu::rms_norm(cpu_, params); }
+  void accumulate(const AccumulateParams& params) override { cpu::accumulate(cpu_, params); }
+  void gated_activation(const GatedParams& params) override { cpu::gated_activation(cpu_, params); }
+  void rope_angles(const RopeAnglesParams& params) override { cpu::rope_angles(cpu_, params); }
+  void rope(const RopeParams& params) override { cpu::rope(cpu_, params); }
+  void sample(const SampleParams& params, float* scratch) override {
+    cpu::sample(cpu_, params, scratch);
+  }
+
+ private:
+  Cpu cpu_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(int threads) {
+  static const std::vector<Target> kSupported = supported_targets();
+  const char* forced = std::getenv("TRINE_CPU_TARGET");
+  return std::make_unique<CpuBackend>(
+      Cpu{.target = choose_target(kSupported, forced != nullptr ? forced : ""),
+          .threads = threads > 0 ? threads : default_threads()});
+}
+
+}  // namespace trine::cpu

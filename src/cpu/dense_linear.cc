@@ -1,0 +1,143 @@
+// The weights are read where they lie, in a mapped file's own type and row-major order. x is copied
+// to scratch as f32. A task takes kTaskRows weight rows and as many tokens as fit in the second-level
+// cache. Lanes run along K, in the same order at every M, so a row's bits do not depend on the batch.
+#include <algorithm>
+
+#include "core/parallel.h"
+#include "cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/dense_linear.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kTaskRows = 48;
+constexpr int kTileTokens = kHas32Registers ? 6 : 4;
+constexpr int64_t kMaxTaskTokens = 96;
+
+struct Task {
+  const float* x;
+  int64_t x_stride;
+  int64_t row;
+  int64_t rows;
+  int64_t tokens;
+};
+
+// Rows past the weight's last repeat it; their sums are never written out.
+template <int kRows, int kTokens, class T>
+HWY_INLINE void multiply_tile(const Rows& weight, int64_t row, const float* x, int64_t x_stride,
+                              float* out) {
+  const T* rows[kRows];
+  Vector sums[kTokens][kRows];
+#pragma GCC unroll 4
+  for (int r = 0; r < kRows; ++r) {
+    rows[r] = static_cast<const T*>(weight.data) +
+              std::min(row + r, weight.count - 1) * weight.strides[0];
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kTokens * kRows; ++i) sums[i / kRows][i % kRows] = splat(0);
+
+  const auto add = [&](int64_t k, const auto& load_row) HWY_ATTR __attribute__((always_inline)) {
+    Vector weights[kRows];
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) weights[r] = load_row(rows[r] + k);
+#pragma GCC unroll 6
+    for (int t = 0; t < kTokens; ++t) {
+      const Vector input = load(x + t * x_stride + k);
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) sums[t][r] = hn::MulAdd(input, weights[r], sums[t][r]);
+    }
+  };
+  const int64_t whole = weight.width / kLanes * kLanes;
+  const int64_t next_tile = kRows * weight.strides[0];
+  for (int64_t k = 0; k < whole; k += kLanes) {
+    add(k, [next_tile](const T* from) HWY_ATTR {
+      // Short rows end before the hardware's prefetcher has caught on.
+      if constexpr (kTokens <= 2) __builtin_prefetch(from + next_tile);
+      return load(from);
+    });
+  }
+  if (whole < weight.width) {
+    add(whole, [count = weight.width - whole](const T* from) HWY_ATTR {
+      T padded[kLanes] = {};
+      std::copy_n(from, count, padded);
+      return load(padded);
+    });
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kTokens * kRows; ++i) {
+    out[i / kRows * kTaskRows + i % kRows] = sum_of(sums[i / kRows][i % kRows]);
+  }
+}
+
+template <class T>
+void multiply_task(const Rows& weight, const Task& task, float* out) {
+  for (int64_t token = 0; token < task.tokens; token += kTileTokens) {
+    with_constant<kTileTokens>(task.tokens - token, [&](auto tokens) HWY_ATTR {
+      constexpr int kRows = kHas32Registers || tokens() <= 2 ? 4 : 3;
+      for (int64_t row = 0; row < task.rows; row += kRows) {
+        multiply_tile<kRows, tokens(), T>(weight, task.row + row, task.x + token * task.x_stride,
+                                          task.x_stride, out + token * kTaskRows + row);
+      }
+    });
+  }
+}
+
+}  // namespace
+
+void run_dense_linear(const Cpu& cpu, const DenseLinearParams& params, float* x, int64_t stride) {
+  const int64_t tokens = params.x.count;
+  const int64_t inputs = tokens * params.x.width;
+  parallel_for(threads_for(cpu.threads, inputs), tokens, [&](int64_t token, int) HWY_ATTR {
+    read_padded(params.x, params.x.offset(token), params.x.width, stride, x + token * stride);
+  });
+
+  constexpr int64_t kCachedFloats = 64 << 10;
+  const int64_t task_tokens =
+      std::min(round_up(kCachedFloats / stride + 1, kTileTokens), kMaxTaskTokens);
+  const int64_t row_blocks = ceil_div(params.weight.count, kTaskRows);
+  const auto run_task = [&](int64_t index, int) HWY_ATTR {
+    const int64_t token = index / row_blocks * task_tokens;
+    const int64_t row = index % row_blocks * kTaskRows;
+    const Task task{x + token * stride, stride, row, std::min(kTaskRows, params.weight.count - row),
+                    std::min(task_tokens, tokens - token)};
+    float sums[kMaxTaskTokens * kTaskRows];
+    visit_float(params.weight.dtype,
+                [&]<class T>(T) HWY_ATTR { multiply_task<T>(params.weight, task, sums); });
+    for (int64_t i = 0; i < task.tokens; ++i) {
+      write(sums + i * kTaskRows, task.rows, params.out,
+            params.out.offset(token + i) + row * params.out.step);
+    }
+  };
+  parallel_for(threads_for(cpu.threads, inputs * params.weight.count),
+               row_blocks * ceil_div(tokens, task_tokens), run_task);
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trine::cpu {
+namespace {
+
+// An odd number of cache lines, so that rows do not compete for the same sets.
+int64_t x_stride(const DenseLinearParams& params) { return (ceil_div(params.x.width, 16) | 1) * 16; }
+
+}  // namespace
+
+size_t dense_linear_scratch(const DenseLinearParams& params) {
+  return params.x.count * x_stride(params) * sizeof(float);
+}
+
+void dense_linear(const Cpu& cpu, const DenseLinearParams& params, std::byte* scratch) {
+  TRINE_FOR_TARGET(cpu, run_dense_linear)
+  (cpu, params, reinterpret_cast<float*>(scratch), x_stride(params));
+}
+
+}  // namespace trine::cpu
+#endif

@@ -1,0 +1,12 @@
+// On the CPU a bad index raises before anything is written.
+#pragma once
+
+#include "core/params.h"
+
+namespace trine::cpu {
+
+void check_indices(const CacheWriteParams& params);
+void check_indices(const AttentionParams& params);
+void check_indices(const EmbeddingParams& params);
+
+}  // namespace trine::cpu

@@ -1,0 +1,47 @@
+// Plain C++ in a shape that compilers vectorise: one 16-bit sum for each byte of a line.
+#include <algorithm>
+
+#include "cpu/ternary_layout.h"
+
+namespace trine::cpu {
+namespace {
+
+// A line adds at most 4 * 2 * 127 to a sum.
+constexpr int64_t kLinesInInt16 = 32;
+
+void add_lines(const uint8_t* codes, int64_t lines, const int8_t* x, int32_t* sums) {
+  constexpr int kWidth = 16;
+  int16_t partial[kLineBytes] = {};
+  for (int64_t line = 0; line < lines; ++line, codes += kLineBytes, x += kLineColumns) {
+    for (int field = 0; field < 4; ++field) {
+      int16_t repeated[kWidth];
+      for (int i = 0; i < kWidth; ++i) repeated[i] = int16_t{x[4 * field + i % 4]};
+      for (int first = 0; first < kLineBytes; first += kWidth) {
+#pragma omp simd
+        for (int i = 0; i < kWidth; ++i) {
+          const auto code = static_cast<int16_t>((codes[first + i] >> (2 * field)) & 3);
+          partial[first + i] = static_cast<int16_t>(partial[first + i] + code * repeated[i]);
+        }
+      }
+    }
+  }
+  for (int byte = 0; byte < kLineBytes; ++byte) sums[byte / 4] += partial[byte];
+}
+
+}  // namespace
+
+void int8_block_portable(const Int8Block& block) {
+  for (int64_t token = 0; token < block.tokens; ++token) {
+    std::fill_n(block.sums[token], kBlockRows, 0);
+    for (int64_t panel = 0; panel < kBlockPanels; ++panel) {
+      for (int64_t line = 0; line < block.lines; line += kLinesInInt16) {
+        add_lines(block.codes + panel * block.panel_bytes + line * kLineBytes,
+                  std::min(kLinesInInt16, block.lines - line),
+                  block.x + token * block.x_stride + line * kLineColumns,
+                  block.sums[token] + panel * kPanelRows);
+      }
+    }
+  }
+}
+
+}  // namespace trine::cpu

@@ -1,0 +1,44 @@
+// The CPU kernels, and how they reach the code for a context's instruction set.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "core/backend.h"
+#include "core/params.h"
+#include "cpu/target.h"
+
+// The copy of a Highway function for `cpu`. Highway's own dispatch is one choice for the whole
+// process, which other libraries share; this one belongs to the context.
+#define TRINE_FOR_TARGET(cpu, function)                                               \
+  (std::array<decltype(&HWY_STATIC_DISPATCH(function)), 5>{                           \
+      HWY_CHOOSE_FALLBACK(function), HWY_CHOOSE_SSE4(function),                       \
+      HWY_CHOOSE_AVX2(function), HWY_CHOOSE_AVX3(function), HWY_CHOOSE_NEON(function) \
+  }[static_cast<int>((cpu).target.simd)])
+
+namespace trine::cpu {
+
+struct Cpu {
+  Target target;
+  int threads = 1;
+};
+
+void cache_write(const Cpu& cpu, const CacheWriteParams& params);
+size_t attention_scratch(const Cpu& cpu, int dim);
+void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch);
+
+PanelCodec panel_codec();
+size_t ternary_linear_scratch(const TernaryLinearParams& params);
+void ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch);
+
+size_t dense_linear_scratch(const DenseLinearParams& params);
+void dense_linear(const Cpu& cpu, const DenseLinearParams& params, std::byte* scratch);
+void embedding(const Cpu& cpu, const EmbeddingParams& params);
+void rms_norm(const Cpu& cpu, const RmsNormParams& params);
+void accumulate(const Cpu& cpu, const AccumulateParams& params);
+void gated_activation(const Cpu& cpu, const GatedParams& params);
+void rope_angles(const Cpu& cpu, const RopeAnglesParams& params);
+void rope(const Cpu& cpu, const RopeParams& params);
+void sample(const Cpu& cpu, const SampleParams& params, float* scratch);
+
+}  // namespace trine::cpu

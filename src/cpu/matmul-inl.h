@@ -1,0 +1,67 @@
+// The f32 micro-kernel under attention and the ternary layer: elements of A are broadcast against
+// vectors of B. Each result is one chain of multiply-adds in the order of the depth, so its bits do
+// not depend on the rows that it is computed with.
+#if defined(TRINE_CPU_MATMUL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TRINE_CPU_MATMUL_INL_H
+#undef TRINE_CPU_MATMUL_INL_H
+#else
+#define TRINE_CPU_MATMUL_INL_H
+#endif
+
+#include "cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+
+inline constexpr int kMatmulRows = 6;
+// The width of B is a multiple of this.
+inline constexpr int64_t kMatmulColumns = 4 * kLanes;
+
+struct Matrix {
+  const float* data;
+  int64_t stride;
+};
+
+template <int kRows, class Finish>
+HWY_INLINE void multiply_rows(Matrix a, Matrix b, int64_t depth, int64_t width,
+                              const Finish& finish) {
+  constexpr int kVectors = kHas32Registers || kRows <= 2 ? 4 : 2;
+  for (int64_t column = 0; column < width; column += kVectors * kLanes) {
+    Vector sums[kRows][kVectors];
+#pragma GCC unroll 24
+    for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = splat(0);
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < depth; ++k) {
+      Vector right[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        right[v] = load(b.data + k * b.stride + column + v * kLanes);
+      }
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) {
+        const Vector left = splat(a.data[row * a.stride + k]);
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(left, right[v], sums[row][v]);
+      }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      finish(i / kVectors, column + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+    }
+  }
+}
+
+// Calls finish(row, column, vector) for each vector of A [rows, depth] @ B [depth, width], where
+// rows is at most kMatmulRows.
+template <class Finish>
+HWY_NOINLINE void multiply(Matrix a, Matrix b, int64_t rows, int64_t depth, int64_t width,
+                           Finish finish) {
+  with_constant<kMatmulRows>(rows, [&](auto count) HWY_ATTR {
+    multiply_rows<count()>(a, b, depth, width, finish);
+  });
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,162 @@
+// The decoder's small ops. A task is one row, taken in chunks that are converted to f32 on the stack.
+#include <algorithm>
+#include <cmath>
+
+#include "core/parallel.h"
+#include "cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/rowwise.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kChunk = 512;
+
+// Up to kChunk elements of one row, with zeros to the end of the last vector.
+struct Chunk {
+  template <class View>
+  Chunk(const View& view, int64_t offset, int64_t first, int64_t width)
+      : count(std::min(kChunk, width - first)) {
+    read_padded(view, offset + first * view.step, count, round_up(count, kLanes), values);
+  }
+
+  Vector at(int64_t i) const { return load(values + i); }
+
+  HWY_ALIGN float values[kChunk];
+  int64_t count;
+};
+
+// Row `row` of out = combine(a, b), where the rows of a and b start at the given offsets.
+template <class A, class B, class Combine>
+void combine_row(const A& a, int64_t a_offset, const B& b, int64_t b_offset, const Rows& out,
+                 int64_t row, const Combine& combine) {
+  for (int64_t first = 0; first < out.width; first += kChunk) {
+    Chunk left(a, a_offset, first, out.width);
+    const Chunk right(b, b_offset, first, out.width);
+    for (int64_t i = 0; i < left.count; i += kLanes) {
+      store(combine(left.at(i), right.at(i)), left.values + i);
+    }
+    write(left.values, left.count, out, out.offset(row) + first * out.step);
+  }
+}
+
+}  // namespace
+
+void embedding_row(const EmbeddingParams& params, int64_t row) {
+  for (int64_t first = 0; first < params.out.width; first += kChunk) {
+    const Chunk chunk(params.table, params.table.offset(params.ids.at(row)), first,
+                      params.out.width);
+    write(chunk.values, chunk.count, params.out, params.out.offset(row) + first * params.out.step);
+  }
+}
+
+void rms_norm_row(const RmsNormParams& params, int64_t row) {
+  const Rows& x = params.x;
+  float squares = 0;
+  for (int64_t first = 0; first < x.width; first += kChunk) {
+    const Chunk chunk(x, x.offset(row), first, x.width);
+    Vector sum = splat(0);
+    for (int64_t i = 0; i < chunk.count; i += kLanes) sum = hn::MulAdd(chunk.at(i), chunk.at(i), sum);
+    squares += sum_of(sum);
+  }
+  const float factor = 1 / std::sqrt(squares / static_cast<float>(x.width) + params.epsilon);
+  combine_row(x, x.offset(row), params.weight, 0, params.out, row,
+              [factor](Vector value, Vector weight)
+                  HWY_ATTR { return hn::Mul(hn::Mul(value, splat(factor)), weight); });
+}
+
+void accumulate_row(const AccumulateParams& params, int64_t row) {
+  combine_row(params.sum, params.sum.offset(row), params.addend, params.addend.offset(row),
+              params.sum, row, [](Vector sum, Vector addend) HWY_ATTR { return hn::Add(sum, addend); });
+}
+
+void gated_row(const GatedParams& params, int64_t row) {
+  combine_row(params.gate, params.gate.offset(row), params.up, params.up.offset(row), params.out,
+              row, [silu = params.kind == Gate::kSilu](Vector gate, Vector up) HWY_ATTR {
+                if (silu) return hn::Mul(hn::Mul(gate, sigmoid(gate)), up);
+                const Vector positive = hn::IfThenZeroElse(hn::Lt(gate, splat(0)), gate);
+                return hn::Mul(hn::Mul(positive, positive), up);
+              });
+}
+
+void rope_row(const RopeParams& params, int64_t token) {
+  const int64_t half = params.angles.width / 2;
+  const int64_t angles = params.angles.offset(token);
+  const Chunk cosines(params.angles, angles, 0, half);
+  const Chunk sines(params.angles, angles, half, 2 * half);
+  for (int64_t head = 0; head < params.heads; ++head) {
+    const int64_t offset = params.x.offset(0, token, head);
+    Chunk low(params.x, offset, 0, half);
+    Chunk high(params.x, offset, half, 2 * half);
+    for (int64_t i = 0; i < half; i += kLanes) {
+      const Vector a = low.at(i);
+      const Vector b = high.at(i);
+      store(hn::NegMulAdd(b, sines.at(i), hn::Mul(a, cosines.at(i))), low.values + i);
+      store(hn::MulAdd(a, sines.at(i), hn::Mul(b, cosines.at(i))), high.values + i);
+    }
+    write(low.values, half, params.x, offset);
+    write(high.values, half, params.x, offset + half * params.x.step);
+  }
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trine::cpu {
+namespace {
+
+template <class Params>
+void for_rows(const Cpu& cpu, void (*kernel)(const Params&, int64_t), const Params& params,
+              int64_t rows, int64_t row_cost) {
+  parallel_for(threads_for(cpu.threads, rows * row_cost), rows,
+               [&](int64_t row, int) { kernel(params, row); });
+}
+
+// The C library's functions, because Highway's lose accuracy at the angles of long contexts.
+void rope_angles_row(const RopeAnglesParams& params, int64_t token) {
+  const int64_t half = params.out.width / 2;
+  const auto position = static_cast<float>(params.positions.at(token));
+  const auto* frequencies = static_cast<const float*>(params.frequencies.data);
+  float* out = static_cast<float*>(params.out.data) + params.out.offset(token);
+  for (int64_t i = 0; i < half; ++i) {
+    const float angle = position * frequencies[i * params.frequencies.step];
+    out[i * params.out.step] = std::cos(angle);
+    out[(half + i) * params.out.step] = std::sin(angle);
+  }
+}
+
+}  // namespace
+
+void embedding(const Cpu& cpu, const EmbeddingParams& params) {
+  for_rows(cpu, TRINE_FOR_TARGET(cpu, embedding_row), params, params.out.count, params.out.width);
+}
+
+void rms_norm(const Cpu& cpu, const RmsNormParams& params) {
+  for_rows(cpu, TRINE_FOR_TARGET(cpu, rms_norm_row), params, params.out.count, params.out.width);
+}
+
+void accumulate(const Cpu& cpu, const AccumulateParams& params) {
+  for_rows(cpu, TRINE_FOR_TARGET(cpu, accumulate_row), params, params.sum.count, params.sum.width);
+}
+
+void gated_activation(const Cpu& cpu, const GatedParams& params) {
+  for_rows(cpu, TRINE_FOR_TARGET(cpu, gated_row), params, params.out.count, 4 * params.out.width);
+}
+
+void rope_angles(const Cpu& cpu, const RopeAnglesParams& params) {
+  for_rows(cpu, rope_angles_row, params, params.out.count, 32 * params.out.width);
+}
+
+void rope(const Cpu& cpu, const RopeParams& params) {
+  for_rows(cpu, TRINE_FOR_TARGET(cpu, rope_row), params, params.angles.count,
+           params.heads * params.angles.width);
+}
+
+}  // namespace trine::cpu
+#endif

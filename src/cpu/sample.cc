@@ -1,0 +1,114 @@
+// A task is one row. Its weights exp((logit - max) / temperature) go to scratch. Nothing is sorted:
+// weights order as their bits do, so top-k and top-p each find their cut a bit at a time.
+#include <algorithm>
+#include <bit>
+
+#include "core/parallel.h"
+#include "cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/sample.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+namespace {
+
+struct Weights {
+  float* data;
+  int64_t count;
+  int64_t whole;  // Elements in whole vectors.
+};
+
+// The number, or else the sum, of the weights of at least `cut`.
+float measure(const Weights& weights, float cut, bool counting) {
+  constexpr int64_t kRun = 1024;  // Short sums stay accurate.
+  double total = 0;
+  for (int64_t first = 0; first < weights.whole; first += kRun) {
+    Vector sum = splat(0);
+    for (int64_t i = first; i < std::min(first + kRun, weights.whole); i += kLanes) {
+      const Vector weight = load(weights.data + i);
+      sum = hn::Add(sum, hn::IfThenElseZero(hn::Ge(weight, splat(cut)), counting ? splat(1) : weight));
+    }
+    total += sum_of(sum);
+  }
+  for (int64_t i = weights.whole; i < weights.count; ++i) {
+    if (weights.data[i] >= cut) total += counting ? 1 : weights.data[i];
+  }
+  return static_cast<float>(total);
+}
+
+// The largest cut, up to 1, whose measure is still at least `goal`.
+float find_cut(const Weights& weights, float goal, bool counting) {
+  uint32_t cut = 0;
+  for (uint32_t bit = 1U << 29U; bit != 0; bit >>= 1U) {
+    const auto trial = std::bit_cast<float>(cut | bit);
+    if (trial <= 1 && measure(weights, trial, counting) >= goal) cut |= bit;
+  }
+  return std::bit_cast<float>(cut);
+}
+
+int64_t first_largest(const Weights& logits) {
+  Vector largest = splat(-kInfinity);
+  for (int64_t i = 0; i < logits.whole; i += kLanes) {
+    const Vector logit = load(logits.data + i);
+    largest = hn::IfThenElse(hn::Gt(logit, largest), logit, largest);
+  }
+  float max = max_of(largest);
+  for (int64_t i = logits.whole; i < logits.count; ++i) max = std::max(max, logits.data[i]);
+  return (std::find(logits.data, logits.data + logits.count, max) - logits.data) % logits.count;
+}
+
+}  // namespace
+
+int64_t sample_row(const SampleParams& params, int64_t row, float* scratch) {
+  const int64_t vocab = params.logits.width;
+  const Weights weights{scratch, vocab, vocab / kLanes * kLanes};
+  float settings[kSampleSettings];
+  read(params.settings, params.settings.offset(row), kSampleSettings, settings);
+  read(params.logits, params.logits.offset(row), vocab, weights.data);
+  const int64_t best = first_largest(weights);
+  if (settings[kTemperature] <= 0) return best;
+
+  const auto weigh = [max = weights.data[best], &settings](Vector logit) HWY_ATTR {
+    return exp_of_negative(hn::Div(hn::Sub(logit, splat(max)), splat(settings[kTemperature])));
+  };
+  for (int64_t i = 0; i < weights.whole; i += kLanes) {
+    store(weigh(load(weights.data + i)), weights.data + i);
+  }
+  for (int64_t i = weights.whole; i < vocab; ++i) {
+    weights.data[i] = hn::GetLane(weigh(splat(weights.data[i])));
+  }
+
+  float cut = settings[kTopK] > 0 ? find_cut(weights, settings[kTopK], true) : 0;
+  if (settings[kTopP] < 1) {
+    cut = std::max(cut, find_cut(weights, settings[kTopP] * measure(weights, cut, false), false));
+  }
+  double left = settings[kUniform] * measure(weights, cut, false);
+  for (int64_t token = 0; token < vocab; ++token) {
+    if (weights.data[token] >= cut) left -= weights.data[token];
+    if (left < 0) return token;
+  }
+  return best;
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trine::cpu {
+
+void sample(const Cpu& cpu, const SampleParams& params, float* scratch) {
+  const auto draw = TRINE_FOR_TARGET(cpu, sample_row);
+  const int64_t vocab = params.logits.width;
+  parallel_for(threads_for(cpu.threads, params.logits.count * vocab), params.logits.count,
+               [&](int64_t row, int) {
+                 params.tokens[row * params.token_stride] =
+                     static_cast<int32_t>(draw(params, row, scratch + row * vocab));
+               });
+}
+
+}  // namespace trine::cpu
+#endif

@@ -1,0 +1,146 @@
+// Vectors of f32, loads and stores of every float type, and math that is right on all inputs.
+// Compiled once for each Highway target, hence the toggling guard.
+#if defined(TRINE_CPU_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TRINE_CPU_SIMD_INL_H
+#undef TRINE_CPU_SIMD_INL_H
+#else
+#define TRINE_CPU_SIMD_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <hwy/contrib/math/math-inl.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "core/floats.h"
+#include "core/views.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Scalable targets are not built, so the number of lanes is a constant and vectors fit in arrays.
+inline constexpr hn::ScalableTag<float> kF32;
+inline constexpr hn::ScalableTag<int32_t> kI32;
+inline constexpr hn::ScalableTag<uint32_t> kU32;
+inline constexpr hn::Rebind<uint16_t, hn::ScalableTag<float>> kU16;
+using Vector = hn::Vec<hn::ScalableTag<float>>;
+inline constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<float>());
+inline constexpr bool kHas32Registers = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
+inline constexpr bool kConvertsF16 = kHas32Registers || HWY_TARGET == HWY_AVX2;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+HWY_INLINE Vector splat(float value) { return hn::Set(kF32, value); }
+HWY_INLINE float sum_of(Vector v) { return hn::GetLane(hn::SumOfLanes(kF32, v)); }
+// May drop NaN.
+HWY_INLINE float max_of(Vector v) { return hn::GetLane(hn::MaxOfLanes(kF32, v)); }
+
+HWY_INLINE Vector load(const float* from) { return hn::LoadU(kF32, from); }
+
+HWY_INLINE Vector load(const BF16* from) {
+  return hn::BitCast(kF32, hn::ShiftLeft<16>(hn::PromoteTo(kU32, hn::LoadU(kU16, &from->bits))));
+}
+
+HWY_INLINE Vector load(const F16* from) {
+  if constexpr (kConvertsF16) {
+    const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
+    return hn::PromoteTo(kF32, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(from)));
+  } else {
+    // Highway's emulation mangles infinity and NaN.
+    const auto bits = hn::PromoteTo(kI32, hn::LoadU(kU16, &from->bits));
+    const auto magnitude = hn::And(bits, hn::Set(kI32, 0x7FFF));
+    const auto rebias = hn::IfThenElse(hn::Gt(magnitude, hn::Set(kI32, 0x7BFF)),
+                                       hn::Set(kI32, 0x70000000), hn::Set(kI32, 0x38000000));
+    const auto normal = hn::Add(hn::ShiftLeft<13>(magnitude), rebias);
+    const auto tiny = hn::BitCast(kI32, hn::Mul(hn::ConvertTo(kF32, magnitude), splat(0x1p-24F)));
+    const auto value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(kI32, 0x400)), tiny, normal);
+    return hn::BitCast(kF32, hn::Or(value, hn::ShiftLeft<16>(hn::Xor(bits, magnitude))));
+  }
+}
+
+HWY_INLINE void store(Vector v, float* to) { hn::StoreU(v, kF32, to); }
+
+// Highway's own demotion truncates; this rounds to nearest, ties to even.
+HWY_INLINE void store(Vector v, BF16* to) {
+  const auto bits = hn::BitCast(kU32, v);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kU32, 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(bits, hn::Add(odd, hn::Set(kU32, 0x7FFF))));
+  const auto result =
+      hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(v)), hn::Set(kU32, 0x7FC0), rounded);
+  hn::StoreU(hn::DemoteTo(kU16, hn::BitCast(kI32, result)), kU16, &to->bits);
+}
+
+HWY_INLINE void store(Vector v, F16* to) {
+  if constexpr (kConvertsF16) {
+    const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
+    hn::StoreU(hn::DemoteTo(halves, v), halves, reinterpret_cast<hwy::float16_t*>(to));
+  } else {
+    float lanes[kLanes];
+    store(v, lanes);
+    for (int64_t lane = 0; lane < kLanes; ++lane) to[lane] = F16(lanes[lane]);
+  }
+}
+
+// Converts `count` elements, and touches no others.
+template <class From, class To>
+HWY_INLINE void convert(const From* from, int64_t from_step, int64_t count, To* to,
+                        int64_t to_step) {
+  int64_t i = 0;
+  if (from_step == 1 && to_step == 1) {
+    for (; i + kLanes <= count; i += kLanes) store(load(from + i), to + i);
+  }
+  for (; i < count; ++i) to[i * to_step] = To(static_cast<float>(from[i * from_step]));
+}
+
+// Reads `count` elements as f32, starting `offset` elements into a view.
+template <class View>
+void read(const View& view, int64_t offset, int64_t count, float* to) {
+  visit_float(view.dtype, [&]<class T>(T) HWY_ATTR {
+    convert(static_cast<const T*>(view.data) + offset, view.step, count, to, 1);
+  });
+}
+
+// The same, and zeros up to `padded`.
+template <class View>
+void read_padded(const View& view, int64_t offset, int64_t count, int64_t padded, float* to) {
+  read(view, offset, count, to);
+  std::fill(to + count, to + padded, 0.0F);
+}
+
+template <class View>
+void write(const float* from, int64_t count, const View& view, int64_t offset) {
+  visit_float(view.dtype, [&]<class T>(T) HWY_ATTR {
+    convert(from, 1, count, static_cast<T*>(view.data) + offset, view.step);
+  });
+}
+
+// e^x for x <= 0, or NaN. Results too small to be normal are 0, since they would slow what follows.
+HWY_INLINE Vector exp_of_negative(Vector x) {
+  const auto vanishes = hn::Lt(x, splat(-87.0F));
+  const Vector result = hn::IfThenZeroElse(vanishes, hn::Exp(kF32, hn::IfThenZeroElse(vanishes, x)));
+  return hn::IfThenElse(hn::IsNaN(x), x, result);
+}
+
+HWY_INLINE Vector sigmoid(Vector x) {
+  const Vector small = exp_of_negative(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(splat(1), small));
+}
+
+// Calls body(std::integral_constant<int, count>) for a count from 1 to kMost.
+template <int kMost, class Body>
+HWY_INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>());
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,47 @@
+// The CPU's order of trits, and the int8 micro-kernels that read it.
+//
+// A panel of 16 rows is a run of 64-byte lines, one for each 16 columns. Word r of a line belongs to
+// row r, and bits [2j, 2j + 2) of its byte b hold the code (trit + 1) of column 4j + b. So one shift
+// and one mask give, for every row at once, four neighbouring columns as bytes: what a dot-product
+// instruction multiplies with four broadcast activations. No sum ever crosses lanes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/params.h"
+
+namespace trine::cpu {
+
+inline constexpr int kLineColumns = 16;
+inline constexpr int kLineBytes = 64;
+// A micro-kernel works on the panels of this many rows, and on up to this many tokens.
+inline constexpr int kBlockRows = kTritRowMultiple;
+inline constexpr int kBlockPanels = kBlockRows / kPanelRows;
+inline constexpr int kInt8Tokens = 6;
+
+// The room for one row of x in scratch: its f32 values, or its int8 values with their sums and
+// scale. An odd number of cache lines, so that rows do not compete for the same sets.
+inline int64_t prepared_row_bytes(const TernaryLinearParams& params) {
+  const int64_t columns = params.weight.padded_columns;
+  const int64_t bytes = params.int8 ? columns + (columns / kScaleGroupMultiple + 2) * 4 : columns * 4;
+  return (ceil_div(bytes, kLineBytes) | 1) * kLineBytes;
+}
+
+// sums[token][row] = the sum of code * x over `lines` lines.
+struct Int8Block {
+  const uint8_t* codes;
+  int64_t panel_bytes;
+  int64_t lines;
+  const int8_t* x;  // Never -128.
+  int64_t x_stride;
+  int tokens;
+  int32_t (*sums)[kBlockRows];
+};
+
+void int8_block_portable(const Int8Block& block);
+#ifdef __x86_64__
+void int8_block_avx2(const Int8Block& block);
+void int8_block_avx512_vnni(const Int8Block& block);
+#endif
+
+}  // namespace trine::cpu

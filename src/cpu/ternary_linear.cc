@@ -1,0 +1,234 @@
+// A first pass copies each row of x to scratch, as f32 or quantised. Then a task takes kBlockRows
+// weight rows and up to kTaskTokens tokens. Int8 activations go to the micro-kernels of
+// ternary_layout.h. For float ones a 64 x 64 patch of weights is unpacked into the first-level cache
+// and multiplied with all of the task's tokens.
+#include <algorithm>
+#include <cmath>
+
+#include "core/parallel.h"
+#include "cpu/kernels.h"
+#include "cpu/ternary_layout.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/ternary_linear.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/matmul-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kTaskTokens = 192;
+constexpr int64_t kPatchColumns = kScaleGroupMultiple;
+
+using Totals = float (*)[kBlockRows];
+
+// One row of x in scratch, after quantisation.
+struct QuantisedRow {
+  QuantisedRow(const TernaryLinearParams& params, std::byte* scratch, int64_t token)
+      : values(reinterpret_cast<int8_t*>(scratch + token * prepared_row_bytes(params))),
+        running_sums(reinterpret_cast<uint32_t*>(values + params.weight.padded_columns)),
+        unit(reinterpret_cast<float*>(running_sums + params.weight.padded_columns / kPatchColumns +
+                                      1)) {}
+
+  // Codes are trit + 1, so their products exceed those of the trits by this.
+  int32_t sum(int64_t begin, int64_t end) const {
+    return static_cast<int32_t>(running_sums[end / kPatchColumns] -
+                                running_sums[begin / kPatchColumns]);
+  }
+
+  int8_t* values;
+  uint32_t* running_sums;  // Of the values before each multiple of kPatchColumns; may wrap.
+  float* unit;             // What a value of 1 stands for.
+};
+
+void quantise_row(const TernaryLinearParams& params, int64_t token, const QuantisedRow& row) {
+  constexpr int64_t kChunk = 1024;
+  HWY_ALIGN float chunk[kChunk];
+  const auto read_chunk = [&](int64_t first) HWY_ATTR {
+    const int64_t padded = std::min(kChunk, params.weight.padded_columns - first);
+    read_padded(params.x, params.x.offset(token) + first * params.x.step,
+                std::min(kChunk, params.x.width - first), padded, chunk);
+    return padded;
+  };
+
+  // As integers, magnitudes order as floats do, and NaN is the largest.
+  auto largest = hn::BitCast(kI32, splat(kMinMagnitude));
+  for (int64_t first = 0; first < params.x.width; first += kChunk) {
+    const int64_t count = read_chunk(first);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(load(chunk + i))));
+    }
+  }
+  const auto peak = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kI32, largest)));
+  const float factor = kInt8Peak / peak;
+  const bool finite = std::isfinite(peak);
+  *row.unit = finite ? 1 / factor : std::numeric_limits<float>::quiet_NaN();
+
+  const hn::Rebind<int8_t, hn::ScalableTag<float>> bytes;
+  uint32_t* running = row.running_sums;
+  *running = 0;
+  for (int64_t first = 0; first < params.weight.padded_columns; first += kChunk) {
+    const int64_t count = read_chunk(first);
+    for (int64_t patch = 0; patch < count; patch += kPatchColumns, ++running) {
+      auto sum = hn::Zero(kI32);
+      for (int64_t i = patch; i < patch + kPatchColumns; i += kLanes) {
+        // Adding 1.5 * 2^23 rounds to even and leaves the integer in the low bits.
+        const Vector magic = splat(0x1.8p23F);
+        const Vector scaled = finite ? hn::Mul(load(chunk + i), splat(factor)) : splat(0);
+        const auto value =
+            hn::Sub(hn::BitCast(kI32, hn::Add(scaled, magic)), hn::BitCast(kI32, magic));
+        hn::StoreU(hn::DemoteTo(bytes, value), bytes, row.values + first + i);
+        sum = hn::Add(sum, value);
+      }
+      running[1] = running[0] + hn::GetLane(hn::SumOfLanes(kI32, sum));
+    }
+  }
+}
+
+// A task: kBlockRows weight rows, and some tokens.
+struct Block {
+  const float* scales(int64_t column) const {
+    return weight.scales + column / weight.group_columns * weight.padded_rows + row;
+  }
+  const uint8_t* codes(int64_t column) const {
+    return weight.data + row / kPanelRows * weight.panel_bytes() +
+           column / kLineColumns * kLineBytes;
+  }
+
+  const TritPanels& weight;
+  int64_t row;
+  int64_t token;
+  int64_t tokens;
+};
+
+auto* int8_kernel([[maybe_unused]] Int8Isa isa) {
+#ifdef __x86_64__
+  if (isa == Int8Isa::kAvx512Vnni) return int8_block_avx512_vnni;
+  if (isa == Int8Isa::kAvx2) return int8_block_avx2;
+#endif
+  return int8_block_portable;
+}
+
+void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const Block& block,
+                   Int8Isa isa, Totals totals) {
+  const TritPanels& weight = params.weight;
+  const int64_t columns = round_up(weight.columns, kPatchColumns);
+  HWY_ALIGN int32_t sums[kInt8Tokens][kBlockRows];
+  for (int64_t first = 0; first < block.tokens; first += kInt8Tokens) {
+    const auto tokens = static_cast<int>(std::min<int64_t>(kInt8Tokens, block.tokens - first));
+    const int8_t* x = QuantisedRow(params, scratch, block.token + first).values;
+    for (int64_t begin = 0, end = 0; begin < columns; begin = end) {
+      end = std::min({columns, round_up(begin + 1, weight.group_columns), begin + kMaxExactColumns});
+      int8_kernel(isa)({block.codes(begin), weight.panel_bytes(), (end - begin) / kLineColumns,
+                        x + begin, prepared_row_bytes(params), tokens, sums});
+      const float* scales = block.scales(begin);
+      for (int i = 0; i < tokens; ++i) {
+        const QuantisedRow row(params, scratch, block.token + first + i);
+        const auto excess = hn::Set(kI32, row.sum(begin, end));
+        for (int64_t n = 0; n < kBlockRows; n += kLanes) {
+          const Vector sum = hn::ConvertTo(kF32, hn::Sub(hn::Load(kI32, sums[i] + n), excess));
+          const Vector scale = hn::Mul(load(scales + n), splat(*row.unit));
+          store(hn::MulAdd(sum, scale, load(totals[first + i] + n)), totals[first + i] + n);
+        }
+      }
+    }
+  }
+}
+
+// patch[k][n] = the trit of row n, column `column + k`.
+void unpack_patch(const Block& block, int64_t column, Totals patch) {
+  const uint8_t* codes = block.codes(column);
+  for (int64_t n = 0; n < kBlockRows; n += kLanes) {
+    const uint8_t* panel = codes + n / kPanelRows * block.weight.panel_bytes() + n % kPanelRows * 4;
+    for (int64_t line = 0; line < kPatchColumns / kLineColumns; ++line) {
+      auto words = hn::LoadU(kI32, reinterpret_cast<const int32_t*>(panel + line * kLineBytes));
+#pragma GCC unroll 16
+      for (int i = 0; i < kLineColumns; ++i, words = hn::ShiftRight<2>(words)) {
+        const auto trit = hn::Sub(hn::And(words, hn::Set(kI32, 3)), hn::Set(kI32, 1));
+        store(hn::ConvertTo(kF32, trit), patch[line * kLineColumns + (i % 4 * 4 + i / 4)] + n);
+      }
+    }
+  }
+}
+
+void multiply_float(const TernaryLinearParams& params, std::byte* scratch, const Block& block,
+                    Totals totals) {
+  const int64_t stride = prepared_row_bytes(params) / int64_t{sizeof(float)};
+  const float* x = reinterpret_cast<const float*>(scratch) + block.token * stride;
+  HWY_ALIGN float patch[kPatchColumns][kBlockRows];
+  for (int64_t column = 0; column < params.weight.columns; column += kPatchColumns) {
+    unpack_patch(block, column, patch);
+    const float* scales = block.scales(column);
+    const int64_t depth = std::min(kPatchColumns, params.weight.columns - column);
+    for (int64_t first = 0; first < block.tokens; first += kMatmulRows) {
+      multiply({x + first * stride + column, stride}, {&patch[0][0], kBlockRows},
+               std::min<int64_t>(kMatmulRows, block.tokens - first), depth, kBlockRows,
+               [scales, to = totals + first](int i, int64_t n, Vector sum) HWY_ATTR {
+                 store(hn::MulAdd(sum, load(scales + n), load(to[i] + n)), to[i] + n);
+               });
+    }
+  }
+}
+
+void run_block(const TernaryLinearParams& params, std::byte* scratch, const Block& block,
+               Int8Isa isa) {
+  HWY_ALIGN float totals[kTaskTokens][kBlockRows];
+  std::fill_n(&totals[0][0], block.tokens * kBlockRows, 0.0F);
+  if (params.int8) {
+    multiply_int8(params, scratch, block, isa, totals);
+  } else {
+    multiply_float(params, scratch, block, totals);
+  }
+
+  const int64_t rows = std::min<int64_t>(kBlockRows, params.weight.rows - block.row);
+  HWY_ALIGN float bias[kBlockRows] = {};
+  if (params.bias.data != nullptr) read(params.bias, block.row * params.bias.step, rows, bias);
+  for (int64_t i = 0; i < block.tokens; ++i) {
+    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
+      store(hn::Add(load(totals[i] + n), load(bias + n)), totals[i] + n);
+    }
+    write(totals[i], rows, params.out,
+          params.out.offset(block.token + i) + block.row * params.out.step);
+  }
+}
+
+}  // namespace
+
+void run_ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch) {
+  const int64_t tokens = params.x.count;
+  const int64_t inputs = tokens * params.x.width;
+  parallel_for(threads_for(cpu.threads, inputs), tokens, [&](int64_t token, int) HWY_ATTR {
+    if (params.int8) return quantise_row(params, token, QuantisedRow(params, scratch, token));
+    read(params.x, params.x.offset(token), params.x.width,
+         reinterpret_cast<float*>(scratch + token * prepared_row_bytes(params)));
+  });
+
+  const int64_t row_blocks = params.weight.padded_rows / kBlockRows;
+  const int64_t task_tokens = round_up(ceil_div(tokens, ceil_div(tokens, kTaskTokens)), kInt8Tokens);
+  parallel_for(threads_for(cpu.threads, inputs * row_blocks * 8),
+               row_blocks * ceil_div(tokens, task_tokens), [&](int64_t task, int) HWY_ATTR {
+                 const int64_t token = task / row_blocks * task_tokens;
+                 const Block block{params.weight, task % row_blocks * kBlockRows, token,
+                                   std::min(task_tokens, tokens - token)};
+                 run_block(params, scratch, block, cpu.target.int8);
+               });
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trine::cpu {
+
+size_t ternary_linear_scratch(const TernaryLinearParams& params) {
+  return params.x.count * prepared_row_bytes(params);
+}
+
+void ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch) {
+  TRINE_FOR_TARGET(cpu, run_ternary_linear)(cpu, params, scratch);
+}
+
+}  // namespace trine::cpu
+#endif

@@ -1,0 +1,149 @@
+#include "cuda/backend.h"
+
+#include <utility>
+
+#include "core/fail.h"
+#include "cuda/attention/plan.h"
+#include "cuda/launches.h"
+#include "cuda/runtime/blas.h"
+#include "cuda/runtime/gpu.h"
+#include "cuda/ternary/layout.h"
+#include "cuda/ternary/plan.h"
+
+namespace trine::cuda {
+namespace {
+
+std::string describe_bad_indices(unsigned errors) {
+  constexpr std::pair<BadIndex, const char*> kMessages[] = {
+      {kBadSlot, "cache_write: slots held a slot past the end of the cache"},
+      {kBadPage, "paged_attention: page_table named a page outside the cache"},
+      {kBadLength, "paged_attention: seq_lens held a length below 0 or past what page_table spans"},
+      {kBadOffsets, "paged_attention: q_starts must rise from 0 to at most the rows of q"},
+      {kBadToken, "embedding: ids named a row outside the table"},
+  };
+  std::string text;
+  for (const auto& [bit, message] : kMessages) {
+    if ((errors & bit) != 0) text += concat(text.empty() ? "" : "; ", message);
+  }
+  return text;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int device, void* stream) : device_(device) {
+    const DeviceInfo info = inspect_device(device);
+    name_ = info.name;
+    const DeviceGuard guard(device);
+    // A framework may first show us a stream while it is capturing it, so stay off that stream.
+    const OutsideCapture outside;
+    constexpr size_t kBytes = (kCounters + 1) * sizeof(unsigned);
+    words_ = allocate_on(device, kBytes);
+    cudaStream_t side = nullptr;
+    check_cuda(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking), "making a context");
+    const std::shared_ptr<CUstream_st> side_owner(side, cudaStreamDestroy);
+    check_cuda(cudaMemsetAsync(words_.get(), 0, kBytes, side), "making a context");
+    check_cuda(cudaStreamSynchronize(side), "making a context");
+    auto* words = reinterpret_cast<unsigned*>(words_.get());
+    gpu_ = {info.facts, static_cast<cudaStream_t>(stream), words + kCounters, words};
+  }
+
+  Device device() const override { return Device::cuda(device_); }
+  std::string description() const override {
+    return concat(name_, " (", device(), ", ", target_name(gpu_.facts.target), ")");
+  }
+  void check() override {
+    unsigned errors = 0;
+    download(&errors, gpu_.errors, sizeof(errors));
+    if (errors == 0) return;
+    const unsigned none = 0;
+    upload(gpu_.errors, &none, sizeof(none));
+    fail(describe_bad_indices(errors));
+  }
+
+  std::shared_ptr<std::byte> allocate(size_t bytes) override {
+    const DeviceGuard guard(device_);
+    return allocate_on(device_, bytes);
+  }
+  size_t free_bytes() const override {
+    const DeviceGuard guard(device_);
+    size_t available = 0;
+    size_t total = 0;
+    check_cuda(cudaMemGetInfo(&available, &total), "measuring free memory");
+    return available;
+  }
+  // The runtime stages pageable memory before it returns.
+  void upload(void* to, const void* from, size_t bytes) override {
+    const DeviceGuard guard(device_);
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, gpu_.stream),
+               "copying to the GPU");
+  }
+  void download(void* to, const void* from, size_t bytes) override {
+    const DeviceGuard guard(device_);
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, gpu_.stream),
+               "copying from the GPU");
+    synchronize();
+  }
+  void synchronize() override {
+    const DeviceGuard guard(device_);
+    check_cuda(cudaStreamSynchronize(gpu_.stream), "waiting for the stream");
+  }
+
+  void cache_write(const CacheWriteParams& params) override { run(cuda::cache_write, params); }
+  size_t attention_scratch(int dim) const override { return cuda::attention_scratch(dim); }
+  void attention(const AttentionParams& params, std::byte* scratch) override {
+    run(cuda::attention, params, scratch);
+  }
+
+  PanelCodec panel_codec() const override { return {pack_panel, unpack_panel}; }
+  size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
+    return cuda::ternary_linear_scratch(params);
+  }
+  void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) override {
+    run(cuda::ternary_linear, params, scratch);
+  }
+
+  size_t dense_linear_scratch(const DenseLinearParams& /*params*/) const override {
+    return Blas::kScratchBytes;
+  }
+  void dense_linear(const DenseLinearParams& params, std::byte* scratch) override {
+    const DeviceGuard guard(device_);
+    blas_.dense_linear(gpu_, params, scratch);
+  }
+  void embedding(const EmbeddingParams& params) override { run(cuda::embedding, params); }
+  void rms_norm(const RmsNormParams& params) override { run(cuda::rms_norm, params); }
+  void accumulate(const AccumulateParams& params) override { run(cuda::accumulate, params); }
+  void gated_activation(const GatedParams& params) override { run(cuda::gated_activation, params); }
+  void rope_angles(const RopeAnglesParams& params) override { run(cuda::rope_angles, params); }
+  void rope(const RopeParams& params) override { run(cuda::rope, params); }
+  void sample(const SampleParams& params, float* scratch) override {
+    run(cuda::sample, params, scratch);
+  }
+
+ private:
+  template <class Launch, class... Arguments>
+  void run(Launch launch_op, const Arguments&... arguments) {
+    const DeviceGuard guard(device_);
+    launch_op(gpu_, arguments...);
+  }
+
+  int device_;
+  std::string name_;
+  std::shared_ptr<std::byte> words_;  // The counters, then the error word.
+  Gpu gpu_;
+  Blas blas_;
+};
+
+}  // namespace
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+std::unique_ptr<Backend> make_backend(int device, void* stream) {
+  return std::make_unique<CudaBackend>(device, stream);
+}
+
+}  // namespace trine::cuda

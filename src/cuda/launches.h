@@ -1,0 +1,23 @@
+// The launch of each op. The context's device is current.
+#pragma once
+
+#include <cstddef>
+
+#include "core/params.h"
+#include "cuda/runtime/gpu.h"
+
+namespace trine::cuda {
+
+void cache_write(const Gpu& gpu, const CacheWriteParams& params);
+void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch);
+void ternary_linear(const Gpu& gpu, const TernaryLinearParams& params, std::byte* scratch);
+
+void embedding(const Gpu& gpu, const EmbeddingParams& params);
+void rms_norm(const Gpu& gpu, const RmsNormParams& params);
+void accumulate(const Gpu& gpu, const AccumulateParams& params);
+void gated_activation(const Gpu& gpu, const GatedParams& params);
+void rope_angles(const Gpu& gpu, const RopeAnglesParams& params);
+void rope(const Gpu& gpu, const RopeParams& params);
+void sample(const Gpu& gpu, const SampleParams& params, float* scratch);
+
+}  // namespace trine::cuda

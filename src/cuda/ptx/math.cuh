@@ -1,0 +1,22 @@
+// Single instructions that the compiler would not choose by itself.
+#pragma once
+
+#include <cstdint>
+
+namespace trine::cuda::ptx {
+
+// exp2f spends three more instructions on subnormal results, which a softmax has no use for.
+__device__ inline float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// (word & mask) ^ flip. With two constants the compiler emits two instructions.
+__device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flip) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
+  return result;
+}
+
+}  // namespace trine::cuda::ptx

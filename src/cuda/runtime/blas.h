@@ -1,0 +1,25 @@
+// The dense linear layer, through cuBLASLt.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+
+#include "core/params.h"
+#include "cuda/runtime/gpu.h"
+
+namespace trine::cuda {
+
+// Loads the library and makes its handle at the first product.
+class Blas {
+ public:
+  static constexpr size_t kScratchBytes = size_t{32} << 20U;
+
+  void dense_linear(const Gpu& gpu, const DenseLinearParams& params, std::byte* scratch);
+
+ private:
+  std::mutex mutex_;
+  std::shared_ptr<void> handle_;
+};
+
+}  // namespace trine::cuda

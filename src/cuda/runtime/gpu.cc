@@ -1,0 +1,109 @@
+#include "cuda/runtime/gpu.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+
+#include "core/arithmetic.h"
+#include "core/fail.h"
+
+namespace trine::cuda {
+namespace {
+
+Target lowered_by_environment(Target best) {
+  const char* variable = std::getenv("TRINE_CUDA_TARGET");
+  const std::string_view forced = variable != nullptr ? variable : "";
+  if (forced.empty()) return best;
+  std::string names;
+  for (const Target target : {Target::kSm90, Target::kSm80, Target::kGeneral}) {
+    if (target > best) continue;
+    if (forced == target_name(target)) return target;
+    names += concat(names.empty() ? "" : ", ", target_name(target));
+  }
+  fail("TRINE_CUDA_TARGET must be one that this GPU runs (", names, "), got '", forced, "'");
+}
+
+}  // namespace
+
+void check_cuda(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Reported here, so later calls start clean.
+  fail<Error::Kind::kDevice>("CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+}
+
+DeviceGuard::DeviceGuard(int device) {
+  check_cuda(cudaGetDevice(&previous_), "finding the current device");
+  switched_ = device != previous_;
+  if (switched_) check_cuda(cudaSetDevice(device), "selecting a device");
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (switched_) cudaSetDevice(previous_);
+}
+
+const char* target_name(Target target) {
+  switch (target) {
+    case Target::kGeneral: return "general";
+    case Target::kSm80: return "sm80";
+    case Target::kSm90: return "sm90";
+  }
+  return "";
+}
+
+DeviceInfo inspect_device(int device) {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    fail<Error::Kind::kDevice>("cannot use cuda:", device, ": no usable NVIDIA GPU or driver (",
+                               cudaGetErrorString(status), ")");
+  }
+  if (device < 0 || device >= count) {
+    fail<Error::Kind::kDevice>("cannot use cuda:", device, ": this machine has ", count, " GPUs");
+  }
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, device), "reading the device's properties");
+  if (properties.major < 8) {
+    fail<Error::Kind::kDevice>("cannot use ", properties.name, ": its compute capability is ",
+                               properties.major, ".", properties.minor, ", and trine needs 8.0");
+  }
+  const Target best = properties.major == 9 ? Target::kSm90 : Target::kSm80;
+  return {properties.name, {properties.multiProcessorCount, lowered_by_environment(best)}};
+}
+
+std::shared_ptr<std::byte> allocate_on(int device, size_t bytes) {
+  const OutsideCapture outside;
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    size_t available = 0;
+    size_t total = 0;
+    cudaMemGetInfo(&available, &total);
+    fail<Error::Kind::kMemory>("cannot allocate ", bytes, " bytes on cuda:", device, ", which has ",
+                               available, " of ", total, " free");
+  }
+  check_cuda(status, "allocating memory");
+  return {static_cast<std::byte*>(memory), [](std::byte* pointer) {
+            const OutsideCapture outside_again;
+            cudaFree(pointer);
+          }};
+}
+
+void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments) {
+  constexpr int kSharedWithoutAsking = 32 << 10;  // 48 KB, less room for static arrays.
+  if (grid.shared_bytes > kSharedWithoutAsking) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    grid.shared_bytes),
+               "asking for shared memory");
+  }
+  void* pointer = const_cast<void*>(arguments);
+  check_cuda(cudaLaunchKernel(kernel, grid.blocks, dim3(grid.threads), &pointer, grid.shared_bytes,
+                              gpu.stream),
+             "launching a kernel");
+}
+
+unsigned blocks_for(int64_t items, int items_per_block) {
+  return static_cast<unsigned>(std::min<int64_t>(ceil_div(items, items_per_block), 1 << 20));
+}
+
+}  // namespace trine::cuda

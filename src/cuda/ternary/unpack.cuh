@@ -1,0 +1,47 @@
+// From packed words to left operands of the tensor cores; layout.h gives the order of the bits.
+#pragma once
+
+#include "cuda/device/floats.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/ternary/plan.h"
+
+namespace trine::cuda {
+
+template <Operand kOperand>
+using ElementOf =
+    std::conditional_t<kOperand == Operand::kInt8, int8_t,
+                       std::conditional_t<kOperand == Operand::kF16, __half, __nv_bfloat16>>;
+
+template <Operand kOperand>
+using SumOf = std::conditional_t<kOperand == Operand::kInt8, int, float>;
+
+// An int8 trit keeps the top two bits of its byte, so that it is signed with no further work.
+template <Operand kOperand>
+inline constexpr float kTritUnit = kOperand == Operand::kInt8 ? 1.0F / 64 : 1.0F;
+
+// All 32 columns of a word.
+__device__ __forceinline__ void unpack_int8(uint32_t word, uint32_t (&a)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) a[i] = (word << (6 - 2 * i)) & 0xC0C0C0C0U;
+}
+
+// Columns [16 * half, 16 * half + 16) of a word. A field with its sign bit flipped is trit + 2.
+// Dropped into the mantissa of a power of two whose last places it fills, it makes an exact float.
+template <class T>
+__device__ __forceinline__ void unpack_floats(uint32_t word, int half, uint32_t (&a)[4]) {
+  constexpr bool kHalf = std::is_same_v<T, __half>;
+  using Pair = std::conditional_t<kHalf, __half2, __nv_bfloat162>;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int shift = 2 * (i % 2);
+    const uint32_t power = kHalf ? 0x6400U - (shift << 10) : 0x4300U - (shift << 7);
+    const uint32_t zero = (power | (2U << shift)) * 0x10001U;
+    const uint32_t biased = ptx::mask_and_flip(word >> (4 * half + 8 * (i / 2)), 0x30003U << shift, zero);
+    // A multiply-add, because sm_80 has no other bf16 arithmetic.
+    const uint32_t one = kHalf ? 0x3C003C00U : 0x3F803F80U;
+    a[i] = bits_as<uint32_t>(
+        __hfma2(bits_as<Pair>(biased), bits_as<Pair>(one), bits_as<Pair>(zero | 0x80008000U)));
+  }
+}
+
+}  // namespace trine::cuda

@@ -1,0 +1,40 @@
+// The tensors of a model's folder, from one safetensors file or from shards.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <map>
+#include <set>
+#include <string>
+
+#include "ops/array.h"
+
+namespace trine {
+
+class Checkpoint {
+ public:
+  explicit Checkpoint(const std::filesystem::path& folder);
+
+  bool has(const std::string& name) const { return tensors_.contains(name); }
+  // These count the tensor as used.
+  Array take(const std::string& name);
+  Array take_floats(const std::string& name, const Dims& shape);
+  // Throws unless the tensor is the shape that the config implies.
+  void expect_shape(const std::string& name, const Tensor& tensor, const Dims& shape) const;
+  // A tensor that nothing took means that the model is not the one we think it is.
+  void expect_all_used() const;
+
+  // How errors name a tensor.
+  std::string label(const std::string& name) const;
+  size_t used_bytes() const { return used_bytes_; }
+  size_t total_bytes() const { return total_bytes_; }
+
+ private:
+  std::filesystem::path folder_;
+  std::map<std::string, Array> tensors_;
+  std::set<std::string> used_;
+  size_t used_bytes_ = 0;
+  size_t total_bytes_ = 0;
+};
+
+}  // namespace trine

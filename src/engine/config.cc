@@ -1,0 +1,186 @@
+#include "engine/config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <string_view>
+
+#include "engine/json.h"
+
+namespace trine {
+namespace {
+
+// With the values that transformers takes for keys that a file leaves out.
+struct Architecture {
+  const char* name;
+  const char* model_type;
+  const char* activation;
+  double norm_epsilon;
+  double rope_theta;
+  bool is_bitnet;
+};
+
+constexpr Architecture kArchitectures[] = {
+    {"BitNetForCausalLM", "bitnet", "relu2", 1e-5, 500000, true},
+    {"LlamaForCausalLM", "llama", "silu", 1e-6, 10000, false},
+};
+
+const Architecture& find_architecture(const JsonObject& file) {
+  const std::vector<std::string> names = file.texts("architectures");
+  const std::string name = names.empty() ? file.text("model_type") : names.front();
+  std::string known;
+  for (const Architecture& architecture : kArchitectures) {
+    if (name == (names.empty() ? architecture.model_type : architecture.name)) return architecture;
+    known += concat(known.empty() ? "" : ", ", architecture.name);
+  }
+  file.fail("the architecture ", name, " is not supported; trine runs ", known);
+}
+
+// Llama 3 slows the long waves, keeps the short ones, and blends those between.
+float stretch_as_llama3(float frequency, const JsonObject& rope, int64_t max_positions) {
+  const double low = rope.positive("low_freq_factor");
+  const double high = rope.positive("high_freq_factor");
+  if (high <= low) rope.fail("high_freq_factor must be above low_freq_factor");
+  const double turns = rope.positive("original_max_position_embeddings", max_positions) *
+                       frequency / (2 * std::numbers::pi);
+  const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
+  return static_cast<float>(frequency * (kept + (1 - kept) / rope.positive("factor")));
+}
+
+std::vector<float> rope_frequencies(const JsonObject& file, const Config& config,
+                                    double default_theta) {
+  // transformers 5 writes rope_parameters; older files have rope_theta and rope_scaling.
+  const char* key = file.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
+  const JsonObject rope = file.has(key) ? file.object(key) : JsonObject::parse("{}", key);
+  const std::string type = rope.text("rope_type", rope.text("type", "default"));
+  if (type != "default" && type != "linear" && type != "llama3") {
+    rope.fail("the RoPE type ", type, " is not supported; trine runs default, linear and llama3");
+  }
+  if (rope.positive("partial_rotary_factor", file.positive("partial_rotary_factor", 1)) != 1) {
+    file.fail("a partial_rotary_factor other than 1 is not supported");
+  }
+  const auto theta =
+      static_cast<float>(rope.positive("rope_theta", file.positive("rope_theta", default_theta)));
+  std::vector<float> frequencies;
+  for (int64_t i = 0; i < config.dim; i += 2) {
+    // In f32, as transformers computes it: models were trained with these roundings.
+    float frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(config.dim));
+    if (type == "linear") frequency /= static_cast<float>(rope.positive("factor"));
+    if (type == "llama3") frequency = stretch_as_llama3(frequency, rope, config.max_positions);
+    frequencies.push_back(frequency);
+  }
+  return frequencies;
+}
+
+Quantization read_quantization(const JsonObject& file) {
+  if (const std::string method = file.text("quant_method"); method != "bitnet") {
+    file.fail("the quantisation method ", method, " is not supported; trine runs bitnet");
+  }
+  Quantization quantization;
+  if (const std::string layer = file.text("linear_class", "bitlinear"); layer == "autobitlinear") {
+    const std::string mode = file.text("quantization_mode", "offline");
+    if (mode != "offline" && mode != "online") {
+      file.fail("quantization_mode must be offline or online, got ", mode);
+    }
+    quantization.storage = mode == "online" ? Quantization::Storage::kMasterWeights
+                                            : Quantization::Storage::kMultiplyingScale;
+  } else if (layer != "bitlinear") {
+    file.fail("linear_class must be bitlinear or autobitlinear, got ", layer);
+  }
+  if (file.flag("use_rms_norm", false)) {
+    quantization.norm_epsilon = static_cast<float>(file.positive("rms_norm_eps", 1e-6));
+  }
+  quantization.float_modules = file.has("modules_to_not_convert")
+                                   ? file.texts("modules_to_not_convert")
+                                   : std::vector<std::string>{"lm_head"};
+  for (const std::string& pattern : quantization.float_modules) {
+    for (size_t i = 0; i < pattern.size(); ++i) {
+      if (std::string_view("\\^$|?+()[]{}").find(pattern[i]) != std::string_view::npos ||
+          (pattern[i] == '*' && (i == 0 || pattern[i - 1] != '.'))) {
+        file.fail("modules_to_not_convert may hold names and the wildcard .* only, got ", pattern);
+      }
+    }
+  }
+  return quantization;
+}
+
+// Whether the pattern matches the start of the name, up to a dot or the end.
+bool matches_leading_modules(std::string_view pattern, std::string_view name) {
+  const size_t wildcard = pattern.find(".*");
+  const std::string_view head = pattern.substr(0, wildcard);
+  if (!name.starts_with(head)) return false;
+  name.remove_prefix(head.size());
+  if (wildcard == std::string_view::npos) return name.empty() || name[0] == '.' || head.ends_with('.');
+  // The middle pieces take their first places; only the last needs to try each one.
+  pattern.remove_prefix(wildcard + 2);
+  for (size_t next = pattern.find(".*"); next != std::string_view::npos; next = pattern.find(".*")) {
+    const size_t found = name.find(pattern.substr(0, next));
+    if (found == std::string_view::npos) return false;
+    name.remove_prefix(found + next);
+    pattern.remove_prefix(next + 2);
+  }
+  for (size_t skipped = 0; skipped <= name.size(); ++skipped) {
+    if (matches_leading_modules(pattern, name.substr(skipped))) return true;
+  }
+  return false;
+}
+
+void read_sizes(const JsonObject& file, Config& config) {
+  constexpr int64_t kMaxWidth = 1 << 20;
+  config.vocab = file.count("vocab_size", 1 << 24);
+  config.hidden = file.count("hidden_size", kMaxWidth);
+  config.intermediate = file.count("intermediate_size", kMaxWidth);
+  config.layers = file.count("num_hidden_layers", 4096);
+  config.heads = file.count("num_attention_heads", 4096);
+  config.kv_heads = file.count("num_key_value_heads", config.heads, config.heads);
+  config.dim = file.count("head_dim", kMaxWidth, config.hidden / config.heads);
+  config.max_positions = file.count("max_position_embeddings", kMaxAttentionLength, 2048);
+  if (config.heads % config.kv_heads != 0) {
+    file.fail("num_attention_heads must be a multiple of num_key_value_heads, got ", config.heads,
+              " and ", config.kv_heads);
+  }
+  if (config.dim == 0 || config.dim % 2 != 0 || config.dim > kMaxHeadDim) {
+    file.fail("the size of a head must be even and from 2 to ", kMaxHeadDim, ", got ", config.dim);
+  }
+}
+
+}  // namespace
+
+bool Quantization::converts(const std::string& module) const {
+  return std::ranges::none_of(float_modules, [&](const std::string& pattern) {
+    return module.ends_with(pattern) || matches_leading_modules(pattern, module);
+  });
+}
+
+Config read_config(const std::filesystem::path& folder) {
+  const JsonObject file = JsonObject::read(folder / "config.json");
+  const Architecture& architecture = find_architecture(file);
+  Config config;
+  config.architecture = architecture.name;
+  read_sizes(file, config);
+  config.norm_epsilon = static_cast<float>(file.positive("rms_norm_eps", architecture.norm_epsilon));
+  const std::string activation = file.text("hidden_act", architecture.activation);
+  if (activation != "silu" && activation != "swish" && activation != "relu2") {
+    file.fail("the activation ", activation, " is not supported; trine runs silu and relu2");
+  }
+  config.gate = activation == "relu2" ? Gate::kRelu2 : Gate::kSilu;
+  config.sub_norms = architecture.is_bitnet;
+  config.attention_bias = file.flag("attention_bias", false);
+  config.mlp_bias = !architecture.is_bitnet && file.flag("mlp_bias", false);
+  config.tied_head = file.flag("tie_word_embeddings", false);
+  config.rope_frequencies = rope_frequencies(file, config, architecture.rope_theta);
+  if (file.has("quantization_config")) {
+    config.quantization = read_quantization(file.object("quantization_config"));
+  }
+
+  config.stop_tokens = file.integers("eos_token_id");
+  std::error_code ignored;
+  if (const auto path = folder / "generation_config.json"; exists(path, ignored)) {
+    for (const int64_t token : JsonObject::read(path).integers("eos_token_id")) {
+      config.stop_tokens.push_back(token);
+    }
+  }
+  return config;
+}
+
+}  // namespace trine

@@ -1,0 +1,171 @@
+#include "trine/model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/fail.h"
+#include "core/floats.h"
+#include "engine/decoder.h"
+#include "engine/scheduler.h"
+
+namespace trine {
+namespace {
+
+Device choose_device(const ModelOptions& options) {
+  return options.device.value_or(cuda_device_count() > 0 ? Device::cuda() : Device::cpu());
+}
+
+DecoderSizes choose_types(const ModelOptions& options, Device device) {
+  if (options.dtype && !is_float(*options.dtype)) {
+    fail<Error::Kind::kType>("Model.load: dtype must be f32, f16 or bf16, got ", *options.dtype);
+  }
+  return {.dtype = options.dtype.value_or(device.is_cuda() ? DType::kBF16 : DType::kF32),
+          .cache_dtype = options.dtype.value_or(DType::kBF16),
+          .step_tokens = device.is_cuda() ? 2048 : 512};
+}
+
+int64_t wanted_context(const ModelOptions& options, const Config& config) {
+  const int64_t wanted = options.max_context.value_or(config.max_positions);
+  if (wanted < 1 || wanted > config.max_positions) {
+    fail("Model.load: max_context must be from 1 to the model's ", config.max_positions, ", got ",
+         wanted);
+  }
+  return wanted;
+}
+
+// Sets the pages and the context, once the weights have taken their memory.
+void size_cache(const ModelOptions& options, const Config& config, size_t available,
+                DecoderSizes& sizes) {
+  constexpr int64_t kDefaultTokens = 32768;
+  const int64_t wanted = wanted_context(options, config);
+  const size_t page = page_bytes(config, sizes.cache_dtype);
+  const size_t needed = ceil_div(options.max_context ? wanted : 1, kPageSize) * page;
+  const size_t roomy = ceil_div(std::max(wanted, kDefaultTokens), kPageSize) * page;
+  const size_t bytes = options.cache_bytes.value_or(std::max(needed, std::min(roomy, available / 2)));
+  if (bytes < needed) {
+    fail("Model.load: cache_bytes must be at least ", needed, " to hold ", needed / page * kPageSize,
+         " tokens, got ", bytes);
+  }
+  if (bytes > available) {
+    fail<Error::Kind::kMemory>("Model.load: the cache needs ", bytes, " bytes and the device has ",
+                               available, "; lower max_context or cache_bytes");
+  }
+  sizes.pages = std::min(static_cast<int64_t>(bytes / page), kMaxAttentionLength / kPageSize);
+  sizes.max_context = std::min(wanted, sizes.pages * kPageSize);
+}
+
+void check_tokens(const char* op, std::span<const int32_t> tokens, const ModelInfo& info) {
+  if (std::ssize(tokens) > info.max_context) {
+    fail(op, ": ", tokens.size(), " tokens do not fit the context of ", info.max_context);
+  }
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= info.vocab) {
+      fail(op, ": token ids must be from 0 to ", info.vocab - 1, ", got ", token);
+    }
+  }
+}
+
+void check_options(const GenerateOptions& options) {
+  if (options.max_tokens < 0) {
+    fail("Model.generate: max_tokens must not be negative, got ", options.max_tokens);
+  }
+  if (!std::isfinite(options.temperature) || options.temperature < 0) {
+    fail("Model.generate: temperature must be finite and at least 0, got ", options.temperature);
+  }
+  if (options.top_k < 0) fail("Model.generate: top_k must not be negative, got ", options.top_k);
+  if (std::isnan(options.top_p) || options.top_p <= 0 || options.top_p > 1) {
+    fail("Model.generate: top_p must be above 0 and at most 1, got ", options.top_p);
+  }
+}
+
+}  // namespace
+
+struct Model::State {
+  State(const std::filesystem::path& folder, const ModelOptions& options)
+      : config(read_config(folder)),
+        context(choose_device(options), {.threads = options.threads}),
+        sizes(choose_types(options, context.device())),
+        decoder(load_decoder(folder, options)),
+        pool(sizes.pages),
+        scheduler(pool, sizes.max_context, sizes.step_tokens, config.stop_tokens) {}
+
+  // Also completes `sizes` and fills `info`.
+  Decoder load_decoder(const std::filesystem::path& folder, const ModelOptions& options) {
+    wanted_context(options, config);  // Fails before the slow part.
+    Checkpoint checkpoint(folder);
+    Weights weights = load_weights(context, config, checkpoint, sizes.dtype, options.progress);
+    size_cache(options, config, free_bytes(context), sizes);
+    info = {.architecture = config.architecture,
+            .device = context.description(),
+            .dtype = sizes.dtype,
+            .cache_dtype = sizes.cache_dtype,
+            .vocab = config.vocab,
+            .layers = config.layers,
+            .parameters = weights.parameters,
+            .ternary_parameters = weights.ternary_parameters,
+            .max_context = sizes.max_context,
+            .weight_bytes = weights.bytes,
+            .cache_bytes = sizes.pages * page_bytes(config, sizes.cache_dtype)};
+    return {context, config, std::move(weights), sizes};
+  }
+
+  Config config;
+  Context context;
+  DecoderSizes sizes;
+  ModelInfo info;
+  Decoder decoder;
+  PagePool pool;
+  Scheduler scheduler;
+};
+
+Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Model::Model(Model&&) noexcept = default;
+Model& Model::operator=(Model&&) noexcept = default;
+Model::~Model() = default;
+
+Model Model::load(const std::filesystem::path& folder, const ModelOptions& options) {
+  return Model(std::make_unique<State>(folder, options));
+}
+
+const ModelInfo& Model::info() const { return state_->info; }
+
+void Model::logits(std::span<const int32_t> tokens, std::span<float> out) {
+  check_tokens("Model.logits", tokens, info());
+  const int64_t count = std::ssize(tokens);
+  if (std::ssize(out) != count * info().vocab) {
+    fail("Model.logits: out must hold [tokens, vocab] = ", Dims{count, info().vocab}, " floats, got ",
+         out.size());
+  }
+  const int64_t pages = ceil_div(count, kPageSize);
+  if (pages > state_->pool.available()) {
+    fail<Error::Kind::kMemory>("Model.logits: running requests leave room in the cache for ",
+                               state_->pool.available() * kPageSize, " tokens, got ", count);
+  }
+  const PagePool::Lease lease = state_->pool.take(pages);
+  for (int64_t first = 0; first < count; first += state_->sizes.step_tokens) {
+    const int64_t rows = std::min(state_->sizes.step_tokens, count - first);
+    const Chunk chunk{tokens.subspan(first, rows), first, lease.pages()};
+    state_->decoder.forward({&chunk, 1});
+    state_->decoder.logits(rows, out.data() + first * info().vocab);
+  }
+}
+
+RequestId Model::add(std::span<const int32_t> prompt, const GenerateOptions& options) {
+  if (prompt.empty()) fail("Model.generate: a prompt must have at least one token");
+  check_tokens("Model.generate", prompt, info());
+  check_options(options);
+  return state_->scheduler.add(prompt, options);
+}
+
+std::vector<Event> Model::step() {
+  const Batch batch = state_->scheduler.schedule();
+  if (!batch.chunks.empty()) state_->decoder.forward(batch.chunks);
+  return state_->scheduler.update(state_->decoder.draw(batch.draws));
+}
+
+void Model::cancel(RequestId request) { state_->scheduler.cancel(request); }
+
+bool Model::idle() const { return state_->scheduler.idle(); }
+
+}  // namespace trine

@@ -1,0 +1,61 @@
+// A decoder's weights on its device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "engine/checkpoint.h"
+#include "engine/config.h"
+#include "ops/array.h"
+#include "trine/ternary.h"
+
+namespace trine {
+
+struct Norm {
+  Array weight;
+  float epsilon = 0;
+};
+
+struct Linear {
+  int64_t rows = 0;
+  std::optional<Norm> norm;  // Applied to the input first.
+  std::variant<Array, TernaryWeight> weight;
+  std::optional<Array> bias;
+};
+
+// Layers that read the same input and write neighbouring columns: q, k and v, or gate and up.
+// Ternary ones are joined into one wherever that changes nothing.
+using Projection = std::vector<Linear>;
+
+struct Layer {
+  Norm attention_norm;
+  Projection qkv;
+  std::optional<Norm> attention_sub_norm;
+  Projection attention_out;
+  Norm mlp_norm;
+  Projection gate_up;
+  std::optional<Norm> mlp_sub_norm;
+  Projection down;
+};
+
+struct Weights {
+  Array embedding;
+  std::vector<Layer> layers;
+  Norm final_norm;
+  Projection head;
+  Array rope_frequencies;
+
+  int64_t parameters = 0;
+  int64_t ternary_parameters = 0;
+  size_t bytes = 0;
+};
+
+// On the CPU dense weights stay in the mapped file; on the GPU they are converted to `dtype`.
+Weights load_weights(const Context& context, const Config& config, Checkpoint& checkpoint,
+                     DType dtype, const std::function<void(size_t, size_t)>& progress);
+
+}  // namespace trine

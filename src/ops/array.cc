@@ -1,0 +1,68 @@
+#include "ops/array.h"
+
+#include <algorithm>
+
+#include "core/backend.h"
+#include "core/floats.h"
+#include "core/overlap.h"
+#include "core/parallel.h"
+
+namespace trine {
+namespace {
+
+size_t dense_bytes(const Tensor& tensor) { return tensor.elements() * size_of(tensor.dtype()); }
+
+}  // namespace
+
+Array Array::allocate(const Context& context, DType dtype, const Dims& shape) {
+  const auto memory = Backend::of(context).allocate(dense_bytes(Tensor(nullptr, dtype, shape)));
+  return {.view = Tensor(memory.get(), dtype, shape, context.device()), .owner = memory};
+}
+
+Scratch Array::bytes() const { return {static_cast<std::byte*>(view.data()), dense_bytes(view)}; }
+
+Array on_host(const Context& context, const Tensor& tensor) {
+  if (!tensor.device().is_cuda()) return {.view = tensor, .owner = nullptr};
+  const ByteRange range = byte_range(tensor);
+  const Array copy = Array::allocate(Context(), DType::kU8, {range.end - range.begin});
+  const Scratch bytes = copy.bytes();
+  Backend::of(context).download(bytes.data(), static_cast<std::byte*>(tensor.data()) + range.begin,
+                                bytes.size());
+  return {.view = Tensor(bytes.data() - range.begin, tensor.dtype(), tensor.shape(),
+                         tensor.strides(), Device::cpu()),
+          .owner = copy.owner};
+}
+
+void upload(const Context& context, const void* from, const Tensor& to) {
+  Backend::of(context).upload(to.data(), from, dense_bytes(to));
+}
+
+void download(const Context& context, const Tensor& from, void* to) {
+  Backend::of(context).download(to, from.data(), dense_bytes(from));
+}
+
+Array upload_as(const Context& context, const Tensor& tensor, DType dtype) {
+  Array converted{.view = tensor, .owner = nullptr};
+  if (tensor.dtype() != dtype) {
+    converted = Array::allocate(Context(), dtype, tensor.shape());
+    const int64_t count = tensor.elements();
+    constexpr int64_t kBlock = 1 << 16;
+    visit_float(tensor.dtype(), [&]<class From>(From) {
+      visit_float(dtype, [&]<class To>(To) {
+        const auto* from = static_cast<const From*>(tensor.data());
+        auto* to = static_cast<To*>(converted.view.data());
+        parallel_for(default_threads(), ceil_div(count, kBlock), [&](int64_t block, int) {
+          const int64_t end = std::min(count, (block + 1) * kBlock);
+          for (int64_t i = block * kBlock; i < end; ++i) to[i] = To(static_cast<float>(from[i]));
+        });
+      });
+    });
+  }
+  Array result = Array::allocate(context, dtype, tensor.shape());
+  upload(context, converted.view.data(), result.view);
+  return result;
+}
+
+size_t free_bytes(const Context& context) { return Backend::of(context).free_bytes(); }
+
+}  // namespace trine

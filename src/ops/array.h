@@ -1,0 +1,35 @@
+// Tensors that own their memory, for weights and for the engine. Ops themselves never allocate.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "trine/context.h"
+#include "trine/tensor.h"
+
+namespace trine {
+
+// A view, and whatever keeps its memory alive.
+struct Array {
+  // Dense and uninitialised.
+  static Array allocate(const Context& context, DType dtype, const Dims& shape);
+  // The memory of a dense array, for use as scratch.
+  Scratch bytes() const;
+
+  Tensor view;
+  std::shared_ptr<const void> owner;
+};
+
+// The same elements on the CPU: the view itself if it is there already, else a copy. Synchronises.
+Array on_host(const Context& context, const Tensor& tensor);
+
+// Copies to and from a dense tensor on the context's device, in order with the ops.
+void upload(const Context& context, const void* from, const Tensor& to);
+void download(const Context& context, const Tensor& from, void* to);
+
+// A dense copy of a dense float tensor of the CPU, on the context's device and in `dtype`.
+Array upload_as(const Context& context, const Tensor& tensor, DType dtype);
+
+size_t free_bytes(const Context& context);
+
+}  // namespace trine

@@ -1,0 +1,47 @@
+// The private ops that a decoder needs besides attention and the ternary linear layer.
+// Float arguments may each have their own type, and any strides, unless an op says otherwise.
+#pragma once
+
+#include <cstddef>
+
+#include "core/params.h"
+#include "trine/context.h"
+#include "trine/tensor.h"
+
+namespace trine {
+
+// out [count, width] = the rows of table that ids [count] name.
+void embedding(const Context& context, const Tensor& table, const Tensor& ids, const Tensor& out);
+
+// out = x / sqrt(mean(x^2) + epsilon) * weight, along each row of [count, width].
+void rms_norm(const Context& context, const Tensor& x, const Tensor& weight, float epsilon,
+              const Tensor& out);
+
+// sum [count, width] += addend, which has that shape or is one row [width].
+void accumulate(const Context& context, const Tensor& addend, const Tensor& sum);
+
+// out = activation(gate) * up, all [count, width].
+void gated_activation(const Context& context, Gate kind, const Tensor& gate, const Tensor& up,
+                      const Tensor& out);
+
+// out [tokens, dim], in f32: the cosines and then the sines of positions * frequencies [dim / 2].
+void rope_angles(const Context& context, const Tensor& positions, const Tensor& frequencies,
+                 const Tensor& out);
+
+// Rotates x [tokens, heads, dim] in place, pairing channel i with i + dim / 2.
+void rope(const Context& context, const Tensor& angles, const Tensor& x);
+
+// out [M, N] = x [M, K] @ weight [N, K].T. The rows of the weight must be contiguous. On the GPU,
+// where this is cuBLASLt, so must the others be; x has the weight's type, and out that or f32.
+void dense_linear(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& out,
+                  Scratch scratch);
+size_t dense_linear_scratch(const Context& context, const Tensor& x);
+
+// Draws int32 tokens [count] from logits [count, vocab]. A row of the f32 settings
+// [count, kSampleSettings] holds the temperature (0 picks the first largest logit), top_k (0 keeps
+// all), top_p, and a uniform number in [0, 1) that decides the draw. Ties at a cut are all kept.
+void sample(const Context& context, const Tensor& logits, const Tensor& settings,
+            const Tensor& tokens, Scratch scratch);
+size_t sample_scratch(const Tensor& logits);
+
+}  // namespace trine

@@ -1,0 +1,25 @@
+// What lies behind a TernaryWeight.
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "core/params.h"
+#include "ops/array.h"
+#include "trine/ternary.h"
+
+namespace trine::detail {
+
+struct PackedWeight {
+  static const PackedWeight& of(const TernaryWeight& weight) { return *weight.packed_; }
+  static TernaryWeight share(PackedWeight packed) {
+    return TernaryWeight(std::make_shared<const PackedWeight>(std::move(packed)));
+  }
+
+  TritPanels panels;
+  Array trits;
+  Array scales;
+  Dims scale_shape;  // As the user gave it. Kernels always find a scale for each row.
+};
+
+}  // namespace trine::detail

@@ -1,0 +1,260 @@
+// Weights are tiled on the host, whichever device they come from or go to.
+#include <algorithm>
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "core/backend.h"
+#include "core/check.h"
+#include "core/floats.h"
+#include "core/parallel.h"
+#include "ops/packed_weight.h"
+#include "ops/trit_matrix.h"
+
+namespace trine {
+namespace {
+
+using detail::PackedWeight;
+
+// Checks a constructor's tensor, which may lie on the CPU whatever the context's device.
+OpCheck check_for(const char* op, const Context& context, const Tensor& tensor) {
+  return {op, tensor.device().is_cuda() ? context.device() : tensor.device()};
+}
+
+Array float_matrix(const char* op, const Context& context, const Tensor& matrix) {
+  OpCheck check = check_for(op, context, matrix);
+  check.floats("matrix", matrix);
+  check.rank("matrix", matrix, 2, "[N, K]");
+  return on_host(context, matrix);
+}
+
+TritScales read_scale_tensor(const char* op, const Context& context, const Tensor& scale,
+                             const TritMatrix& matrix) {
+  OpCheck check = check_for(op, context, scale);
+  check.floats("scale", scale);
+  const bool single = scale.elements() == 1;
+  const bool by_row = scale.shape() == Dims{matrix.rows} || scale.shape() == Dims{matrix.rows, 1};
+  const bool by_group = scale.rank() == 2 && scale.size(0) == matrix.rows && scale.size(1) > 0 &&
+                        matrix.columns > 0 &&
+                        matrix.columns % (scale.size(1) * kScaleGroupMultiple) == 0;
+  if (!single && !by_row && !by_group) {
+    check.fail("scale must be one number, [N] or [N, K / group] with a group that is a multiple of ",
+               kScaleGroupMultiple, "; got shape ", scale.shape(), " for [N, K] = ",
+               Dims{matrix.rows, matrix.columns});
+  }
+  const Array host = on_host(context, scale);
+  TritScales scales{single ? Dims() : scale.shape(), std::vector<float>(scale.elements())};
+  const int64_t groups = scales.groups();
+  const int64_t row_stride = single ? 0 : scale.stride(0);
+  const int64_t group_stride = groups > 1 ? scale.stride(1) : 0;
+  visit_float(scale.dtype(), [&]<class T>(T) {
+    const auto* data = static_cast<const T*>(host.view.data());
+    for (int64_t i = 0; i < scale.elements(); ++i) {
+      scales.values[i] =
+          static_cast<float>(data[i / groups * row_stride + i % groups * group_stride]);
+    }
+  });
+  return scales;
+}
+
+TernaryWeight pack_scaled(const char* op, const Context& context, TritMatrix matrix,
+                          const TernaryScale& scale) {
+  const auto* number = std::get_if<float>(&scale);
+  matrix.scales = number != nullptr
+                      ? TritScales{{}, {*number}}
+                      : read_scale_tensor(op, context, std::get<Tensor>(scale), matrix);
+  for (const float value : matrix.scales.values) {
+    if (!std::isfinite(value)) fail(op, ": scale must be finite, got ", value);
+  }
+  return pack_weight(context, matrix);
+}
+
+// Calls body(row, trits) for every row, from many threads.
+template <class Body>
+void for_each_row(const PackedWeight& weight, int threads, Body body) {
+  const TritPanels& panels = weight.panels;
+  const Context context(weight.trits.view.device());
+  const Array host = on_host(context, weight.trits.view);
+  const PanelCodec codec = Backend::of(context).panel_codec();
+  parallel_for(threads, ceil_div(panels.rows, kPanelRows), [&](int64_t panel, int) {
+    std::vector<int8_t> trits(kPanelRows * panels.padded_columns);
+    codec.unpack(static_cast<const uint8_t*>(host.view.data()) + panel * panels.panel_bytes(),
+                 panels.padded_columns, trits.data());
+    const int64_t first = panel * kPanelRows;
+    for (int64_t row = first; row < std::min(first + kPanelRows, panels.rows); ++row) {
+      body(row, trits.data() + (row - first) * panels.padded_columns);
+    }
+  });
+}
+
+TritScales scales_of(const PackedWeight& weight) {
+  const Array host = on_host(Context(weight.scales.view.device()), weight.scales.view);
+  const auto* stored = static_cast<const float*>(host.view.data());
+  TritScales scales{weight.scale_shape, {}};
+  const int64_t count = Tensor(nullptr, DType::kF32, scales.shape).elements();
+  const int64_t groups = scales.groups();
+  for (int64_t i = 0; i < count; ++i) {
+    scales.values.push_back(stored[i % groups * weight.panels.padded_rows + i / groups]);
+  }
+  return scales;
+}
+
+void check_export(const char* op, const Tensor& out, DType dtype, const Dims& shape) {
+  OpCheck check(op, Device::cpu());
+  check.shape("out", out, shape, "the weight's own shape");
+  check.typed_output("out", out, dtype);
+}
+
+}  // namespace
+
+TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix) {
+  constexpr int64_t kMaxSize = int64_t{1} << 30;
+  if (matrix.rows > kMaxSize || matrix.columns > kMaxSize) {
+    fail("TernaryWeight: N and K must be at most 2^30, got ", Dims{matrix.rows, matrix.columns});
+  }
+  Backend& backend = Backend::of(context);
+  TritPanels panels{.rows = matrix.rows, .columns = matrix.columns};
+  panels.padded_rows = round_up(std::max<int64_t>(matrix.rows, 1), kTritRowMultiple);
+  panels.padded_columns = round_up(std::max<int64_t>(matrix.columns, 1), kTritColumnMultiple);
+  panels.groups = matrix.scales.groups();
+  panels.group_columns = panels.groups > 1 ? panels.columns / panels.groups : panels.padded_columns;
+
+  const int64_t panel_count = panels.padded_rows / kPanelRows;
+  Array trits = Array::allocate(Context(), DType::kU8, {panel_count, panels.panel_bytes()});
+  const PanelCodec codec = backend.panel_codec();
+  parallel_for(default_threads(), panel_count, [&](int64_t panel, int) {
+    std::vector<int8_t> rows(kPanelRows * panels.padded_columns);
+    const int64_t first = panel * kPanelRows;
+    for (int64_t row = first; row < std::min(first + kPanelRows, matrix.rows); ++row) {
+      matrix.read_row(row, rows.data() + (row - first) * panels.padded_columns);
+    }
+    codec.pack(rows.data(), panels.padded_columns,
+               static_cast<uint8_t*>(trits.view.data()) + panel * panels.panel_bytes());
+  });
+  if (context.device().is_cuda()) {
+    const Array staged =
+        std::exchange(trits, Array::allocate(context, DType::kU8, trits.view.shape()));
+    upload(context, staged.view.data(), trits.view);
+  }
+
+  std::vector<float> by_group(panels.groups * panels.padded_rows);
+  // An empty matrix still remembers its one scale.
+  const int64_t scaled_rows = std::max<int64_t>(matrix.rows, matrix.scales.values.empty() ? 0 : 1);
+  for (int64_t group = 0; group < panels.groups; ++group) {
+    for (int64_t row = 0; row < scaled_rows; ++row) {
+      by_group[group * panels.padded_rows + row] = matrix.scales.at(row, group);
+    }
+  }
+  Array scales = Array::allocate(context, DType::kF32, {panels.groups, panels.padded_rows});
+  upload(context, by_group.data(), scales.view);
+  backend.synchronize();  // The weight may now be used on any stream.
+
+  panels.data = static_cast<const uint8_t*>(trits.view.data());
+  panels.scales = static_cast<const float*>(scales.view.data());
+  return PackedWeight::share({panels, std::move(trits), std::move(scales), matrix.scales.shape});
+}
+
+TernaryWeight::TernaryWeight(std::shared_ptr<const PackedWeight> packed)
+    : packed_(std::move(packed)) {}
+
+TernaryWeight TernaryWeight::from_trits(const Context& context, const Tensor& trits,
+                                        const TernaryScale& scale) {
+  constexpr const char* kOp = "TernaryWeight.from_trits";
+  OpCheck check = check_for(kOp, context, trits);
+  check.typed("trits", trits, DType::kI8);
+  check.rank("trits", trits, 2, "[N, K]");
+  const Array host = on_host(context, trits);
+  return pack_scaled(kOp, context, trits_of_int8(concat(kOp, ": trits"), host.view), scale);
+}
+
+TernaryWeight TernaryWeight::from_packed(const Context& context, const Tensor& data,
+                                         PackedFormat format, const TernaryScale& scale) {
+  constexpr const char* kOp = "TernaryWeight.from_packed";
+  OpCheck check = check_for(kOp, context, data);
+  check.typed("data", data, DType::kU8);
+  check.rank("data", data, 2, format == PackedFormat::kRow2 ? "[N, K / 4]" : "[N / 4, K]");
+  const Array host = on_host(context, data);
+  return pack_scaled(kOp, context, trits_of_packed(concat(kOp, ": data"), host.view, format), scale);
+}
+
+TernaryWeight TernaryWeight::from_dense(const Context& context, const Tensor& matrix) {
+  constexpr const char* kOp = "TernaryWeight.from_dense";
+  const Array host = float_matrix(kOp, context, matrix);
+  return pack_weight(context, trits_of_dense(concat(kOp, ": matrix"), host.view));
+}
+
+TernaryWeight TernaryWeight::quantize(const Context& context, const Tensor& matrix) {
+  constexpr const char* kOp = "TernaryWeight.quantize";
+  const Array host = float_matrix(kOp, context, matrix);
+  return pack_weight(context, trits_by_abs_mean(concat(kOp, ": matrix"), host.view));
+}
+
+Dims TernaryWeight::shape() const { return {packed_->panels.rows, packed_->panels.columns}; }
+
+Dims TernaryWeight::scale_shape() const { return packed_->scale_shape; }
+
+Dims TernaryWeight::packed_shape(PackedFormat format) const {
+  Dims packed = shape();
+  const int axis = format == PackedFormat::kRow2 ? 1 : 0;
+  if (packed[axis] % 4 != 0) {
+    fail("TernaryWeight.to_packed: this format needs ", axis == 1 ? "K" : "N",
+         " to be a multiple of 4, got ", packed[axis]);
+  }
+  packed[axis] /= 4;
+  return packed;
+}
+
+size_t TernaryWeight::nbytes() const {
+  return packed_->trits.bytes().size() + packed_->scales.bytes().size();
+}
+
+Device TernaryWeight::device() const { return packed_->trits.view.device(); }
+
+void TernaryWeight::trits(const Tensor& out) const {
+  check_export("TernaryWeight.trits", out, DType::kI8, shape());
+  auto* data = static_cast<int8_t*>(out.data());
+  for_each_row(*packed_, default_threads(), [&](int64_t row, const int8_t* trits) {
+    for (int64_t column = 0; column < out.size(1); ++column) {
+      data[row * out.stride(0) + column * out.stride(1)] = trits[column];
+    }
+  });
+}
+
+void TernaryWeight::scale(const Tensor& out) const {
+  check_export("TernaryWeight.scale", out, DType::kF32, scale_shape());
+  const TritScales scales = scales_of(*packed_);
+  const int64_t groups = scales.groups();
+  const int64_t row_stride = out.rank() > 0 ? out.stride(0) : 0;
+  const int64_t group_stride = out.rank() > 1 ? out.stride(1) : 0;
+  auto* data = static_cast<float*>(out.data());
+  for (int64_t i = 0; i < out.elements(); ++i) {
+    data[i / groups * row_stride + i % groups * group_stride] = scales.values[i];
+  }
+}
+
+void TernaryWeight::to_packed(PackedFormat format, const Tensor& out) const {
+  check_export("TernaryWeight.to_packed", out, DType::kU8, packed_shape(format));
+  const bool row2 = format == PackedFormat::kRow2;
+  auto* data = static_cast<uint8_t*>(out.data());
+  // One thread, in order: four rows share a byte in the hf format, and field 0 clears it.
+  for_each_row(*packed_, 1, [&](int64_t row, const int8_t* trits) {
+    for (int64_t column = 0; column < packed_->panels.columns; ++column) {
+      const int64_t field = row2 ? column % 4 : row / out.size(0);
+      const int code = row2 ? (trits[column] + 3) % 3 : trits[column] + 1;
+      uint8_t& byte = row2 ? data[row * out.stride(0) + column / 4 * out.stride(1)]
+                           : data[row % out.size(0) * out.stride(0) + column * out.stride(1)];
+      byte = static_cast<uint8_t>((field == 0 ? 0 : byte) | (code << (2 * field)));
+    }
+  });
+}
+
+TernaryWeight TernaryWeight::to(const Context& context) const {
+  if (context.device() == device()) return *this;
+  const Array host = Array::allocate(Context(), DType::kI8, shape());
+  trits(host.view);
+  TritMatrix matrix = trits_of_int8("TernaryWeight.to", host.view);
+  matrix.scales = scales_of(*packed_);
+  return pack_weight(context, matrix);
+}
+
+}  // namespace trine
