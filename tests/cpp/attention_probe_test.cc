@@ -1,0 +1,173 @@
+// paged_attention on inputs whose results are known exactly, and on bad indices.
+#include <algorithm>
+
+#include "harness/attention.h"
+#include "trine/attention.h"
+
+namespace trine::test {
+namespace {
+
+double token_index(int64_t token, int64_t /*kv_head*/) { return static_cast<double>(token); }
+double token_count(int64_t token, int64_t /*kv_head*/) { return static_cast<double>(token + 1); }
+
+class AttentionProbe : public TargetTest {
+ protected:
+  // Whether the output is `levels`, each filling an equal share of it.
+  testing::AssertionResult gives(const PagedProblem& problem, const std::vector<double>& levels,
+                                 const Layouts& layouts = {}) const {
+    const int64_t run = problem.q.size() / std::ssize(levels);
+    const Values expected{problem.q.shape, constant_rows({std::ssize(levels), run}, levels).data};
+    return near(PagedCall(context(), problem, {}, layouts).run(), expected, tolerance(DType::kF16),
+                run);
+  }
+};
+TRINE_ON_ALL_TARGETS(AttentionProbe);
+
+TEST_P(AttentionProbe, UnwrittenSlotsAreNeverUsed) {
+  const Values written = constant_rows({13, 1, 64}, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12});
+  const TestTensor rows(context(), DType::kF16, written);
+  PagedProblem problem = PagedProblem::probe({.lengths = {13}}, token_index);
+  Values slots = Values::filled({13}, 16 * problem.page_table.at(0, 0));
+  for (int token = 0; token < 13; ++token) slots.at(token) += token;
+  for (const double filler : {kNan, kInf, 60000.0, 0.0}) {
+    problem.k = problem.v = Values::filled(problem.k.shape, filler);
+    const PagedCall call(context(), problem);
+    cache_write(context(), rows, rows, call.cache().k, call.cache().v,
+                TestTensor(context(), DType::kI32, slots));
+    EXPECT_TRUE(identical(call.run(), Values::filled({1, 1, 64}, 6))) << filler;
+  }
+}
+
+TEST_P(AttentionProbe, ScratchMayHoldGarbage) {
+  EXPECT_TRUE(gives(PagedProblem::probe({.lengths = {1, 17, 1025}}, token_index), {0, 8, 512}));
+}
+
+TEST_P(AttentionProbe, EmptySequencesGiveZero) {
+  EXPECT_TRUE(gives(PagedProblem::probe({.lengths = {3, 0, 5}}, token_count), {2, 0, 3}));
+  EXPECT_TRUE(gives(PagedProblem::probe({.lengths = {3, 0, 5}, .queries = {2, 0, 3}}, token_count),
+                    {1.5, 2, 2, 2.5, 3}));
+}
+
+TEST_P(AttentionProbe, EmptyBatches) {
+  EXPECT_EQ(PagedCall(context(), PagedProblem::random({})).run().size(), 0);
+  PagedProblem padding = PagedProblem::random({.padding = 3});
+  padding.q_starts = Values::list({0});
+  EXPECT_TRUE(gives(padding, {0, 0, 0}));
+}
+
+TEST_P(AttentionProbe, EachHeadReadsItsGroup) {
+  for (const auto& [heads, kv_heads] : {std::pair{10, 2}, {24, 4}, {28, 4}, {64, 1}}) {
+    const PagedProblem problem =
+        PagedProblem::probe({.lengths = {20}, .heads = heads, .kv_heads = kv_heads},
+                            [](int64_t, int64_t head) { return static_cast<double>(head + 1); });
+    std::vector<double> levels;
+    for (int head = 0; head < heads; ++head) levels.push_back(head / (heads / kv_heads) + 1);
+    EXPECT_TRUE(gives(problem, levels)) << heads << " heads";
+  }
+  const PagedCall uneven(context(),
+                         PagedProblem::random({.lengths = {20}, .heads = 7, .kv_heads = 2}));
+  EXPECT_TRUE(throws([&] { uneven.run(); }, {"paged_attention", "multiple", "7 and 2"}));
+}
+
+TEST_P(AttentionProbe, TheLastChannelCounts) {
+  for (const int64_t dim : {32, 46, 80, 100, 144, 256}) {
+    for (const int64_t page_size : {1, 3, 16, 256}) {
+      PagedProblem problem = PagedProblem::probe(
+          {.lengths = {2}, .dim = dim, .page_size = page_size},
+          [](int64_t token, int64_t) { return 4.0 * static_cast<double>(token); });
+      problem.scale = 1;
+      problem.q.data.back() = 1;
+      std::fill_n(&problem.k.data[problem.locate(0, 0, 0)], dim, 0);
+      std::ranges::copy(problem.q.data, &problem.k.data[problem.locate(0, 1, 0)]);
+      const Values out = PagedCall(context(), problem).run();
+      EXPECT_TRUE(attention_near(out, Values::filled(out.shape, 2.924234), target(), {}))
+          << "pages of " << page_size;
+    }
+  }
+}
+
+TEST_P(AttentionProbe, VeryLongContext) {
+  // Two pages, named again and again: the first holds 0 and the second 1.
+  PagedProblem problem = PagedProblem::probe(
+      {.lengths = {32}}, [](int64_t token, int64_t) { return token < 16 ? 0.0 : 1.0; });
+  Values table = Values::filled({1, 131072 / 16}, problem.page_table.at(0, 0));
+  std::fill_n(table.data.rbegin(), 32768 / 16, problem.page_table.at(0, 1));
+  problem.page_table = table;
+  problem.seq_lens.at(0) = 131072;
+  EXPECT_TRUE(gives(problem, {0.25}));
+}
+
+TEST_P(AttentionProbe, IndicesOfAnyTypeAndStride) {
+  const PagedProblem problem =
+      PagedProblem::probe({.lengths = {33, 5}, .queries = {2, 1}}, token_index);
+  for (const DType dtype : {DType::kI32, DType::kI64}) {
+    for (const int64_t step : {1, 2}) {
+      EXPECT_TRUE(gives(problem, {15.5, 16, 2}, {.index_type = dtype, .indices = {.step = step}}))
+          << dtype << " with step " << step;
+    }
+  }
+}
+
+class BadAttentionIndex : public TargetTest {
+ protected:
+  // Lets `spoil` break sequence 1 of 3, in decode, in decode with split keys and in prefill.
+  void expect_caught(std::string_view argument, const std::function<void(PagedProblem&)>& spoil) {
+    const Geometry geometries[] = {{.lengths = {20, 32, 7}},
+                                   {.lengths = {20, 900, 7}},
+                                   {.lengths = {20, 32, 7}, .queries = {1, 20, 2}}};
+    for (const Geometry& geometry : geometries) {
+      PagedProblem problem = PagedProblem::random(geometry);
+      Values expected = on_gpu() ? problem.reference() : Values::filled(problem.q.shape, kNan);
+      std::fill_n(&expected.at(1), 64 * (problem.q_starts ? geometry.queries[1] : 1), kNan);
+      spoil(problem);
+      const PagedCall call(context(), problem, {}, {.index_type = DType::kI64});
+      EXPECT_TRUE(reports([&] { call.run(); }, {"paged_attention", argument}));
+      EXPECT_TRUE(attention_near(call.out().read(), expected, target(), {}));
+    }
+  }
+};
+TRINE_ON_ALL_TARGETS(BadAttentionIndex);
+
+// 2^32 would pass for 0 if it were cut to 32 bits.
+TEST_P(BadAttentionIndex, Page) {
+  for (const double page : {-1.0, 0x1p32}) {
+    expect_caught("page_table", [&](PagedProblem& problem) { problem.page_table.at(1, 0) = page; });
+  }
+  expect_caught("page_table", [](PagedProblem& problem) {
+    problem.page_table.at(1, 0) = static_cast<double>(problem.k.shape[0]);
+  });
+}
+
+TEST_P(BadAttentionIndex, Length) {
+  for (const double length : {-1.0, 0x1p32}) {
+    expect_caught("seq_lens", [&](PagedProblem& problem) { problem.seq_lens.at(1) = length; });
+  }
+  expect_caught("seq_lens", [](PagedProblem& problem) {
+    problem.seq_lens.at(1) = static_cast<double>(problem.page_table.shape[1] * 16 + 1);
+  });
+}
+
+// Bad offsets leave it open which rows are whose, so on the GPU only the guards can be checked.
+TEST_P(BadAttentionIndex, Offsets) {
+  PagedProblem problem = PagedProblem::random({.lengths = {40, 40}, .queries = {2, 30}});
+  const std::vector<double> offsets[] = {
+      {1, 2, 32}, {0, 30, 2}, {0, 2, 33}, {0, -5, 32}, {0, 1e9, 2e9}};
+  for (const std::vector<double>& starts : offsets) {
+    problem.q_starts = Values::list(starts);
+    const PagedCall call(context(), problem);
+    EXPECT_TRUE(reports([&] { call.run(); }, {"paged_attention", "q_starts"}));
+    const Values out = call.out().read();
+    EXPECT_TRUE(on_gpu() || identical(out, Values::filled(out.shape, kNan)));
+  }
+}
+
+TEST_P(BadAttentionIndex, LeavesTheContextUsable) {
+  const PagedProblem good = PagedProblem::random({.lengths = {900}});
+  PagedProblem bad = good;
+  bad.page_table.at(0, 30) = -1;
+  EXPECT_TRUE(reports([&] { PagedCall(context(), bad).run(); }, {"page_table"}));
+  EXPECT_TRUE(attention_near(PagedCall(context(), good).run(), good.reference(), target(), {}));
+}
+
+}  // namespace
+}  // namespace trine::test

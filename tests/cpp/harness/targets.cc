@@ -1,0 +1,96 @@
+#include "harness/targets.h"
+
+#include <cstdlib>
+
+#include "cpu/target.h"
+
+namespace trine::test {
+namespace {
+
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const std::string& value) : name_(name) {
+    if (const char* previous = std::getenv(name)) previous_ = previous;
+    setenv(name, value.c_str(), 1);
+  }
+  ScopedVariable(const ScopedVariable&) = delete;
+  ScopedVariable& operator=(const ScopedVariable&) = delete;
+  // The library takes an empty value for none.
+  ~ScopedVariable() { setenv(name_, previous_.c_str(), 1); }
+
+ private:
+  const char* name_;
+  std::string previous_;
+};
+
+}  // namespace
+
+std::string Target::name() const {
+  return concat(device.is_cuda() ? "cuda" : "cpu", forced.empty() ? "" : "_", forced);
+}
+
+Context Target::make_context(int threads) const {
+  const ScopedVariable variable(device.is_cuda() ? "TRINE_CUDA_TARGET" : "TRINE_CPU_TARGET",
+                                forced);
+  return Context(device, {.threads = threads});
+}
+
+std::ostream& operator<<(std::ostream& stream, const Target& target) {
+  return stream << target.name();
+}
+
+std::vector<Target> cpu_targets() {
+  std::vector<Target> targets;
+  for (const cpu::Target& target : cpu::supported_targets()) {
+    targets.push_back({Device::cpu(), std::string(target.name)});
+  }
+  return targets;
+}
+
+std::vector<Target> all_targets() {
+  std::vector<Target> targets = cpu_targets();
+  if (cuda_device_count() == 0) {
+    targets.push_back({Device::cuda(), ""});
+  } else {
+    for (const char* name : {"sm90", "sm80", "general"}) targets.push_back({Device::cuda(), name});
+  }
+  return targets;
+}
+
+void OnTarget::SetUp() {
+  try {
+    context_ = target().make_context();
+  } catch (const Error& error) {
+    const bool absent = on_gpu() && cuda_device_count() == 0;
+    if (!absent && !std::string_view(error.what()).starts_with("TRINE_CUDA_TARGET")) throw;
+    GTEST_SKIP() << error.what();
+  }
+}
+
+void OnTarget::TearDown() {
+  if (context_) context_->check();
+}
+
+testing::AssertionResult OnTarget::reports(const std::function<void()>& call,
+                                           std::initializer_list<std::string_view> parts) const {
+  if (!on_gpu()) return throws(call, parts);
+  call();
+  testing::AssertionResult result = throws([&] { context().check(); }, parts);
+  EXPECT_NO_THROW(context().check()) << "an error is reported once";
+  return result;
+}
+
+testing::AssertionResult OnTarget::repeats(
+    const std::function<Values(const Context&)>& compute) const {
+  const Values first = compute(context());
+  if (auto result = identical(compute(context()), first); !result) return result << " on a repeat";
+  if (on_gpu()) return testing::AssertionSuccess();
+  for (const int threads : {1, 2, 5}) {
+    if (auto result = identical(compute(target().make_context(threads)), first); !result) {
+      return result << " with " << threads << " threads";
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace trine::test

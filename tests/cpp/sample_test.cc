@@ -1,0 +1,165 @@
+// The CPU and the GPU walk the tokens in different orders, so single draws differ. Over an even
+// grid of uniform numbers, though, each token must take its share to within one draw.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "harness/targets.h"
+#include "ops/decoder_ops.h"
+
+namespace trine::test {
+namespace {
+
+struct Settings {
+  double temperature = 1;
+  int64_t top_k = 0;
+  double top_p = 1;
+};
+
+std::vector<double> probabilities(const Values& logits, const Settings& settings) {
+  const double max = std::ranges::max(logits.data);
+  std::vector<double> weights;
+  for (const double logit : logits.data)
+    weights.push_back(std::exp((logit - max) / settings.temperature));
+  const auto keep_from = [&](double cut) {
+    std::ranges::replace_if(weights, [=](double weight) { return weight < cut; }, 0);
+    return std::accumulate(weights.begin(), weights.end(), 0.0);
+  };
+  std::vector<double> sorted = weights;
+  std::ranges::sort(sorted, std::greater());
+  double total =
+      keep_from(settings.top_k > 0 ? sorted[std::min(settings.top_k, logits.size()) - 1] : 0);
+  if (settings.top_p < 1) {
+    std::vector<double> sums(sorted.size());
+    std::partial_sum(sorted.begin(), sorted.end(), sums.begin());
+    total =
+        keep_from(sorted[std::ranges::lower_bound(sums, settings.top_p * total) - sums.begin()]);
+  }
+  for (double& weight : weights) weight /= total;
+  return weights;
+}
+
+class Sample : public TargetTest {
+ protected:
+  // One draw from the same logits for each uniform number.
+  std::vector<double> draw(const Values& logits, const Settings& settings,
+                           const std::vector<double>& uniforms, DType dtype = DType::kF32,
+                           const Layout& layout = {}) const {
+    const int64_t count = std::ssize(uniforms);
+    Values table{{count, kSampleSettings}};
+    for (const double uniform : uniforms) {
+      table.data.insert(
+          table.data.end(),
+          {settings.temperature, static_cast<double>(settings.top_k), settings.top_p, uniform});
+    }
+    const TestTensor row(context(), dtype, logits, layout);
+    const Tensor rows(row.view().data(), dtype, {count, logits.size()}, {0, row.view().stride(0)},
+                      context().device());
+    return run(rows, table, layout).data;
+  }
+
+  Values run(const Tensor& logits, const Values& table, const Layout& layout = {}) const {
+    const TestTensor settings(context(), DType::kF32, table, layout);
+    const TestTensor tokens(context(), DType::kI32, Dims{logits.size(0)}, layout);
+    with_scratch(context(), sample_scratch(logits),
+                 [&](Scratch scratch) { sample(context(), logits, settings, tokens, scratch); });
+    return tokens.read();
+  }
+
+  testing::AssertionResult follows_distribution(const Values& logits, const Settings& settings,
+                                                DType dtype = DType::kF32,
+                                                const Layout& layout = {}) const {
+    constexpr int kDraws = 256;
+    std::vector<double> uniforms;
+    for (int i = 0; i < kDraws; ++i) uniforms.push_back((i + 0.5) / kDraws);
+    std::vector<int> counts(logits.size());
+    for (const double token : draw(logits, settings, uniforms, dtype, layout)) {
+      if (token < 0 || token >= std::ssize(counts))
+        return testing::AssertionFailure() << "drew " << token;
+      ++counts[static_cast<size_t>(token)];
+    }
+    const std::vector<double> expected = probabilities(logits, settings);
+    for (size_t token = 0; token < counts.size(); ++token) {
+      const double share = expected[token] * kDraws;
+      if (std::abs(counts[token] - share) > (share == 0 ? 0 : 1 + 1e-5 * kDraws)) {
+        return testing::AssertionFailure()
+               << "token " << token << " of " << counts.size() << " came " << counts[token]
+               << " times, not " << share << ", at temperature " << settings.temperature
+               << ", top_k " << settings.top_k << " and top_p " << settings.top_p;
+      }
+    }
+    return testing::AssertionSuccess();
+  }
+
+  Random random_;
+};
+TRINE_ON_ALL_TARGETS(Sample);
+
+TEST_P(Sample, GreedyTakesTheFirstLargest) {
+  for (const DType dtype : kFloatTypes) {
+    for (const int64_t vocab : {1, 5, 1031, 128256}) {
+      for (const int64_t best : {int64_t{0}, vocab / 2, vocab - 1}) {
+        Values logits = random_.integers({vocab}, -100, -4);
+        logits.at(best) = logits.at((best + vocab) / 2) = logits.at(vocab - 1) = -3;
+        EXPECT_EQ(draw(logits, {.temperature = 0}, {0.9}, dtype)[0], best)
+            << dtype << ", " << vocab;
+      }
+    }
+  }
+}
+
+TEST_P(Sample, FollowsTheDistribution) {
+  const Settings all[] = {{},          {0.5},        {2, 5},          {1, 1},
+                          {1, 100000}, {1, 0, 0.75}, {1.5, 8, 0.625}, {1, 0, 1e-6}};
+  for (const int64_t vocab : {3, 37, 1100}) {
+    const Values logits = random_.normal({vocab}, DType::kF32, 3);
+    for (const Settings& settings : all) EXPECT_TRUE(follows_distribution(logits, settings));
+  }
+}
+
+TEST_P(Sample, AnyTypeAndLayout) {
+  for (const DType dtype : kFloatTypes) {
+    const Values logits = random_.normal({2100}, dtype, 4);
+    for (const Layout& layout : {kScattered, kReversed}) {
+      EXPECT_TRUE(follows_distribution(logits, {0.75}, dtype, layout)) << dtype;
+    }
+  }
+}
+
+TEST_P(Sample, TiesAtACutAreAllKept) {
+  const Values logits = Values::list({1, 2, 1, 0, 1, -1});
+  EXPECT_TRUE(follows_distribution(logits, {.top_k = 2}));
+  EXPECT_TRUE(follows_distribution(logits, {.top_p = 0.5}));
+}
+
+TEST_P(Sample, ExtremeLogitsAndTemperatures) {
+  EXPECT_TRUE(follows_distribution(Values::list({-kInf, 3000, 3001, -kInf, -3000}), {}));
+  EXPECT_TRUE(follows_distribution(Values::list({1, 3, 2}), {.temperature = 1e-30}));
+  EXPECT_TRUE(follows_distribution(Values::list({1, 3, -kInf, 2}), {.temperature = 1e30}));
+}
+
+TEST_P(Sample, TheEndsOfTheRangeDrawKeptTokens) {
+  Values logits = Values::filled({1500}, -kInf);
+  logits.at(700) = 0;
+  logits.at(1200) = 1;
+  logits.at(3) = logits.at(1499) = -1;
+  for (const double token : draw(logits, {.top_k = 2}, {0, 1 - 0x1p-24})) {
+    EXPECT_TRUE(token == 700 || token == 1200) << token;
+  }
+}
+
+TEST_P(Sample, NanLogitsStillGiveAToken) {
+  for (const double temperature : {0.0, 1.0}) {
+    const double token = draw(Values::filled({70}, kNan), {temperature, 3, 0.5}, {0.5})[0];
+    EXPECT_TRUE(token >= 0 && token < 70) << token;
+  }
+}
+
+TEST_P(Sample, EachRowHasItsOwnLogitsAndSettings) {
+  const TestTensor logits(context(), DType::kF32, Values{{3, 3}, {0, 1, 0, 0, 0, 1, 2, 1, 1}});
+  const Values table{{3, kSampleSettings}, {0, 0, 1, 0.99, 1, 1, 1, 0.01, 1, 0, 0.1, 0.99}};
+  EXPECT_TRUE(identical(run(logits, table), Values::list({1, 2, 0})));
+}
+
+}  // namespace
+}  // namespace trine::test
