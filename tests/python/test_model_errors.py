@@ -1,0 +1,286 @@
+"""A bad checkpoint or argument gives one error that names its cause."""
+
+import json
+import math
+import shutil
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import checkpoints
+import trine
+from checkpoints import VOCAB, edit_json, edit_tensors
+
+Q_PROJ = "model.layers.1.self_attn.q_proj"
+INDEX = "model.safetensors.index.json"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@contextmanager
+def refused(kind, cause):
+    with pytest.raises(kind, match=cause) as caught:
+        yield
+    assert "\n" not in str(caught.value)
+
+
+def load(folder, **options):
+    return trine.Model.load(folder, **{"device": "cpu"} | options)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = checkpoints.write_dense(tmp_path_factory.mktemp("dense"))
+    return checkpoints.add_tokenizer(folder, chat_template=checkpoints.CHAT_TEMPLATE)
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    return checkpoints.write_dense(tmp_path / "sharded", shard_size="1MB")
+
+
+@pytest.fixture
+def model(original):
+    """After the test it must answer as before, and have every page of its cache free."""
+    model = load(original, dtype="f32", cache_bytes=64 * 2048)
+    before = model.generate([[1, 2]], max_tokens=4)
+    yield model
+    assert len(model.logits([0] * 64)) == 64
+    assert model.generate([[1, 2]], max_tokens=4) == before
+    assert len(model.logits([0] * 64)) == 64
+
+
+def test_missing_folder(tmp_path):
+    with refused(OSError, "nowhere"):
+        load(tmp_path / "nowhere")
+    with refused(OSError, "nowhere"):
+        load(str(tmp_path / "nowhere"))
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_missing_file(name, folder):
+    (folder / name).unlink()
+    with refused(OSError, name):
+        load(folder)
+
+
+def test_missing_shard(sharded):
+    shard = max(sharded.glob("*.safetensors"))
+    shard.unlink()
+    with refused(OSError, shard.name):
+        load(sharded)
+
+
+@pytest.mark.parametrize("absolute", [False, True], ids=["relative", "absolute"])
+def test_shard_outside_the_folder(absolute, sharded):
+    shard = max(sharded.glob("*.safetensors"))
+    moved = shard.rename(sharded.parent / shard.name)
+    name = str(moved) if absolute else f"../{shard.name}"
+    index = sharded / INDEX
+    index.write_text(index.read_text().replace(shard.name, name))
+    with refused(ValueError, "a shard must be a file in the model's folder"):
+        load(sharded)
+
+
+def test_tensor_in_two_shards(sharded):
+    shutil.copy(max(sharded.glob("*.safetensors")), sharded / "copy.safetensors")
+    shards = json.loads((sharded / INDEX).read_text())["weight_map"]
+    edit_json(sharded / INDEX, weight_map=shards | {"copy": "copy.safetensors"})
+    with refused(ValueError, "is in two shards"):
+        load(sharded)
+
+
+@pytest.mark.parametrize("end", [0, 5, 100, 100_000, -1])
+def test_cut_off_weights(end, folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:end])
+    with refused(OSError, r"model\.safetensors is cut off"):
+        load(folder)
+
+
+def test_git_lfs_pointer(folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with refused(OSError, "git lfs pull"):
+        load(folder)
+
+
+@pytest.mark.parametrize("text", ['{"vocab_size": 2', "[]"])
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+)
+def test_broken_json(name, text, folder):
+    (folder / name).write_text(text)
+    with refused(ValueError, f"/{name}"):
+        load(folder).generate([HELLO])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["MixtralForCausalLM"]}, "architecture MixtralForCausalLM"),
+        ({"architectures": ["BitnetForCausalLM"]}, "architecture BitnetForCausalLM"),
+        ({"hidden_act": "gelu"}, "activation gelu"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type longrope"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type dynamic"),
+        ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantisation method gptq"),
+        ({"quantization_config": {"quant_method": "bitnet", "linear_class": "x"}}, "linear_class"),
+        ({"quantization_config": {"quant_method": "bitnet"}}, "must be packed uint8"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "256"}, 'hidden_size must be a whole number.*got "256"'),
+        ({"num_key_value_heads": 3}, "multiple of num_key_value_heads, got 4 and 3"),
+        ({"head_dim": 63}, "must be even.*got 63"),
+        ({"num_hidden_layers": 1}, r"model\.layers\.1\..* has no place"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+    ],
+)
+def test_bad_config(changes, cause, folder):
+    edit_json(folder / "config.json", **changes)
+    with refused(ValueError, cause):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("layout", "suffix", "tensor", "cause"),
+    [
+        (None, "weight", None, "is missing"),
+        (None, "bias", torch.zeros(256), "has no place"),
+        (None, "weight", torch.zeros(256, 255), r"must be \[256, 256\].*got \[256, 255\]"),
+        (None, "weight", torch.zeros(64, 256, dtype=torch.uint8), "must be f32, f16 or bf16"),
+        (None, "weight", torch.zeros(256, 256, dtype=torch.float64), "dtype F64"),
+        ("packed", "weight", torch.full((64, 256), 0b01110101, dtype=torch.uint8), "code 3"),
+        ("packed", "weight", torch.zeros(256, 64, dtype=torch.uint8), r"must be \[64, 256\]"),
+        ("packed", "weight_scale", None, "is missing"),
+        ("bitlinear", "weight_scale", torch.zeros(1), "no scale"),
+        ("unpacked", "weight", torch.arange(256.0).expand(256, 256), "not ternary"),
+        ("online", "weight", torch.full((256, 256), math.nan), "NaN"),
+    ],
+)
+def test_bad_tensor(layout, suffix, tensor, cause, folder, device):
+    if layout:
+        checkpoints.ternarise(folder, layout)
+    edit_tensors(folder, {f"{Q_PROJ}.{suffix}": tensor})
+    with refused(ValueError, f"{Q_PROJ}.{suffix}.*{cause}"):
+        load(folder, device=device)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "kind"),
+    [
+        ("dtype", "int8", ValueError),
+        ("device", "tpu", ValueError),
+        ("device", "cuda:x", ValueError),
+        ("max_context", 0, ValueError),
+        ("max_context", 4097, ValueError),
+        ("max_context", "64", TypeError),
+        ("cache_bytes", 100, ValueError),
+        ("cache_bytes", -1, ValueError),
+        ("cache_bytes", 2**60, MemoryError),
+    ],
+)
+def test_bad_load_option(option, value, kind, original):
+    with refused(kind, option):
+        load(original, **{option: value})
+
+
+def test_gpu_that_is_not_there(original):
+    with refused(
+        (RuntimeError, ValueError) if torch.cuda.is_available() else RuntimeError, "CUDA|GPU"
+    ):
+        load(original, device="cuda:99")
+
+
+@pytest.mark.parametrize(
+    ("ids", "kind", "cause"),
+    [
+        ([1, VOCAB], ValueError, f"token ids must be from 0 to {VOCAB - 1}, got {VOCAB}"),
+        ([-1], ValueError, "token ids.*got -1"),
+        ([2**32 + 1], ValueError, f"token ids.*got {2**32 + 1}"),
+        ([1.5], TypeError, "token ids"),
+        ([[1, 2]], TypeError, "token ids"),
+        (None, TypeError, "token ids"),
+        ([1] * 65, ValueError, "65 tokens do not fit the context of 64"),
+    ],
+)
+def test_bad_token_ids(ids, kind, cause, model):
+    with refused(kind, cause):
+        model.logits(ids)
+    # The good prompt is queued first, and must not be left behind.
+    with refused(kind, cause):
+        model.generate([[1, 2], ids])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "kind", "cause"),
+    [
+        ("Hello", TypeError, "list of prompts"),
+        ([1, 2], TypeError, "prompt"),
+        (HELLO, TypeError, "prompt"),
+        ([b"Hello"], TypeError, "prompt"),
+        ([[]], ValueError, "at least one token"),
+        (["x" * 64], ValueError, "65 tokens do not fit the context of 64"),
+        ([[{"role": "cook", "content": "Hello"}]], ValueError, "no such role: cook"),
+    ],
+)
+def test_bad_prompts(prompts, kind, cause, model):
+    with refused(kind, cause):
+        model.generate(prompts)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "kind"),
+    [
+        ("max_tokens", -1, ValueError),
+        ("max_tokens", 1.5, TypeError),
+        ("temperature", -0.5, ValueError),
+        ("temperature", math.nan, ValueError),
+        ("temperature", "hot", TypeError),
+        ("top_k", -1, ValueError),
+        ("top_p", 0.0, ValueError),
+        ("top_p", 1.5, ValueError),
+        ("seed", "7", TypeError),
+        ("stop", [""], ValueError),
+        ("stop", [7], ValueError),
+    ],
+)
+def test_bad_generate_option(option, value, kind, model):
+    with refused(kind, option):
+        model.generate([[1]], **{option: value})
+    with refused(kind, option):
+        list(model.stream([1], **{option: value}))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: model.generate(["Hello"]),
+        lambda model: model.generate([HELLO]),
+        lambda model: model.generate([[1]], stop=["."]),
+        lambda model: list(model.stream([1])),
+    ],
+    ids=["string", "chat", "stop", "stream"],
+)
+def test_text_without_a_tokenizer(call, folder):
+    (folder / "tokenizer.json").unlink()
+    model = load(folder)
+    with refused(ValueError, "tokenizer"):
+        call(model)
+    assert len(model.generate([[1]], max_tokens=2)[0].token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    "template",
+    [None, "{% if %}", "{{ 1 + messages }}", "{{ messages.append(1) }}"],
+    ids=["absent", "bad-syntax", "bad-types", "changes-its-input"],
+)
+def test_unusable_chat_template(template, folder):
+    model = load(checkpoints.add_tokenizer(folder, chat_template=template))
+    with refused(ValueError, "chat template"):
+        model.generate([HELLO])
+    assert len(model.generate(["Hello"], max_tokens=2)[0].token_ids) == 2

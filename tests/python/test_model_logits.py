@@ -1,0 +1,187 @@
+"""Model.logits against transformers, for each kind of checkpoint that the loader reads."""
+
+import numpy as np
+import pytest
+import torch
+
+import checkpoints
+import trine
+from checkpoints import load_oracle, oracle_logits, random_ids, relative_error
+
+BIASES = {"attention_bias": True, "mlp_bias": True}
+# With an original context of 64, a head of 64 has kept, blended and slowed frequencies.
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+DENSE = {
+    "f32": {},
+    "f16": {"storage": torch.float16},
+    "bf16-tied": {"storage": torch.bfloat16, "tie_word_embeddings": True},
+    "sharded": {"shard_size": "1MB"},
+    "attention-bias": {"attention_bias": True},
+    "mlp-bias": {"mlp_bias": True},
+    "wide-heads": {"head_dim": 128, "num_key_value_heads": 1},
+    "odd-sizes": {"hidden_size": 75, "intermediate_size": 101, "head_dim": 46}
+    | {"num_attention_heads": 3, "num_key_value_heads": 3},
+    "large-epsilon": {"rms_norm_eps": 0.01},
+    "bitnet": {"family": "bitnet"},
+    "bitnet-silu-bias": {"family": "bitnet", "hidden_act": "silu", "attention_bias": True},
+}
+ROPE = {
+    "default": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}},
+    "llama3": {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
+    "old-default": {"rope_theta": 500.0},
+    "old-linear": {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 3.0}},
+    "old-llama3": {"rope_theta": 500.0, "rope_scaling": LLAMA3},
+}
+LAYOUTS = ["bitlinear", "packed", "unpacked", "online"]
+
+
+@pytest.fixture
+def check_floats(device, record_property):
+    def check(folder, length=200):
+        ids = random_ids(length)
+        logits = trine.Model.load(folder, device=device, dtype="f32").logits(ids)
+        assert logits.dtype == np.float32
+        error = relative_error(logits, oracle_logits(load_oracle(folder), [ids])[0])
+        record_property("relative_error", float(error))
+        assert error < 1e-4
+
+    return check
+
+
+@pytest.fixture
+def check_int8(device, record_property):
+    """One flipped rounding moves all later logits, so this judges the median of short prompts."""
+
+    def check(folder):
+        prompts = random_ids(64, 4)
+        model = trine.Model.load(folder, device=device, dtype="f32")
+        logits = np.stack([model.logits(prompt) for prompt in prompts])
+        errors = relative_error(logits, oracle_logits(load_oracle(folder), prompts), axis=-1)
+        record_property("median_relative_error", float(np.median(errors)))
+        record_property("worst_relative_error", float(errors.max()))
+        assert np.median(errors) < 1e-5
+        assert errors.max() < 0.1
+
+    return check
+
+
+@pytest.mark.parametrize("variant", DENSE)
+def test_dense(variant, tmp_path, check_floats):
+    checkpoints.write_dense(tmp_path, **DENSE[variant])
+    assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (variant == "sharded")
+    check_floats(tmp_path)
+
+
+def test_prefill_in_chunks(tmp_path, device, check_floats):
+    # A step reads 512 tokens on the CPU and 2048 on the GPU.
+    check_floats(checkpoints.write_dense(tmp_path), length=1100 if device == "cpu" else 2200)
+
+
+@pytest.mark.parametrize("variant", ROPE)
+def test_rope(variant, tmp_path, check_floats):
+    checkpoints.write_dense(tmp_path)
+    checkpoints.edit_json(tmp_path / "config.json", **{"rope_parameters": None} | ROPE[variant])
+    check_floats(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "bitnet"])
+def test_absent_keys_take_the_defaults_of_transformers(family, tmp_path, check_floats):
+    checkpoints.write_dense(tmp_path, family)
+    absent = ["architectures", "rope_parameters", "rms_norm_eps", "hidden_act", "head_dim"]
+    absent += ["tie_word_embeddings", "attention_bias", "max_position_embeddings"]
+    checkpoints.edit_json(tmp_path / "config.json", **dict.fromkeys(absent))
+    check_floats(tmp_path)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", ["bitnet", "llama"])
+class TestTernary:
+    def test_as_published(self, family, layout, tmp_path, check_int8):
+        checkpoints.write_dense(tmp_path, family, storage=torch.bfloat16, tie_word_embeddings=True)
+        check_int8(checkpoints.ternarise(tmp_path, layout))
+
+    def test_biases(self, family, layout, tmp_path, check_int8):
+        checkpoints.write_dense(tmp_path, family, **BIASES)
+        check_int8(checkpoints.ternarise(tmp_path, layout))
+
+    def test_a_norm_in_each_projection(self, family, layout, tmp_path, check_int8):
+        checkpoints.write_dense(tmp_path, family)
+        check_int8(checkpoints.ternarise(tmp_path, layout, use_rms_norm=True, rms_norm_eps=0.05))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "listed", "floats"),
+    [
+        ("bitnet", "bitlinear", ["lm_head", "k_proj"], ["lm_head", "k_proj"]),
+        ("llama", "packed", ["lm_head", "model.layers.1.mlp"], ["lm_head", "1.mlp"]),
+        ("llama", "online", ["lm_head", "model.layers.*.up_proj"], ["lm_head", "up_proj"]),
+        ("llama", "bitlinear", ["down_proj"], ["down_proj"]),
+        ("bitnet", "packed", [], []),
+    ],
+    ids=["suffix", "prefix", "wildcard", "ternary-head", "empty"],
+)
+def test_modules_to_not_convert(family, layout, listed, floats, tmp_path, check_int8):
+    checkpoints.write_dense(tmp_path, family, **BIASES)
+    checkpoints.ternarise(tmp_path, layout, floats=floats, modules_to_not_convert=listed)
+    check_int8(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "auto"])
+@pytest.mark.parametrize("ternary", [False, True], ids=["dense", "ternary"])
+def test_narrow_dtypes(ternary, dtype, tmp_path, device, record_property):
+    tolerance = 4e-3 if dtype == "f16" else 3e-2
+    checkpoints.write_dense(tmp_path, "bitnet" if ternary else "llama", storage=torch.bfloat16)
+    if ternary:
+        checkpoints.ternarise(tmp_path, "packed")
+        tolerance += 5e-2  # For flipped int8 roundings.
+    ids = random_ids(200)
+    logits = trine.Model.load(tmp_path, device=device, dtype=dtype).logits(ids)
+    error = relative_error(logits, oracle_logits(load_oracle(tmp_path), [ids])[0])
+    record_property("relative_error", float(error))
+    assert error < tolerance
+
+
+@pytest.mark.parametrize(("layout", "expected"), [("bitlinear", 2), ("packed", 8), ("unpacked", 8)])
+def test_weight_scale_divides_or_multiplies(layout, expected, tmp_path, device):
+    checkpoints.write_transparent(tmp_path, 4)
+    checkpoints.edit_tensors(tmp_path, {"lm_head.weight": torch.ones(4, 4)})
+    checkpoints.ternarise(tmp_path, layout, floats=["_proj"], modules_to_not_convert=["model"])
+    checkpoints.edit_tensors(tmp_path, {"lm_head.weight_scale": torch.tensor([2.0])})
+    logits = trine.Model.load(tmp_path, device=device, dtype="f32").logits([0])
+    np.testing.assert_allclose(logits, np.full((1, 4), expected), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "gate", "up", "expected"),
+    [
+        ("llama", [-1, 2, 0, 0], 3, [0, 12, 0, 0]),
+        ("bitnet", [300, 300, 0, 0], 2, [1.41421, 1.41421, 0, 0]),
+    ],
+    ids=["plain", "past-the-range-of-f16-before-its-norm"],
+)
+def test_relu2(family, gate, up, expected, tmp_path, device):
+    checkpoints.write_transparent(tmp_path, 4, family, hidden_act="relu2")
+    # The block's input is all ones, so these diagonals are the gate and up values.
+    diagonals = {"gate": gate, "up": [up] * 4, "down": [1] * 4}
+    for name, diagonal in diagonals.items():
+        weight = torch.tensor(diagonal).float().diag()
+        checkpoints.edit_tensors(tmp_path, {f"model.layers.0.mlp.{name}_proj.weight": weight})
+    (logits,) = trine.Model.load(tmp_path, device=device, dtype="f16").logits([0])
+    # The logits are a multiple of 1 + the block's output, whose last value is 0.
+    np.testing.assert_allclose(logits / logits[-1] - 1, expected, rtol=2e-3)
+
+
+def test_config_with_a_byte_order_mark_and_crlf(tmp_path):
+    config = checkpoints.write_dense(tmp_path) / "config.json"
+    expected = trine.Model.load(tmp_path, device="cpu").logits([1, 2, 3])
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert config.read_bytes().startswith(b"\xef\xbb\xbf{\r\n")
+    logits = trine.Model.load(tmp_path, device="cpu").logits([1, 2, 3])
+    np.testing.assert_array_equal(logits, expected)

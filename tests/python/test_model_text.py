@@ -1,0 +1,209 @@
+"""Text in and out: special tokens, chat templates, stop strings and streaming."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tokenizers
+import transformers
+
+import checkpoints
+import trine
+from checkpoints import BOS, CHAT_TEMPLATE, EOS, USER, encode
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " Grüße <&> "},
+    {"role": "assistant", "content": "{{ 1 + 1 }}"},
+    {"role": "user", "content": "Why?"},
+]
+CONTEXT = 192
+# No byte comes twice. The emoji is four tokens.
+SPEECH = "abc, 😀de."
+
+
+@pytest.fixture(scope="module")
+def speaker_folder(tmp_path_factory):
+    script = [*encode(">" + SPEECH), USER, EOS]
+    folder = checkpoints.write_scripted(
+        tmp_path_factory.mktemp("speaker"), script, eos_token_id=EOS
+    )
+    return checkpoints.add_tokenizer(folder)
+
+
+@pytest.fixture
+def speaker(speaker_folder, device):
+    """Answers ">" with SPEECH, a special token and the stop token."""
+    return trine.Model.load(speaker_folder, device=device)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return checkpoints.add_tokenizer(checkpoints.write_dense(tmp_path))
+
+
+def assert_read_as(folder, prompt, ids):
+    """The answer fills the context, so its length tells the prompt's, and its tokens the rest."""
+    model = trine.Model.load(folder, device="cpu", dtype="f32", max_context=CONTEXT)
+    options = {"max_tokens": CONTEXT, "temperature": 1.0, "seed": 0, "ignore_eos": True}
+    (actual,), (expected,) = (model.generate([form], **options) for form in (prompt, ids))
+    assert len(actual.token_ids) == CONTEXT - len(ids)
+    assert actual.token_ids == expected.token_ids
+
+
+@pytest.mark.parametrize("text", ["Grüße 😀", "a</s>b", ""])
+def test_a_string_gets_the_special_tokens_of_the_tokenizer(text, folder):
+    ids = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(text)
+    assert ids[0] == BOS
+    assert_read_as(folder, text, ids)
+
+
+def test_saved_truncation_and_padding_do_not_touch_a_prompt(folder):
+    tokenizer = checkpoints.byte_tokenizer()
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=32)
+    checkpoints.add_tokenizer(folder, tokenizer)
+    assert_read_as(folder, "a longer text", [BOS, *encode("a longer text")])
+
+
+@pytest.mark.parametrize(
+    ("settings", "template_file"),
+    [
+        ({"chat_template": CHAT_TEMPLATE}, None),
+        ({}, CHAT_TEMPLATE),
+        ({"chat_template": "the file comes first"}, CHAT_TEMPLATE),
+        (
+            {
+                "chat_template": [
+                    {"name": "tool_use", "template": "not this one"},
+                    {"name": "default", "template": CHAT_TEMPLATE},
+                ]
+            },
+            None,
+        ),
+        ({"bos_token": {"__type": "AddedToken", "content": "<s>"}}, CHAT_TEMPLATE),
+        ({}, "{% for m in messages[1:] %}{{ m | tojson }}{% break %}{% endfor %}"),
+        (
+            {},
+            "{{ strftime_now('%%') }}{% generation %}{{ messages[0].content }}{% endgeneration %}",
+        ),
+    ],
+    ids=["config", "file", "both", "named", "token-objects", "tojson-break", "extensions"],
+)
+def test_a_chat_is_rendered_as_in_transformers(settings, template_file, folder):
+    checkpoints.add_tokenizer(folder, **settings)
+    if template_file:
+        (folder / "chat_template.jinja").write_text(template_file)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
+    assert_read_as(folder, CHAT, ids)
+
+
+def test_a_batch_mixes_kinds_of_prompt(folder):
+    checkpoints.add_tokenizer(folder, chat_template=CHAT_TEMPLATE)
+    model = trine.Model.load(folder, device="cpu")
+    prompts = ["text", CHAT, [1, 2, 3]]
+    alone = [model.generate([prompt], max_tokens=8)[0] for prompt in prompts]
+    assert model.generate(prompts, max_tokens=8) == alone
+
+
+def test_text_holds_only_the_new_ordinary_tokens(speaker):
+    (result,) = speaker.generate(["prompt>"])
+    assert (result.text, result.finish_reason) == (SPEECH, "stop")
+    assert result.token_ids == [*encode(SPEECH), USER]
+
+
+@pytest.mark.parametrize(
+    ("stop", "max_tokens", "text", "reason"),
+    [
+        (["c, "], 99, "ab", "stop"),
+        ("de", 99, "abc, 😀", "stop"),
+        (["a"], 99, "", "stop"),
+        (["😀"], 99, "abc, ", "stop"),
+        (["e", "c", "bc"], 99, "a", "stop"),
+        (["bcx", ".x", ">"], 99, SPEECH, "stop"),
+        (["bc"], 3, "a", "stop"),
+        (["bc"], 2, "ab", "length"),
+    ],
+    ids=["spanning", "lone", "first", "emoji", "earliest", "false-starts", "last", "cut-short"],
+)
+def test_stop_strings(stop, max_tokens, text, reason, speaker):
+    (result,) = speaker.generate([">"], stop=stop, max_tokens=max_tokens)
+    assert (result.text, result.finish_reason) == (text, reason)
+    assert "".join(speaker.stream(">", stop=stop, max_tokens=max_tokens)) == text
+
+
+def test_a_stop_string_ends_only_its_own_request(speaker):
+    results = speaker.generate([">", "c"], stop=["b"])
+    assert [result.text for result in results] == ["a", ", 😀de."]
+
+
+def test_a_stream_yields_each_character_once_and_whole(speaker):
+    assert len(encode("😀")) == 4
+    assert list(speaker.stream(">")) == list(SPEECH)
+
+
+def test_a_stream_equals_generate_on_bytes_that_are_no_text(folder):
+    model = trine.Model.load(folder, device="cpu")
+    for seed in range(8):
+        options = {"max_tokens": 40, "temperature": 2.0, "seed": seed}
+        (result,) = model.generate(["x"], **options)
+        assert result.text == checkpoints.byte_tokenizer().decode(result.token_ids)
+        assert "".join(model.stream("x", **options)) == result.text
+
+
+def test_spaces_survive_a_decoder_that_strips_the_first(tmp_path):
+    vocabulary = {"▁one": 0, "▁two": 1, "▁three": 2, "s": 3, "▁four": 4}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="s"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    checkpoints.add_tokenizer(checkpoints.write_scripted(tmp_path, [0, 1, 2, 3, 4]), tokenizer)
+    pieces = trine.Model.load(tmp_path, device="cpu").stream("one", max_tokens=4)
+    assert "".join(pieces).lstrip() == "two threes four"
+
+
+@pytest.mark.parametrize("prompt", ["€", "é€"])
+def test_byte_fallback_after_a_prompt_that_ends_in_bytes(prompt, tmp_path):
+    # This decoder, which is Llama 2's, spoils a whole run of bytes if the run starts mid-character.
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    checkpoints.write_scripted(tmp_path, list("€😀".encode()))
+    model = trine.Model.load(checkpoints.add_tokenizer(tmp_path, tokenizer), device="cpu")
+    assert model.generate([prompt], max_tokens=4)[0].text == "😀"
+
+
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
+def test_an_abandoned_stream_frees_its_pages(closed, speaker_folder, device):
+    # The cache is 64 tokens of K and V, 2 heads of 64, in f32. One request takes all of it.
+    cache_bytes = 64 * 2 * 2 * 64 * 4
+    model = trine.Model.load(speaker_folder, device=device, dtype="f32", cache_bytes=cache_bytes)
+    stream = model.stream(">")
+    assert next(stream) == "a"
+    with pytest.raises(MemoryError, match="running requests"):
+        model.logits([0] * 64)
+    if closed:
+        stream.close()
+    else:
+        del stream
+    assert len(model.logits([0] * 64)) == 64
+
+
+@pytest.mark.parametrize("cache_tokens", [64, 1024], ids=["queued", "side-by-side"])
+def test_interleaved_streams_and_generate(cache_tokens, speaker_folder, device):
+    cache_bytes = cache_tokens * 2 * 2 * 64 * 4
+    model = trine.Model.load(speaker_folder, device=device, dtype="f32", cache_bytes=cache_bytes)
+    first, second = model.stream(">"), model.stream("b")
+    starts = next(first), next(second)
+    assert model.generate(["."], max_tokens=1)[0].token_ids == [USER]
+    pieces = [starts, *itertools.zip_longest(first, second, fillvalue="")]
+    assert ["".join(column) for column in zip(*pieces, strict=True)] == [SPEECH, SPEECH[2:]]
+
+
+def test_threads_share_a_model(speaker):
+    def answer(prompt):
+        return "".join(speaker.stream(prompt)), speaker.generate([prompt])[0].text
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(answer, "abc," * 4))
+    assert answers == [(SPEECH.partition(prompt)[2],) * 2 for prompt in "abc," * 4]
