@@ -37,7 +37,7 @@ class Context {
   Device device() const;
   // The hardware and the kernels chosen for it, for people to read.
   std::string description() const;
-  // Waits for the stream, and throws if a kernel has met a bad index since the last check.
+  // Waits for the device, and throws if a kernel has met a bad index since the last check.
   void check() const;
 
  private:

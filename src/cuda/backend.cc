@@ -52,11 +52,15 @@ class CudaBackend final : public Backend {
     return concat(name_, " (", device(), ", ", target_name(gpu_.facts.target), ")");
   }
   void check() override {
+    // The whole device: a graph captured on this stream may be replaying on another.
+    const DeviceGuard guard(device_);
+    check_cuda(cudaDeviceSynchronize(), "waiting for the device");
     unsigned errors = 0;
-    download(&errors, gpu_.errors, sizeof(errors));
+    check_cuda(cudaMemcpy(&errors, gpu_.errors, sizeof(errors), cudaMemcpyDeviceToHost),
+               "reading the error word");
     if (errors == 0) return;
-    const unsigned none = 0;
-    upload(gpu_.errors, &none, sizeof(none));
+    check_cuda(cudaMemset(gpu_.errors, 0, sizeof(errors)), "clearing the error word");
+    check_cuda(cudaDeviceSynchronize(), "clearing the error word");
     fail(describe_bad_indices(errors));
   }
 

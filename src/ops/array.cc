@@ -63,6 +63,8 @@ Array upload_as(const Context& context, const Tensor& tensor, DType dtype) {
   return result;
 }
 
+void synchronize(const Context& context) { Backend::of(context).synchronize(); }
+
 size_t free_bytes(const Context& context) { return Backend::of(context).free_bytes(); }
 
 }  // namespace trine

@@ -30,6 +30,7 @@ void download(const Context& context, const Tensor& from, void* to);
 // A dense copy of a dense float tensor of the CPU, on the context's device and in `dtype`.
 Array upload_as(const Context& context, const Tensor& tensor, DType dtype);
 
+void synchronize(const Context& context);
 size_t free_bytes(const Context& context);
 
 }  // namespace trine

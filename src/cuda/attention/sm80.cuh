@@ -34,15 +34,16 @@ struct AttentionTiles {
   static constexpr int kOffsetsAt = kStagesAt + 4 * kBlockBytes;
   static constexpr int kSharedBytes = kOffsetsAt + 2 * kKeys * sizeof(KeyOffsets);
   static_assert(kKeyWarps * kRows * partial_floats(kDim) * sizeof(float) <= kSharedBytes);
-  static_assert(kSharedBytes <= 99 << 10);
+  static_assert(kSharedBytes + 128 <= 99 << 10);
 };
 
 template <class Tiles>
-__device__ __forceinline__ uint32_t swizzled(int row, int piece) {
+__device__ __forceinline__ uint32_t swizzled(unsigned row, unsigned piece) {
   return row * Tiles::kRowBytes + ((piece ^ (row % 8)) << 4);
 }
 
-// The same row, `pairs` times two pieces further on. `start` is that of piece 0 or 1.
+// The same row, `pairs` times two pieces further on. `start` is the address of piece 0 or 1, in a
+// buffer that is aligned to 128 bytes.
 __device__ __forceinline__ uint32_t advance(uint32_t start, int pairs) {
   return (start ^ (pairs % 4 << 5)) + pairs / 4 * 128;
 }
@@ -70,10 +71,10 @@ __device__ __forceinline__ void copy_block(const AttentionParams& params, const 
   const T* v = static_cast<const T*>(params.v.data) + piece * 8;
 #pragma unroll
   for (int i = 0; i < Tiles::kKeys / kRowStep; ++i) {
-    const int row = i * kRowStep + threadIdx.x / kPieces;
+    const unsigned row = i * kRowStep + threadIdx.x / kPieces;
     const KeyOffsets at = offsets[row];
     const bool present = at.k != KeyOffsets::kAbsent && piece * 8 < params.dim;
-    const uint32_t place = to + swizzled<Tiles>(row, piece);
+    const uint32_t place = to + swizzled<Tiles>(row % 8, piece) + row / 8 * 8 * Tiles::kRowBytes;
     // Doubled into bytes, the absent offset wraps to 0.
     ptx::copy_async(place, k + at.k, present);
     ptx::copy_async(place + Tiles::kBlockBytes, v + at.v, present);
@@ -101,19 +102,20 @@ struct WarpAttention {
 
   __device__ __forceinline__ void score(uint32_t queries, uint32_t keys, Scores& scores) const {
     const int lane = threadIdx.x % 32;
-    const uint32_t q_start = swizzled<Tiles>(first_row + lane % 16, lane / 16);
-    const uint32_t k_start = swizzled<Tiles>(first_key + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const uint32_t q_start = queries + swizzled<Tiles>(first_row + lane % 16, lane / 16);
+    const uint32_t k_start =
+        keys + swizzled<Tiles>(first_key + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
     for (int step = 0; step < Tiles::kDim / 16; ++step) {
       uint32_t q[kRowTiles][4];
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) {
-        ptx::load_matrices(q[r], queries + advance(q_start, step) + r * 16 * Tiles::kRowBytes);
+        ptx::load_matrices(q[r], advance(q_start, step) + r * 16 * Tiles::kRowBytes);
       }
 #pragma unroll
       for (int n = 0; n < kKeyTiles; n += 2) {
         uint32_t k[4];
-        ptx::load_matrices(k, keys + advance(k_start, step) + n * 8 * Tiles::kRowBytes);
+        ptx::load_matrices(k, advance(k_start, step) + n * 8 * Tiles::kRowBytes);
 #pragma unroll
         for (int r = 0; r < kRowTiles; ++r) {
           ptx::mma<T>(scores[r][n], q[r], k[0], k[1]);
@@ -165,7 +167,7 @@ struct WarpAttention {
 
   __device__ __forceinline__ void add_values(uint32_t from, const Scores& weights) {
     const int lane = threadIdx.x % 32;
-    const uint32_t start = swizzled<Tiles>(first_key + lane % 16, lane / 16);
+    const uint32_t start = from + swizzled<Tiles>(first_key + lane % 16, lane / 16);
 #pragma unroll
     for (int step = 0; step < kKeyTiles / 2; ++step) {
       uint32_t p[kRowTiles][4];
@@ -177,7 +179,7 @@ struct WarpAttention {
 #pragma unroll
       for (int n = 0; n < kDimTiles; n += 2) {
         uint32_t v[4];
-        ptx::load_matrices_transposed(v, from + advance(start, n / 2) + step * 16 * Tiles::kRowBytes);
+        ptx::load_matrices_transposed(v, advance(start, n / 2) + step * 16 * Tiles::kRowBytes);
 #pragma unroll
         for (int r = 0; r < kRowTiles; ++r) {
           ptx::mma<T>(values[r][n], p[r], v[0], v[1]);
@@ -217,8 +219,14 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   constexpr int kKeys = Tiles::kKeys;
   extern __shared__ __align__(128) std::byte shared[];
   const AttentionParams& params = arguments.params;
-  Tile tile;
-  if (!find_tile<Tiles::kRows, kKeys>(arguments, tile)) return;
+  // In shared memory, because the accumulators need every register.
+  __shared__ Tile tile;
+  {
+    Tile found;
+    if (!find_tile<Tiles::kRows, kKeys>(arguments, found)) return;
+    if (threadIdx.x == 0) tile = found;
+    __syncthreads();
+  }
 
   const uint32_t queries = ptx::shared_address(shared);
   const auto stage_at = [&](int stage) {

@@ -60,7 +60,7 @@ struct Tile {
   int key_begin;  // This block's share.
   int key_end;
   int splits;     // The blocks that have a share.
-  bool poisoned;  // This thread met a bad index, so the rows are NaN.
+  bool poisoned;  // A bad index was met, so the rows are NaN.
 };
 
 // In the long pass, sequence s owns the tiles from this one on, which needs no prefix sum.

@@ -35,7 +35,7 @@ struct TernaryTile {
 TRINE_HOST_DEVICE constexpr TernaryTile ternary_tile(TernaryKernel kernel, bool stepwise) {
   if (kernel == TernaryKernel::kFewTokens) return {16, 8};
   if (kernel == TernaryKernel::kSomeTokens) return {32, 32};
-  return {256, stepwise ? 32 : 64};
+  return stepwise ? TernaryTile{128, 32} : TernaryTile{256, 64};
 }
 
 inline constexpr int kMaxStreamWarps = 8;

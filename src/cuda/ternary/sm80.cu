@@ -25,12 +25,14 @@ struct Tiles {
   // What a warp hands over: int8 sums stay integers, which add up exactly in any order.
   using Result = std::conditional_t<kStepwise, float, SumOf<kOperand>>;
   using Results = Result[kTokens][kRows + 4];
-
-  // One stage of the tiled kernel, in vectors.
-  static constexpr int kStages = 3;
-  static constexpr int kWeightVectors = kRows / kPanelRows * 32;
-  static constexpr int kStageVectors = kWeightVectors + kTokenTiles * kVectors * 32;
 };
+
+// The tiled kernel's stages, each one chunk of weights and then of activations, counted in vectors.
+constexpr int kStages = 3;
+template <class Tiles>
+constexpr int kWeightVectors = Tiles::kRows / kPanelRows * 32;
+template <class Tiles>
+constexpr int kStageVectors = kWeightVectors<Tiles> + Tiles::kTokenTiles * Tiles::kVectors * 32;
 
 // A block's corner of the output. Token blocks are innermost, so that neighbours share weights.
 struct Corner {
@@ -149,7 +151,7 @@ __device__ void write_results(const TernaryArguments& arguments, Corner corner,
 
 // Warp w takes chunks w, w + warps, ..., and keeps the loads of the next few in flight.
 template <class Tiles>
-__global__ void __launch_bounds__(32 * kMaxStreamWarps)
+__global__ void __launch_bounds__(32 * kMaxStreamWarps, Tiles::kPanels == 1 && !Tiles::kStepwise ? 4 : 1)
     stream_product(const __grid_constant__ TernaryArguments arguments) {
   constexpr int kAhead = Tiles::kPanels == 1 ? 4 : 2;
   extern __shared__ uint4 shared[];
@@ -194,7 +196,7 @@ __global__ void __launch_bounds__(32 * kMaxStreamWarps)
 }
 
 template <class Tiles>
-__global__ void __launch_bounds__(32 * Tiles::kRowWarps)
+__global__ void __launch_bounds__(32 * Tiles::kRowWarps, 1)
     tiled_product(const __grid_constant__ TernaryArguments arguments) {
   extern __shared__ uint4 shared[];
   const TritPanels& weight = arguments.params.weight;
@@ -213,7 +215,7 @@ __global__ void __launch_bounds__(32 * Tiles::kRowWarps)
   const auto fetch = [&](int chunk) {
     if (chunk < chunks) {
       const uint32_t to =
-          ptx::shared_address(shared + chunk % Tiles::kStages * Tiles::kStageVectors + lane);
+          ptx::shared_address(shared + chunk % kStages * kStageVectors<Tiles> + lane);
 #pragma unroll
       for (int p = 0; p < Tiles::kPanels; ++p) {
         ptx::copy_async(to + (warp * Tiles::kPanels + p) * 512, panels + (p * chunks + chunk) * 32,
@@ -223,26 +225,26 @@ __global__ void __launch_bounds__(32 * Tiles::kRowWarps)
       for (int i = 0; i < Tiles::kTokenTiles / Tiles::kRowWarps * Tiles::kVectors; ++i) {
         const int tile = warp + i / Tiles::kVectors * Tiles::kRowWarps;
         const int vector = i % Tiles::kVectors;
-        ptx::copy_async(to + Tiles::kWeightVectors * 16 + (tile * Tiles::kVectors + vector) * 512,
+        ptx::copy_async(to + kWeightVectors<Tiles> * 16 + (tile * Tiles::kVectors + vector) * 512,
                         x + tile * tile_vectors + (int64_t{chunk} * Tiles::kVectors + vector) * 32,
                         tile * kTileTokens < tokens_left);
       }
     }
     ptx::commit_copies();
   };
-  for (int chunk = 0; chunk < Tiles::kStages - 1; ++chunk) fetch(chunk);
+  for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk);
 
   WarpProduct<Tiles> product;
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    ptx::wait_copies<Tiles::kStages - 2>();
+    ptx::wait_copies<kStages - 2>();
     __syncthreads();
-    fetch(chunk + Tiles::kStages - 1);
-    const uint4* stage = shared + chunk % Tiles::kStages * Tiles::kStageVectors + lane;
+    fetch(chunk + kStages - 1);
+    const uint4* stage = shared + chunk % kStages * kStageVectors<Tiles> + lane;
     uint4 packed[Tiles::kPanels];
 #pragma unroll
     for (int p = 0; p < Tiles::kPanels; ++p) packed[p] = stage[(warp * Tiles::kPanels + p) * 32];
     product.add_chunk(weight, row, chunk, packed, [&](int tile, int vector) {
-      return stage[Tiles::kWeightVectors + (tile * Tiles::kVectors + vector) * 32];
+      return stage[kWeightVectors<Tiles> + (tile * Tiles::kVectors + vector) * 32];
     });
   }
   __syncthreads();
@@ -270,7 +272,7 @@ void launch_product(const Gpu& gpu, const TernaryArguments& arguments) {
       return run(stream_product<Some>, plan.warps * sizeof(typename Some::Results));
     case TernaryKernel::kTiled:
       return run(tiled_product<Many>, std::max(sizeof(typename Many::Results),
-                                               Many::kStages * Many::kStageVectors * sizeof(uint4)));
+                                               kStages * kStageVectors<Many> * sizeof(uint4)));
   }
 }
 

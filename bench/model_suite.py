@@ -1,0 +1,65 @@
+"""Whole models: greedy decode of one stream after a prompt of 128 tokens."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import random_bitnet
+import trine
+from timing import Bench, Result
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = list(range(1000, 1128))
+
+Generate = Callable[[int], object]
+
+
+def _seconds_a_token(generate: Generate, tokens: int) -> float:
+    """The time that `tokens` more tokens add, which leaves the prompt out."""
+    start = time.perf_counter()
+    generate(1)
+    middle = time.perf_counter()
+    generate(1 + tokens)
+    return (time.perf_counter() - middle - (middle - start)) / tokens
+
+
+def _decode(bench: Bench, name: str, source: str, peer_dtype: torch.dtype, tokens: int) -> None:
+    start = time.perf_counter()
+    model = trine.Model.load(source, device=bench.device)
+    print(f"{name}: loaded in {time.perf_counter() - start:.1f} s")
+    peer = AutoModelForCausalLM.from_pretrained(source, dtype=peer_dtype, device_map=bench.device)
+    ids = torch.tensor([PROMPT], device=bench.device)
+
+    def ours(count: int) -> None:
+        (result,) = model.generate([PROMPT], max_tokens=count, ignore_eos=True)
+        assert len(result.token_ids) == count
+
+    def theirs(count: int) -> None:
+        options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
+        peer.generate(ids, min_new_tokens=count, max_new_tokens=count, **options).cpu()
+
+    ours(2)
+    theirs(2)
+    samples = [[_seconds_a_token(side, tokens) for side in (ours, theirs)] for _ in range(3)]
+    mine, other = (statistics.median(side) for side in zip(*samples, strict=True))
+    rate = f"{1 / mine:.1f} tokens/s"
+    label = f"decode {name}, peer in {str(peer_dtype).removeprefix('torch.')}"
+    bench.record(Result(label, mine * 1e6, rate, "transformers", other * 1e6, None))
+
+
+def demo_model(bench: Bench) -> None:
+    for dtype in (torch.bfloat16,) if bench.on_gpu else (torch.float32, torch.bfloat16):
+        _decode(bench, "SmolLM2-135M", DEMO_MODEL, dtype, 64)
+
+
+def bitnet(bench: Bench) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        random_bitnet.write(Path(folder))
+        # Compiling its BitNet layers for each shape would take transformers minutes.
+        with torch.compiler.set_stance("force_eager"):
+            _decode(bench, "2B-4T's size", folder, bench.dtype, 32 if bench.on_gpu else 8)

@@ -1,0 +1,63 @@
+"""Times trine's kernels beside PyTorch. A line ends with how many times as fast trine is."""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+
+import attention_suite
+import decoder_suite
+import model_suite
+import ternary_suite
+from timing import Bench
+from trine import _core
+
+SUITES = {
+    "cache": attention_suite.cache_write,
+    "decode": attention_suite.decode,
+    "causal": attention_suite.causal,
+    "ternary": ternary_suite.ternary,
+    "decoder": decoder_suite.decoder,
+    "demo": model_suite.demo_model,
+    "bitnet": model_suite.bitnet,
+}
+
+
+def print_ceilings(bench: Bench) -> None:
+    """What PyTorch reaches on this machine just now."""
+    data = bench.random(2**28, dtype=torch.float32)
+    size = 8192 if bench.on_gpu else 2048
+    a, b, out = bench.random(3, size, size)
+    (read,) = bench.time([data.sum])
+    (product,) = bench.time([lambda: torch.matmul(a, b, out=out)])
+    print(f"read {data.nbytes / read / 1e9:,.1f} GB/s, matmul {2 * size**3 / product / 1e9:,.0f} GFLOP/s")
+
+
+def main() -> None:
+    # 2B-4T's size takes transformers 10 GB and minutes on a CPU, and the demo needs the hub.
+    on_gpu = _core.cuda_device_count() > 0
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if on_gpu else "cpu")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite is called {', '.join(sorted(unknown))}")
+
+    bench = Bench(arguments.device)
+    skipped = {"bitnet"} if not bench.on_gpu else set()
+    if os.environ.get("HF_HUB_OFFLINE") == "1":
+        skipped.add("demo")
+    machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"
+    print(machine)
+    torch.manual_seed(0)
+    print_ceilings(bench)
+    for name in arguments.suites or [name for name in SUITES if name not in skipped]:
+        SUITES[name](bench)
+        if arguments.json:
+            bench.save(arguments.json, machine)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+#include "call.h"
+
+#include <exception>
+#include <map>
+#include <unordered_map>
+#include <utility>
+
+#include "core/fail.h"
+
+namespace trine::python {
+
+// The parts of a Framework of _frameworks.py. Like the contexts they are never released, since
+// Python and CUDA may both be gone when statics are destroyed.
+struct Framework {
+  nb::handle self;
+  nb::handle export_array;  // None for NumPy.
+  nb::handle current_stream;
+  nb::handle empty;
+  bool immutable = false;
+};
+
+namespace {
+
+using ContextKey = std::pair<int, void*>;
+
+std::map<ContextKey, Context>& contexts() {
+  static auto* const kContexts = new std::map<ContextKey, Context>;
+  return *kContexts;
+}
+
+const Framework& framework_of(const char* op, const char* name, nb::handle array) {
+  static std::unordered_map<PyObject*, Framework> by_type;
+  const nb::handle type = array.type();
+  if (const auto found = by_type.find(type.ptr()); found != by_type.end()) return found->second;
+  nb::object self = nb::module_::import_("trine._frameworks").attr("framework_for")(type);
+  if (self.is_none()) {
+    fail<Error::Kind::kType>(op, ": ", name, " must be an array with DLPack, got ",
+                             nb::type_name(type).c_str());
+  }
+  const auto part = [&](const char* attribute) { return nb::getattr(self, attribute).release(); };
+  const Framework framework{self.inc_ref(), part("export"), part("current_stream"), part("empty"),
+                            nb::cast<bool>(self.attr("immutable"))};
+  return by_type.emplace(type.inc_ref().ptr(), framework).first->second;
+}
+
+}  // namespace
+
+const Context& context_for(Device device, void* stream) {
+  return contexts()
+      .try_emplace({index_of(device), stream}, device, ContextOptions{.stream = stream})
+      .first->second;
+}
+
+void check_contexts(Device device) {
+  context_for(device);
+  std::vector<const Context*> on_device;
+  for (const auto& [key, context] : contexts()) {
+    if (key.first == index_of(device)) on_device.push_back(&context);
+  }
+  const nb::gil_scoped_release unlocked;
+  std::exception_ptr error;
+  for (const Context* context : on_device) {
+    try {
+      context->check();
+    } catch (const Error&) {
+      error = std::current_exception();  // The others are still cleared.
+    }
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+Call::Call(const char* op, const char* name, nb::handle first)
+    : op_(op), framework_(&framework_of(op, name, first)) {
+  kept_.reserve(16);
+  first_ = view(name, first);
+  const Device device = first_.device();
+  if (device.is_cuda()) stream_ = nb::cast<uintptr_t>(framework_->current_stream(device.index));
+  context_ = &context_for(device, reinterpret_cast<void*>(stream_));  // NOLINT(*-int-to-ptr)
+}
+
+Tensor Call::view(const char* name, nb::handle array) {
+  const Framework& framework = framework_of(op_, name, array);
+  if (framework.export_array.is_none()) return from_numpy(array, op_, name);
+  // Another framework has streams of its own, so it must order its work before ours.
+  const bool foreign = !framework.self.is(framework_->self) && first_.device().is_cuda();
+  kept_.push_back(foreign ? framework.self.attr("export_to")(array, stream_)
+                          : framework.export_array(array));
+  const Tensor tensor = from_capsule(kept_.back(), op_, name);
+  if (!framework.immutable) return tensor;
+  return {static_cast<const void*>(tensor.data()), tensor.dtype(), tensor.shape(), tensor.strides(),
+          tensor.device()};
+}
+
+std::optional<Tensor> Call::optional_view(const char* name, nb::handle array) {
+  return array.is_none() ? std::nullopt : std::optional(view(name, array));
+}
+
+Call::Output Call::output(nb::handle given, DType dtype, const Dims& shape) {
+  if (!given.is_none()) return {nb::borrow(given), view("out", given)};
+  nb::list sizes;
+  for (const int64_t size : shape) sizes.append(size);
+  const nb::object array = framework_->empty(sizes, name_of(dtype), index_of(first_.device()));
+  return {array, view("out", array), true};
+}
+
+Scratch Call::scratch(size_t bytes) {
+  if (bytes == 0) return {};
+  const Output memory = output(nb::none(), DType::kU8, {static_cast<int64_t>(bytes)});
+  kept_.push_back(memory.object);
+  return {static_cast<std::byte*>(memory.view.data()), bytes};
+}
+
+nb::object Call::result(const Output& output) const {
+  if (!output.is_new || !nb::isinstance<Array>(output.object)) return output.object;
+  // The framework cannot order its work after a buffer of ours, so the buffer must be complete.
+  run([](const Context& context) { synchronize(context); });
+  return framework_->self.attr("adopt")(output.object);
+}
+
+}  // namespace trine::python

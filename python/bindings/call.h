@@ -1,0 +1,63 @@
+// One call from Python: its framework, context, arguments, outputs and scratch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <vector>
+
+#include "dlpack.h"
+#include "trine/context.h"
+
+namespace trine::python {
+
+// Python names a device by its CUDA index, or -1 for the CPU.
+inline Device device_at(int index) { return index < 0 ? Device::cpu() : Device::cuda(index); }
+inline int index_of(Device device) { return device.is_cuda() ? device.index : -1; }
+
+// Made at first use and kept for the life of the process. Needs the GIL.
+const Context& context_for(Device device, void* stream = nullptr);
+// Throws if any of the device's contexts has met a bad index.
+void check_contexts(Device device);
+
+struct Framework;
+
+class Call {
+ public:
+  struct Output {
+    nb::object object;
+    Tensor view;
+    bool is_new = false;
+  };
+
+  // The first array decides the framework, the device and the stream.
+  Call(const char* op, const char* name, nb::handle first);
+
+  const Tensor& first() const { return first_; }
+  const Context& context() const { return *context_; }
+
+  // Views stay valid while the call lives.
+  Tensor view(const char* name, nb::handle array);
+  std::optional<Tensor> optional_view(const char* name, nb::handle array);
+  // `given` itself, or a new array if that is None.
+  Output output(nb::handle given, DType dtype, const Dims& shape);
+  Scratch scratch(size_t bytes);
+  // What to return to Python once the op is queued.
+  nb::object result(const Output& output) const;
+
+  template <class Body>
+  decltype(auto) run(Body body) const {
+    const nb::gil_scoped_release unlocked;
+    return body(*context_);
+  }
+
+ private:
+  const char* op_;
+  const Framework* framework_;
+  Tensor first_;
+  uintptr_t stream_ = 0;
+  const Context* context_ = nullptr;
+  std::vector<nb::object> kept_;
+};
+
+}  // namespace trine::python

@@ -1,0 +1,40 @@
+// The decoder's private ops, bound only so that the benchmarks can time them.
+#include "ops/decoder_ops.h"
+
+#include "bindings.h"
+#include "call.h"
+
+namespace trine::python {
+
+void bind_decoder_ops(nb::module_& module) {
+  module.def("embedding", [](nb::handle table, nb::handle ids, nb::handle out) {
+    Call call("embedding", "table", table);
+    embedding(call.context(), call.first(), call.view("ids", ids), call.view("out", out));
+  });
+  module.def("rms_norm", [](nb::handle x, nb::handle weight, float epsilon, nb::handle out) {
+    Call call("rms_norm", "x", x);
+    rms_norm(call.context(), call.first(), call.view("weight", weight), epsilon,
+             call.view("out", out));
+  });
+  module.def("silu_gate", [](nb::handle gate, nb::handle up, nb::handle out) {
+    Call call("gated_activation", "gate", gate);
+    gated_activation(call.context(), Gate::kSilu, call.first(), call.view("up", up),
+                     call.view("out", out));
+  });
+  module.def("rope", [](nb::handle angles, nb::handle x) {
+    Call call("rope", "angles", angles);
+    rope(call.context(), call.first(), call.view("x", x));
+  });
+  module.def("dense_linear", [](nb::handle x, nb::handle weight, nb::handle out) {
+    Call call("dense_linear", "x", x);
+    dense_linear(call.context(), call.first(), call.view("weight", weight), call.view("out", out),
+                 call.scratch(dense_linear_scratch(call.context(), call.first())));
+  });
+  module.def("sample", [](nb::handle logits, nb::handle settings, nb::handle tokens) {
+    Call call("sample", "logits", logits);
+    sample(call.context(), call.first(), call.view("settings", settings),
+           call.view("tokens", tokens), call.scratch(sample_scratch(call.first())));
+  });
+}
+
+}  // namespace trine::python

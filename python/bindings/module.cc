@@ -1,0 +1,61 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "bindings.h"
+#include "call.h"
+
+namespace trine::python {
+namespace {
+
+PyObject* exception_for(Error::Kind kind) {
+  switch (kind) {
+    case Error::Kind::kValue: return PyExc_ValueError;
+    case Error::Kind::kType: return PyExc_TypeError;
+    case Error::Kind::kFile: return PyExc_OSError;
+    case Error::Kind::kMemory: return PyExc_MemoryError;
+    case Error::Kind::kDevice: break;
+  }
+  return PyExc_RuntimeError;
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    // Messages quote files, which may hold any bytes.
+    const nb::object text = nb::steal(PyUnicode_DecodeUTF8(
+        error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "replace"));
+    PyErr_SetObject(exception_for(error.kind()), text.ptr());
+  }
+}
+
+// Memory for the results and scratch of frameworks that cannot lend us theirs.
+void bind_buffer(nb::module_& module) {
+  nb::class_<Array>(module, "Buffer")
+      .def("__init__",
+           [](Array* self, const std::vector<int64_t>& shape, const char* dtype, int device) {
+             new (self) Array(Array::allocate(context_for(device_at(device)),
+                                              dtype_named(dtype).value_or(DType::kU8), Dims(shape)));
+           })
+      .def("__dlpack__", [](const Array& self, const nb::kwargs&) { return to_capsule(self); })
+      .def("__dlpack_device__", [](const Array& self) { return dlpack_device(self.view.device()); });
+}
+
+void bind(nb::module_& module) {
+  nb::register_exception_translator(translate);
+  module.def("cuda_device_count", cuda_device_count);
+  module.def("describe", [](int device) { return context_for(device_at(device)).description(); });
+  module.def("check", [](int device) { check_contexts(device_at(device)); });
+  bind_buffer(module);
+  bind_attention(module);
+  bind_ternary(module);
+  bind_decoder_ops(module);
+  bind_model(module);
+}
+
+}  // namespace
+}  // namespace trine::python
+
+NB_MODULE(_core, module) { trine::python::bind(module); }

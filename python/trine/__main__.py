@@ -1,0 +1,3 @@
+from trine._cli import main
+
+main()

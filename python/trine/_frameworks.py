@@ -1,0 +1,125 @@
+"""How each array library exports its arrays, names its stream and allocates.
+
+The native module asks once for each type of array. A library is imported only after one of its
+arrays has been passed in, so trine depends on none of them.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from trine import _core
+from trine._device import CPU
+
+Array: TypeAlias = Any
+"""Anything with DLPack: NumPy, PyTorch, CuPy, JAX."""
+
+_DLPACK_CUDA = 2
+_DLPACK_DEFAULT_STREAM = 1
+
+
+def _numpy_dtype(name: str) -> Any:
+    return ml_dtypes.bfloat16 if name == "bfloat16" else name
+
+
+def _dlpack(array: Array, stream: int | None = None) -> object:
+    try:
+        return array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # DLPack's own rule for producers from before 1.0.
+        return array.__dlpack__(stream=stream)
+
+
+class Framework:
+    """A library that we know only through DLPack. Ops run on the default stream."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+        self.immutable = package == "jax.dlpack"
+        self.export: Callable[[Array], object] | None = _dlpack
+
+    def export_to(self, array: Array, stream: int) -> object:
+        """A capsule whose contents are ready for work queued on another library's stream."""
+        on_gpu = array.__dlpack_device__()[0] == _DLPACK_CUDA
+        return _dlpack(array, (stream or _DLPACK_DEFAULT_STREAM) if on_gpu else None)
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def empty(self, shape: list[int], dtype: str, device: int) -> Array:
+        return _core.Buffer(shape, dtype, device)
+
+    def adopt(self, buffer: _core.Buffer) -> Array:
+        """A finished buffer as the library's own array. The buffer has DLPack if it has none."""
+        from_dlpack = getattr(sys.modules.get(self.package), "from_dlpack", None)
+        return buffer if from_dlpack is None else from_dlpack(buffer)
+
+
+class _NumPy(Framework):
+    def __init__(self) -> None:
+        super().__init__("numpy")
+        self.export = None  # The native module reads NumPy's array interface itself.
+
+    def empty(self, shape: list[int], dtype: str, device: int) -> Array:
+        return np.empty(shape, _numpy_dtype(dtype))
+
+
+class _PyTorch(Framework):
+    def __init__(self) -> None:
+        import torch
+
+        super().__init__("torch")
+        self.torch = torch
+        # Ten times faster than __dlpack__, and our work goes on PyTorch's own stream anyway.
+        self.export = torch.utils.dlpack.to_dlpack
+
+    def current_stream(self, device: int) -> int:
+        stream: int = self.torch._C._cuda_getCurrentRawStream(device)
+        return stream
+
+    def empty(self, shape: list[int], dtype: str, device: int) -> Array:
+        place = "cpu" if device == CPU else device
+        return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=place)
+
+
+class _CuPy(Framework):
+    def __init__(self) -> None:
+        import cupy
+
+        super().__init__("cupy")
+        self.cupy = cupy
+        self.export = functools.partial(_dlpack, stream=-1)  # -1 asks for no synchronisation.
+
+    def current_stream(self, device: int) -> int:
+        return int(self.cupy.cuda.get_current_stream(device).ptr)
+
+    def empty(self, shape: list[int], dtype: str, device: int) -> Array:
+        with self.cupy.cuda.Device(device):
+            return self.cupy.empty(shape, _numpy_dtype(dtype))
+
+
+_KNOWN: dict[str, Callable[[], Framework]] = {
+    "numpy": _NumPy,
+    "torch": _PyTorch,
+    "cupy": _CuPy,
+    "jax": lambda: Framework("jax.dlpack"),
+    "jaxlib": lambda: Framework("jax.dlpack"),
+}
+
+
+@functools.cache
+def _framework_of(package: str) -> Framework:
+    return _KNOWN[package]() if package in _KNOWN else Framework(package)
+
+
+def framework_for(array_type: type) -> Framework | None:
+    """The framework of a type of array, or None if it is not one."""
+    if issubclass(array_type, np.ndarray | np.generic):
+        return _framework_of("numpy")
+    if not hasattr(array_type, "__dlpack__"):
+        return None
+    packages = [base.__module__.partition(".")[0] for base in array_type.__mro__]
+    return _framework_of(next((name for name in packages if name in _KNOWN), packages[0]))

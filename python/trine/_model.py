@@ -1,0 +1,263 @@
+"""The engine as Python sees it: text in and out. Decoding and sampling are native."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trine import _core
+from trine._device import device_index
+from trine._hub import find_folder
+from trine._request import Completion, Request
+from trine._tokenizer import Detokenizer, Tokenizer
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+_DTYPES = {"auto": None, "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+
+
+def _integer(name: str, value: Any, *, least: int = 0) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if not least <= number < 2**63:
+        raise ValueError(f"{name} must be from {least} to 2^63 - 1, got {number}")
+    return number
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class _Sampling:
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int | None
+    stop: str | Iterable[str]
+    ignore_eos: bool
+
+
+@contextlib.contextmanager
+def _loading_bar() -> Iterator[Callable[[int, int], None]]:
+    """A progress bar on stderr, if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress
+
+    console = Console(stderr=True)
+    columns = ("Loading", BarColumn(), DownloadColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("load", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+class Model:
+    """A BitNet or Llama language model. Threads may share one; their requests are batched."""
+
+    def __init__(self, native: _core.Model, tokenizer: Tokenizer | None) -> None:
+        if not isinstance(native, _core.Model):
+            raise TypeError("make a Model with Model.load")
+        self._native = native
+        self._tokenizer = tokenizer
+        self._info = native.info()
+        self._requests: dict[int, Request] = {}
+        # Reentrant, because the collector may close an abandoned stream at any moment.
+        self._lock = threading.RLock()
+
+    @classmethod
+    def load(
+        cls,
+        folder_or_hub_id: str | os.PathLike[str],
+        *,
+        device: object = "auto",
+        dtype: str = "auto",
+        revision: str | None = None,
+        max_context: int | None = None,
+        cache_bytes: int | None = None,
+    ) -> Model:
+        """Loads config.json and safetensors from a folder, or from the Hugging Face hub.
+
+        Args:
+            device: "cpu", "cuda" or "cuda:N". "auto" takes the first GPU if there is one.
+            dtype: "f32", "bf16" or "f16", for the activations and the cache. "auto" is f32 over a
+                bf16 cache on the CPU, and bf16 on the GPU.
+            revision: A branch, tag or commit on the hub.
+            max_context: The longest sequence. By default the model's, or what the cache holds.
+            cache_bytes: The size of the KV cache.
+        """
+        if dtype not in _DTYPES:
+            raise ValueError(f'dtype must be "auto", "f32", "bf16" or "f16", got {dtype!r}')
+        index = None if device == "auto" else device_index(device)
+        if max_context is not None:
+            max_context = _integer("max_context", max_context, least=1)
+        if cache_bytes is not None:
+            cache_bytes = _integer("cache_bytes", cache_bytes)
+        folder = find_folder(folder_or_hub_id, revision)
+        with _loading_bar() as progress:
+            native = _core.load_model(folder, index, _DTYPES[dtype], max_context, cache_bytes, progress)
+        return cls(native, Tokenizer.of(folder))
+
+    def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """The logits after each token, `[len, vocab]`, through the same kernels as generation."""
+        ids = self._token_ids(token_ids)
+        # Too many tokens are refused below, and must not be allocated for first.
+        out = np.empty((min(len(ids), self._info["max_context"]), self._info["vocab"]), np.float32)
+        with self._lock:
+            self._native.logits(ids, out)
+        return out
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        ignore_eos: bool = False,
+    ) -> list[Completion]:
+        """Continues each prompt, in one batch. Returns the results in the same order.
+
+        Args:
+            prompts: A list. Each is a string, a list of chat messages or a list of token ids.
+            temperature: 0 always takes the likeliest token.
+            top_k, top_p: Keep only the likeliest tokens; 0 and 1.0 keep all.
+            seed: Prompt i draws with `seed + i`.
+            stop: Strings that end the text, and are left out of it.
+            ignore_eos: Go on past the model's stop tokens.
+        """
+        if isinstance(prompts, str):
+            raise TypeError("prompts must be a list of prompts, got a string; write [prompt]")
+        sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
+        completions = []
+        with self._running(prompts, sampling) as requests:
+            for request in requests:
+                while request.completion is None:
+                    self._step(request)
+                completions.append(request.completion)
+        return completions
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        ignore_eos: bool = False,
+    ) -> Iterator[str]:
+        """Yields one prompt's continuation as text, in whole characters. See `generate`."""
+        self._needed_tokenizer("stream")
+        sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
+
+        def pieces() -> Iterator[str]:
+            with self._running([prompt], sampling) as (request,):
+                yield ""
+                yield from filter(None, self._follow(request))
+
+        iterator = pieces()
+        next(iterator)  # Bad arguments raise here, not at the first piece.
+        return iterator
+
+    def _follow(self, request: Request) -> Iterator[str]:
+        """The request's new text, often empty, after each step until it ends."""
+        ended = False
+        while not ended:
+            with self._lock:
+                self._step(request)
+                ended, text = request.completion is not None, request.take_text()
+            yield text
+
+    @contextlib.contextmanager
+    def _running(self, prompts: Iterable[Prompt], sampling: _Sampling) -> Iterator[list[Request]]:
+        """Queues the prompts, and cancels whatever is unfinished on the way out."""
+        stop = [sampling.stop] if isinstance(sampling.stop, str) else list(sampling.stop)
+        if not all(isinstance(text, str) and text for text in stop):
+            raise ValueError(f"stop must hold strings that are not empty, got {stop!r}")
+        if stop:
+            self._needed_tokenizer("stop")
+        seed = secrets.randbits(62) if sampling.seed is None else _integer("seed", sampling.seed)
+        settings = (
+            _integer("max_tokens", sampling.max_tokens),
+            _number("temperature", sampling.temperature),
+            _integer("top_k", sampling.top_k),
+            _number("top_p", sampling.top_p),
+        )
+        encoded = [self._encode(prompt) for prompt in prompts]
+        requests: list[Request] = []
+        try:
+            with self._lock:
+                for index, ids in enumerate(encoded):
+                    number = self._native.add(ids, *settings, seed + index, bool(sampling.ignore_eos))
+                    text = None if self._tokenizer is None else Detokenizer(self._tokenizer, ids)
+                    requests.append(Request(number, text, stop))
+                    self._requests[number] = requests[-1]
+            yield requests
+        finally:
+            with self._lock:
+                for request in requests:
+                    self._retire(request)
+
+    def _step(self, wanted: Request) -> None:
+        """Runs one batch for everyone, unless another thread has just finished `wanted`."""
+        with self._lock:
+            if wanted.completion is not None:
+                return
+            for number, token, finish in self._native.step():
+                if (request := self._requests.get(number)) is not None:
+                    request.advance(token, finish)
+                    if request.completion is not None:
+                        self._retire(request)
+
+    def _retire(self, request: Request) -> None:
+        if self._requests.pop(request.number, None) is not None:
+            self._native.cancel(request.number)
+
+    def _needed_tokenizer(self, what: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValueError(f"{what} needs a tokenizer, and the model has no tokenizer.json")
+        return self._tokenizer
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return self._needed_tokenizer("a text prompt").encode(prompt)
+        if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
+            raise TypeError(
+                "a prompt must be a string, a list of chat messages or a list of token ids, "
+                f"got {prompt!r}; generate takes a list of prompts"
+            )
+        items = list(prompt)
+        if items and all(isinstance(item, Mapping) for item in items):
+            return self._needed_tokenizer("a chat").encode_chat(items)
+        return self._token_ids(items)
+
+    def _token_ids(self, tokens: Iterable[Any]) -> list[int]:
+        try:
+            ids = [operator.index(token) for token in tokens]
+        except TypeError as error:
+            raise TypeError(f"token ids must be a list of integers: {error}") from None
+        vocab = self._info["vocab"]
+        for token in ids:
+            if not 0 <= token < vocab:
+                raise ValueError(f"token ids must be from 0 to {vocab - 1}, got {token}")
+        return ids

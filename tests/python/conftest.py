@@ -1,0 +1,29 @@
+import os
+
+import pytest
+
+from trine import _core
+
+# transformers' BitNet layers would otherwise compile themselves for every shape.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests that take minutes")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("slow: run ./dev test --full")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if _core.cuda_device_count() == 0:
+        pytest.skip("no GPU, or a build without CUDA")
+    return "cuda"
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"

@@ -1,0 +1,116 @@
+"""Arrays of each library, streams and CUDA graphs."""
+
+import ctypes
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import trine
+from trine import TernaryWeight
+
+TRITS = np.array([[1, 1, 1, 1], [1, 0, -1, 0]], np.int8)
+X = np.array([[1, 2, 3, 4], [5, 6, 8, 8]], np.float32)
+Y = [[10, -2], [27, -3]]
+
+
+@pytest.fixture(scope="module")
+def w():
+    return TernaryWeight.from_trits(TRITS)
+
+
+class Foreign:
+    """An array of a library that trine knows only through DLPack."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+class Offset(Foreign):
+    """Predates DLPack 1.0, leaves out the strides, and starts 16 bytes into its data."""
+
+    def __dlpack__(self, stream=None):
+        capsule = self.array.__dlpack__()
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )(capsule, b"dltensor")
+        words = (ctypes.c_uint64 * 6).from_address(pointer)
+        words[0], words[4], words[5] = words[0] - 16, 0, 16
+        return capsule
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_numpy_in_numpy_out(w, dtype):
+    x = X[::-1].astype(dtype)[::-1]
+    x.flags.writeable = False
+    y = trine.ternary_linear(x, w)
+    assert (type(y), y.dtype, y.tolist()) == (np.ndarray, dtype, Y)
+
+
+def test_the_first_array_decides_the_result(w):
+    y = trine.ternary_linear(torch.nn.Parameter(torch.from_numpy(X), False), w, bias=X[0, :2])
+    assert type(y) is torch.Tensor
+    assert y.tolist() == [[11, 0], [28, -1]]
+
+
+@pytest.mark.parametrize("wrap", [Foreign, Offset])
+def test_any_dlpack_array_works(w, wrap):
+    assert np.from_dlpack(trine.ternary_linear(wrap(X), w)).tolist() == Y
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, Foreign])
+def test_a_read_only_output_is_refused(w, wrap):
+    out = np.zeros((2, 2), np.float32)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out must be writable"):
+        trine.ternary_linear(X, w, out=wrap(out))
+
+
+def test_cupy(gpu, w):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        y = trine.ternary_linear(cupy.asarray(X), w.to(gpu), bias=torch.zeros(2, device=gpu))
+        assert (type(y), y.tolist()) == (cupy.ndarray, Y)
+
+
+def test_jax_arrays_are_read_and_never_written(device, w, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    x = jax.device_put(X, jax.devices(device)[0])
+    y = trine.ternary_linear(x, w.to(device))
+    assert isinstance(y, jax.Array)
+    assert y.tolist() == Y
+    with pytest.raises(ValueError, match="out must be writable"):
+        trine.ternary_linear(x, w.to(device), out=y)
+
+
+def test_ops_run_on_the_current_stream(gpu):
+    q, k, v = torch.zeros(3, 1, 8, 1, 64, device=gpu, dtype=torch.float16)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        v.fill_(3)
+        assert (trine.attention(q, k, v) == 3).all()
+
+
+def test_a_graph_replays_with_new_lengths(gpu):
+    q = torch.zeros(2, 1, 64, device=gpu, dtype=torch.float16)
+    k, v = torch.zeros(2, 320, 16, 1, 64, device=gpu, dtype=torch.float16)
+    v[250:] = 1
+    table = torch.arange(320, device=gpu).expand(2, -1)
+    lengths = torch.tensor([4, 4], device=gpu)
+    trine.paged_attention(q, k, v, table, lengths)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = trine.paged_attention(q, k, v, table, lengths)
+    lengths.copy_(torch.tensor([5000, 4500]))
+    for _ in range(2):
+        graph.replay()
+        assert out[:, 0, 0].tolist() == pytest.approx([0.2, 1 / 9], rel=1e-3)
