@@ -14,7 +14,6 @@ from trine._model import Model, Prompt, _Sampling
 app = typer.Typer(
     help="Run BitNet and Llama models on trine's kernels.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 
@@ -91,6 +90,12 @@ def info(
 
 def main() -> None:
     try:
-        app(prog_name="trine")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="trine", standalone_mode=False))
     except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
-        sys.exit(f"trine: {' '.join(str(error).split()).translate(_CONTROLS)}")
+        message = str(error)
+    except Exception as error:
+        # A usage error. Its class lives in click or in typer, depending on their versions.
+        if not hasattr(error, "format_message"):
+            raise
+        message = error.format_message()
+    sys.exit(f"trine: {' '.join(message.split()).translate(_CONTROLS)}")

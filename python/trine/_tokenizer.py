@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+# transformers' own tag, which marks the assistant's words for training and changes no text.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
 def _read_text(path: Path) -> str:
@@ -81,8 +84,9 @@ class Tokenizer:
         environment.filters["tojson"] = lambda value, **options: json.dumps(
             value, **{"ensure_ascii": False, **options}
         )
+        template = _GENERATION_TAG.sub(r"\1\2with", self.chat_template)
         try:
-            text = environment.from_string(self.chat_template).render(
+            text = environment.from_string(template).render(
                 messages=messages,
                 tools=None,
                 documents=None,
@@ -106,7 +110,9 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._shown = list(prompt[-self._PROMPT_TOKENS :])
+        # With byte fallback, a start inside a character spoils every byte token that follows.
+        endings = (list(prompt[-self._PROMPT_TOKENS - extra :]) for extra in range(4))
+        self._shown = min(endings, key=lambda ids: tokenizer.decode(ids).startswith("\ufffd"))
         self._held: list[int] = []
 
     def push(self, token: int | None, *, last: bool) -> str:

@@ -34,7 +34,7 @@ struct AttentionTiles {
   static constexpr int kOffsetsAt = kStagesAt + 4 * kBlockBytes;
   static constexpr int kSharedBytes = kOffsetsAt + 2 * kKeys * sizeof(KeyOffsets);
   static_assert(kKeyWarps * kRows * partial_floats(kDim) * sizeof(float) <= kSharedBytes);
-  static_assert(kSharedBytes + 128 <= 99 << 10);
+  static_assert(kSharedBytes <= 98 << 10, "with the static arrays, sm_86 has 99 KB");
 };
 
 template <class Tiles>
@@ -69,7 +69,7 @@ __device__ __forceinline__ void copy_block(const AttentionParams& params, const 
   const int piece = threadIdx.x % kPieces;
   const T* k = static_cast<const T*>(params.k.data) + piece * 8;
   const T* v = static_cast<const T*>(params.v.data) + piece * 8;
-#pragma unroll
+#pragma unroll 4
   for (int i = 0; i < Tiles::kKeys / kRowStep; ++i) {
     const unsigned row = i * kRowStep + threadIdx.x / kPieces;
     const KeyOffsets at = offsets[row];
@@ -105,7 +105,8 @@ struct WarpAttention {
     const uint32_t q_start = queries + swizzled<Tiles>(first_row + lane % 16, lane / 16);
     const uint32_t k_start =
         keys + swizzled<Tiles>(first_key + lane / 16 * 8 + lane % 8, lane / 8 % 2);
-#pragma unroll
+    // Unrolled further, loads run so far ahead that the accumulators spill.
+#pragma unroll 4
     for (int step = 0; step < Tiles::kDim / 16; ++step) {
       uint32_t q[kRowTiles][4];
 #pragma unroll
@@ -125,12 +126,11 @@ struct WarpAttention {
     }
   }
 
-  __device__ __forceinline__ void mask(const AttentionParams& params, const Tile& tile, int block,
-                                       Scores& scores) const {
+  __device__ __forceinline__ void mask(const int* key_ends, int block, Scores& scores) const {
     const int key = block + first_key + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i) {
-      const int limit = min(tile.visible(params, row_of(i / 2, i % 2)), tile.key_end) - key;
+      const int limit = key_ends[row_of(i / 2, i % 2)] - key;
 #pragma unroll
       for (int j = 0; j < 2 * kKeyTiles; ++j) {
         if (j / 2 * 8 + j % 2 >= limit) scores[i / 2][j / 2][i % 2 * 2 + j % 2] = -INFINITY;
@@ -221,10 +221,14 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   const AttentionParams& params = arguments.params;
   // In shared memory, because the accumulators need every register.
   __shared__ Tile tile;
+  __shared__ int key_ends[Tiles::kRows];  // Where each row's keys end in this block's share.
   {
     Tile found;
     if (!find_tile<Tiles::kRows, kKeys>(arguments, found)) return;
     if (threadIdx.x == 0) tile = found;
+    if (threadIdx.x < Tiles::kRows) {
+      key_ends[threadIdx.x] = min(found.visible(params, threadIdx.x), found.key_end);
+    }
     __syncthreads();
   }
 
@@ -242,10 +246,6 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   ptx::commit_copies();
 
   WarpAttention<T, Tiles> warp;
-  const int unmasked_end = min(tile.visible(params, warp.first_row), tile.key_end);
-  const int warp_end = warp.first_row < tile.rows
-                           ? tile.visible(params, warp.first_row + 16 * Tiles::kRowTiles - 1)
-                           : 0;
   for (int block = tile.key_begin, stage = 0; block < tile.key_end; block += kKeys, stage ^= 1) {
     ptx::wait_copies<0>();
     __syncthreads();
@@ -257,10 +257,11 @@ __global__ void __launch_bounds__(Tiles::kThreads)
             locate_key(arguments, tile, block + 2 * kKeys + threadIdx.x);
       }
     }
-    if (block >= warp_end) continue;
+    if (warp.first_row >= tile.rows) continue;
+    if (block >= key_ends[warp.first_row + 16 * Tiles::kRowTiles - 1]) continue;
     typename WarpAttention<T, Tiles>::Scores scores = {};
     warp.score(queries, stage_at(stage), scores);
-    if (block + kKeys > unmasked_end) warp.mask(params, tile, block, scores);
+    if (block + kKeys > key_ends[warp.first_row]) warp.mask(key_ends, block, scores);
     warp.weigh(arguments.log2_scale, scores);
     warp.add_values(stage_at(stage) + Tiles::kBlockBytes, scores);
   }
