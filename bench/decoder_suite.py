@@ -18,7 +18,12 @@ def _rotate(x: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torc
 
 
 def _compare(
-    bench: Bench, name: str, ours: Call, out: torch.Tensor, theirs: Callable[[], torch.Tensor], read: int
+    bench: Bench,
+    name: str,
+    ours: Call,
+    out: torch.Tensor,
+    theirs: Callable[[], torch.Tensor],
+    read: int,
 ) -> None:
     expected = theirs()
     ours()

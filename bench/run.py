@@ -31,7 +31,9 @@ def print_ceilings(bench: Bench) -> None:
     a, b, out = bench.random(3, size, size)
     (read,) = bench.time([data.sum])
     (product,) = bench.time([lambda: torch.matmul(a, b, out=out)])
-    print(f"read {data.nbytes / read / 1e9:,.1f} GB/s, matmul {2 * size**3 / product / 1e9:,.0f} GFLOP/s")
+    print(
+        f"read {data.nbytes / read / 1e9:,.1f} GB/s, matmul {2 * size**3 / product / 1e9:,.0f} GFLOP/s"
+    )
 
 
 def main() -> None:

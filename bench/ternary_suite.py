@@ -15,7 +15,9 @@ def _layer(bench: Bench, rows: int, columns: int, batches: list[int]) -> None:
     trits = torch.randint(-1, 2, (rows, columns), dtype=torch.int8)
     first = trine.TernaryWeight.from_trits(trits, SCALE)
     packed = torch.from_numpy(first.to_packed("row2")).to(bench.device)
-    weights = [trine.TernaryWeight.from_packed(packed, "row2", SCALE) for _ in bench.copies(first.nbytes)]
+    weights = [
+        trine.TernaryWeight.from_packed(packed, "row2", SCALE) for _ in bench.copies(first.nbytes)
+    ]
     dense = trits.to(bench.device).to(bench.dtype) * SCALE
     matrices = [dense.clone() for _ in bench.copies(dense.nbytes)]
     for tokens in batches:

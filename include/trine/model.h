@@ -75,7 +75,8 @@ struct Event {
 // A BitNet or Llama decoder: token ids in, token ids out. One thread may use it at a time.
 class Model {
  public:
-  // The folder holds config.json and safetensors files, which must not change while the model lives.
+  // The folder holds config.json and safetensors files, which must not change while the model
+  // lives.
   static Model load(const std::filesystem::path& folder, const ModelOptions& options = {});
 
   Model(Model&& other) noexcept;

@@ -100,7 +100,8 @@ Tensor from_dlpack(const DlTensor& source, bool read_only, const char* op, const
     return candidate.code == source.type_code && size_of(candidate.dtype) * 8 == source.bits;
   });
   if (type == nullptr || source.lanes != 1) {
-    constexpr const char* kKinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+    constexpr const char* kKinds[] = {"int",    "uint",    "float", "handle",
+                                      "bfloat", "complex", "bool"};
     refuse_dtype(op, name,
                  concat(source.type_code < std::size(kKinds) ? kKinds[source.type_code] : "float",
                         int{source.bits}));

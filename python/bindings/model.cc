@@ -17,7 +17,8 @@ namespace {
 Model load(const std::filesystem::path& folder, std::optional<int> device,
            const std::optional<std::string>& dtype, std::optional<int64_t> max_context,
            std::optional<size_t> cache_bytes, const std::function<void(size_t, size_t)>& progress) {
-  ModelOptions options{.max_context = max_context, .cache_bytes = cache_bytes, .progress = progress};
+  ModelOptions options{
+      .max_context = max_context, .cache_bytes = cache_bytes, .progress = progress};
   if (device) options.device = device_at(*device);
   if (dtype) options.dtype = dtype_named(*dtype);
   const nb::gil_scoped_release unlocked;

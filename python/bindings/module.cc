@@ -36,11 +36,13 @@ void bind_buffer(nb::module_& module) {
   nb::class_<Array>(module, "Buffer")
       .def("__init__",
            [](Array* self, const std::vector<int64_t>& shape, const char* dtype, int device) {
-             new (self) Array(Array::allocate(context_for(device_at(device)),
-                                              dtype_named(dtype).value_or(DType::kU8), Dims(shape)));
+             new (self)
+                 Array(Array::allocate(context_for(device_at(device)),
+                                       dtype_named(dtype).value_or(DType::kU8), Dims(shape)));
            })
       .def("__dlpack__", [](const Array& self, const nb::kwargs&) { return to_capsule(self); })
-      .def("__dlpack_device__", [](const Array& self) { return dlpack_device(self.view.device()); });
+      .def("__dlpack_device__",
+           [](const Array& self) { return dlpack_device(self.view.device()); });
 }
 
 void bind(nb::module_& module) {

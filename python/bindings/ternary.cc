@@ -53,8 +53,8 @@ TernaryWeight quantize(nb::handle matrix) {
       [&](const Context& context) { return TernaryWeight::quantize(context, call.first()); });
 }
 
-nb::object call_ternary_linear(nb::handle x, const TernaryWeight& weight, nb::handle bias, bool int8,
-                               nb::handle out) {
+nb::object call_ternary_linear(nb::handle x, const TernaryWeight& weight, nb::handle bias,
+                               bool int8, nb::handle out) {
   Call call("ternary_linear", "x", x);
   const TernaryLinearOptions options{call.optional_view("bias", bias),
                                      int8 ? Activations::kInt8 : Activations::kFloat};

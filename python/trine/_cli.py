@@ -64,7 +64,9 @@ def generate(
             _show(text)
     _show("\n")
     tokens = len(request.token_ids)
-    report = f"{tokens} tokens on {loaded._info['device']}: first after {first_token - started:.2f} s"
+    report = (
+        f"{tokens} tokens on {loaded._info['device']}: first after {first_token - started:.2f} s"
+    )
     if tokens > 1:
         report += f", then {(tokens - 1) / (time.perf_counter() - first_token):.1f} tokens/s"
     print(report, file=sys.stderr)

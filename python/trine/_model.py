@@ -61,7 +61,9 @@ def _loading_bar() -> Iterator[Callable[[int, int], None]]:
 
     console = Console(stderr=True)
     columns = ("Loading", BarColumn(), DownloadColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("load", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
@@ -109,7 +111,9 @@ class Model:
             cache_bytes = _integer("cache_bytes", cache_bytes)
         folder = find_folder(folder_or_hub_id, revision)
         with _loading_bar() as progress:
-            native = _core.load_model(folder, index, _DTYPES[dtype], max_context, cache_bytes, progress)
+            native = _core.load_model(
+                folder, index, _DTYPES[dtype], max_context, cache_bytes, progress
+            )
         return cls(native, Tokenizer.of(folder))
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
@@ -208,7 +212,9 @@ class Model:
         try:
             with self._lock:
                 for index, ids in enumerate(encoded):
-                    number = self._native.add(ids, *settings, seed + index, bool(sampling.ignore_eos))
+                    number = self._native.add(
+                        ids, *settings, seed + index, bool(sampling.ignore_eos)
+                    )
                     text = None if self._tokenizer is None else Detokenizer(self._tokenizer, ids)
                     requests.append(Request(number, text, stop))
                     self._requests[number] = requests[-1]

@@ -28,7 +28,9 @@ class TernaryWeight:
 
     def __init__(self, weight: _core.Weight) -> None:
         if not isinstance(weight, _core.Weight):
-            raise TypeError("make a TernaryWeight with from_trits, from_packed, from_dense or quantize")
+            raise TypeError(
+                "make a TernaryWeight with from_trits, from_packed, from_dense or quantize"
+            )
         self._weight = weight
 
     @classmethod
@@ -110,5 +112,7 @@ def ternary_linear(
     if not isinstance(w, TernaryWeight):
         raise TypeError(f"ternary_linear: w must be a TernaryWeight, got {type(w).__name__}")
     if activations not in ("float", "int8"):
-        raise ValueError(f'ternary_linear: activations must be "float" or "int8", got {activations!r}')
+        raise ValueError(
+            f'ternary_linear: activations must be "float" or "int8", got {activations!r}'
+        )
     return _core.ternary_linear(x, w._weight, bias, activations == "int8", out)

@@ -47,8 +47,8 @@ Heads heads_of(const Tensor& tensor) {
 
 bool is_vectorizable(const Heads& view, int64_t dim, int64_t bytes) {
   const int64_t lanes = bytes / size_of(view.dtype);
-  return view.step == 1 && reinterpret_cast<intptr_t>(view.data) % bytes == 0 &&
-         dim % lanes == 0 && view.outer_stride % lanes == 0 && view.token_stride % lanes == 0 &&
+  return view.step == 1 && reinterpret_cast<intptr_t>(view.data) % bytes == 0 && dim % lanes == 0 &&
+         view.outer_stride % lanes == 0 && view.token_stride % lanes == 0 &&
          view.head_stride % lanes == 0;
 }
 

@@ -32,7 +32,8 @@ HWY_INLINE hn::Vec<Tag> load_blocks(Tag tag, const float* from, int64_t stride) 
   } else {
     const hn::Half<Tag> half;
     const int64_t upper = hn::MaxLanes(half) * stride;
-    return hn::Combine(tag, load_blocks(half, from + upper, stride), load_blocks(half, from, stride));
+    return hn::Combine(tag, load_blocks(half, from + upper, stride),
+                       load_blocks(half, from, stride));
   }
 }
 
@@ -121,9 +122,8 @@ void attend_rows(const AttentionParams& params, const AttentionTile& tile, int f
   HWY_ALIGN float scores[kMatmulRows][kBlockKeys];
   multiply({work.queries + row * work.stride, work.stride}, {work.keys, kBlockKeys}, rows,
            params.dim, round_up(keys, kMatmulColumns),
-           [to = &scores[0][0], scale = params.scale](int i, int64_t key, Vector sum) HWY_ATTR {
-             store(hn::Mul(sum, splat(scale)), to + int64_t{i} * kBlockKeys + key);
-           });
+           [to = &scores[0][0], scale = params.scale](int i, int64_t key, Vector sum)
+               HWY_ATTR { store(hn::Mul(sum, splat(scale)), to + int64_t{i} * kBlockKeys + key); });
   const bool whole = visible(0) == kBlockKeys;
   float shrink[kMatmulRows];
   for (int i = 0; i < rows; ++i) {

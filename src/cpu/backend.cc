@@ -28,7 +28,8 @@ class CpuBackend final : public Backend {
   std::shared_ptr<std::byte> allocate(size_t bytes) override {
     constexpr std::align_val_t kCacheLine{64};
     auto* memory = static_cast<std::byte*>(::operator new(bytes, kCacheLine, std::nothrow));
-    if (memory == nullptr) fail<Error::Kind::kMemory>("cannot allocate ", bytes, " bytes on the CPU");
+    if (memory == nullptr)
+      fail<Error::Kind::kMemory>("cannot allocate ", bytes, " bytes on the CPU");
     return {memory, [](std::byte* pointer) { ::operator delete(pointer, kCacheLine); }};
   }
   // All of it: pages are committed only when touched, and the file cache gives way.

@@ -1,6 +1,7 @@
 // The weights are read where they lie, in a mapped file's own type and row-major order. x is copied
-// to scratch as f32. A task takes kTaskRows weight rows and as many tokens as fit in the second-level
-// cache. Lanes run along K, in the same order at every M, so a row's bits do not depend on the batch.
+// to scratch as f32. A task takes kTaskRows weight rows and as many tokens as fit in the
+// second-level cache. Lanes run along K, in the same order at every M, so a row's bits do not
+// depend on the batch.
 #include <algorithm>
 
 #include "core/parallel.h"
@@ -126,7 +127,9 @@ namespace trine::cpu {
 namespace {
 
 // An odd number of cache lines, so that rows do not compete for the same sets.
-int64_t x_stride(const DenseLinearParams& params) { return (ceil_div(params.x.width, 16) | 1) * 16; }
+int64_t x_stride(const DenseLinearParams& params) {
+  return (ceil_div(params.x.width, 16) | 1) * 16;
+}
 
 }  // namespace
 

@@ -1,5 +1,5 @@
-// vpmaddubsw multiplies codes by activations and adds pairs into 16 bits, where the sums stay for as
-// long as they cannot overflow. Few tokens leave registers for more panels, and so more streams.
+// vpmaddubsw multiplies codes by activations and adds pairs into 16 bits, where the sums stay for
+// as long as they cannot overflow. Few tokens leave registers for more panels, and so more streams.
 #include "cpu/ternary_layout.h"
 
 #ifdef __x86_64__
@@ -50,8 +50,8 @@ template <int kPanels, int kTokens>
   }
 #pragma GCC unroll 12
   for (int i = 0; i < kTokens * kVectors; ++i) {
-    auto* to = reinterpret_cast<__m256i*>(block.sums[i / kVectors] + panel * kPanelRows) +
-               i % kVectors;
+    auto* to =
+        reinterpret_cast<__m256i*>(block.sums[i / kVectors] + panel * kPanelRows) + i % kVectors;
     const __m256i wide = _mm256_madd_epi16(sums[i / kVectors][i % kVectors], _mm256_set1_epi16(1));
     _mm256_storeu_si256(to, first == 0 ? wide : _mm256_add_epi32(_mm256_loadu_si256(to), wide));
   }
@@ -70,7 +70,8 @@ template <int kPanels, int kTokens>
 
 void int8_block_avx2(const Int8Block& block) {
   static constexpr void (*kByTokens[kInt8Tokens])(const Int8Block&) = {
-      multiply<4, 1>, multiply<2, 2>, multiply<1, 3>, multiply<1, 4>, multiply<1, 5>, multiply<1, 6>};
+      multiply<4, 1>, multiply<2, 2>, multiply<1, 3>,
+      multiply<1, 4>, multiply<1, 5>, multiply<1, 6>};
   kByTokens[block.tokens - 1](block);
 }
 

@@ -10,11 +10,10 @@
 
 // The copy of a Highway function for `cpu`. Highway's own dispatch is one choice for the whole
 // process, which other libraries share; this one belongs to the context.
-#define TRINE_FOR_TARGET(cpu, function)                                               \
-  (std::array<decltype(&HWY_STATIC_DISPATCH(function)), 5>{                           \
-      HWY_CHOOSE_FALLBACK(function), HWY_CHOOSE_SSE4(function),                       \
-      HWY_CHOOSE_AVX2(function), HWY_CHOOSE_AVX3(function), HWY_CHOOSE_NEON(function) \
-  }[static_cast<int>((cpu).target.simd)])
+#define TRINE_FOR_TARGET(cpu, function)                                                    \
+  (std::array<decltype(&HWY_STATIC_DISPATCH(function)), 5>{                                \
+      HWY_CHOOSE_FALLBACK(function), HWY_CHOOSE_SSE4(function), HWY_CHOOSE_AVX2(function), \
+      HWY_CHOOSE_AVX3(function), HWY_CHOOSE_NEON(function)}[static_cast<int>((cpu).target.simd)])
 
 namespace trine::cpu {
 

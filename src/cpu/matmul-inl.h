@@ -56,9 +56,8 @@ HWY_INLINE void multiply_rows(Matrix a, Matrix b, int64_t depth, int64_t width,
 template <class Finish>
 HWY_NOINLINE void multiply(Matrix a, Matrix b, int64_t rows, int64_t depth, int64_t width,
                            Finish finish) {
-  with_constant<kMatmulRows>(rows, [&](auto count) HWY_ATTR {
-    multiply_rows<count()>(a, b, depth, width, finish);
-  });
+  with_constant<kMatmulRows>(
+      rows, [&](auto count) HWY_ATTR { multiply_rows<count()>(a, b, depth, width, finish); });
 }
 
 }  // namespace trine::cpu::HWY_NAMESPACE

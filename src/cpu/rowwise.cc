@@ -1,4 +1,5 @@
-// The decoder's small ops. A task is one row, taken in chunks that are converted to f32 on the stack.
+// The decoder's small ops. A task is one row, taken in chunks that are converted to f32 on the
+// stack.
 #include <algorithm>
 #include <cmath>
 
@@ -61,7 +62,8 @@ void rms_norm_row(const RmsNormParams& params, int64_t row) {
   for (int64_t first = 0; first < x.width; first += kChunk) {
     const Chunk chunk(x, x.offset(row), first, x.width);
     Vector sum = splat(0);
-    for (int64_t i = 0; i < chunk.count; i += kLanes) sum = hn::MulAdd(chunk.at(i), chunk.at(i), sum);
+    for (int64_t i = 0; i < chunk.count; i += kLanes)
+      sum = hn::MulAdd(chunk.at(i), chunk.at(i), sum);
     squares += sum_of(sum);
   }
   const float factor = 1 / std::sqrt(squares / static_cast<float>(x.width) + params.epsilon);
@@ -72,7 +74,8 @@ void rms_norm_row(const RmsNormParams& params, int64_t row) {
 
 void accumulate_row(const AccumulateParams& params, int64_t row) {
   combine_row(params.sum, params.sum.offset(row), params.addend, params.addend.offset(row),
-              params.sum, row, [](Vector sum, Vector addend) HWY_ATTR { return hn::Add(sum, addend); });
+              params.sum, row,
+              [](Vector sum, Vector addend) HWY_ATTR { return hn::Add(sum, addend); });
 }
 
 void gated_row(const GatedParams& params, int64_t row) {

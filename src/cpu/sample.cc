@@ -30,7 +30,8 @@ float measure(const Weights& weights, float cut, bool counting) {
     Vector sum = splat(0);
     for (int64_t i = first; i < std::min(first + kRun, weights.whole); i += kLanes) {
       const Vector weight = load(weights.data + i);
-      sum = hn::Add(sum, hn::IfThenElseZero(hn::Ge(weight, splat(cut)), counting ? splat(1) : weight));
+      sum = hn::Add(sum,
+                    hn::IfThenElseZero(hn::Ge(weight, splat(cut)), counting ? splat(1) : weight));
     }
     total += sum_of(sum);
   }

@@ -122,7 +122,8 @@ void write(const float* from, int64_t count, const View& view, int64_t offset) {
 // e^x for x <= 0, or NaN. Results too small to be normal are 0, since they would slow what follows.
 HWY_INLINE Vector exp_of_negative(Vector x) {
   const auto vanishes = hn::Lt(x, splat(-87.0F));
-  const Vector result = hn::IfThenZeroElse(vanishes, hn::Exp(kF32, hn::IfThenZeroElse(vanishes, x)));
+  const Vector result =
+      hn::IfThenZeroElse(vanishes, hn::Exp(kF32, hn::IfThenZeroElse(vanishes, x)));
   return hn::IfThenElse(hn::IsNaN(x), x, result);
 }
 

@@ -25,7 +25,8 @@ void unpack(const uint8_t* panel, int64_t columns, int8_t* trits) {
   for (int64_t column = 0; column < columns; column += kLineColumns) {
     for (int64_t row = 0; row < kPanelRows; ++row, panel += 4) {
       for (int i = 0; i < kLineColumns; ++i) {
-        trits[row * columns + column + i] = static_cast<int8_t>(((panel[i % 4] >> i / 4 * 2) & 3) - 1);
+        trits[row * columns + column + i] =
+            static_cast<int8_t>(((panel[i % 4] >> i / 4 * 2) & 3) - 1);
       }
     }
   }

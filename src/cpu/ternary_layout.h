@@ -1,9 +1,9 @@
 // The CPU's order of trits, and the int8 micro-kernels that read it.
 //
-// A panel of 16 rows is a run of 64-byte lines, one for each 16 columns. Word r of a line belongs to
-// row r, and bits [2j, 2j + 2) of its byte b hold the code (trit + 1) of column 4j + b. So one shift
-// and one mask give, for every row at once, four neighbouring columns as bytes: what a dot-product
-// instruction multiplies with four broadcast activations. No sum ever crosses lanes.
+// A panel of 16 rows is a run of 64-byte lines, one for each 16 columns. Word r of a line belongs
+// to row r, and bits [2j, 2j + 2) of its byte b hold the code (trit + 1) of column 4j + b. So one
+// shift and one mask give, for every row at once, four neighbouring columns as bytes: what a
+// dot-product instruction multiplies with four broadcast activations. No sum ever crosses lanes.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,8 @@ inline constexpr int kInt8Tokens = 6;
 // scale. An odd number of cache lines, so that rows do not compete for the same sets.
 inline int64_t prepared_row_bytes(const TernaryLinearParams& params) {
   const int64_t columns = params.weight.padded_columns;
-  const int64_t bytes = params.int8 ? columns + (columns / kScaleGroupMultiple + 2) * 4 : columns * 4;
+  const int64_t bytes =
+      params.int8 ? columns + (columns / kScaleGroupMultiple + 2) * 4 : columns * 4;
   return (ceil_div(bytes, kLineBytes) | 1) * kLineBytes;
 }
 

@@ -1,7 +1,7 @@
 // A first pass copies each row of x to scratch, as f32 or quantised. Then a task takes kBlockRows
 // weight rows and up to kTaskTokens tokens. Int8 activations go to the micro-kernels of
-// ternary_layout.h. For float ones a 64 x 64 patch of weights is unpacked into the first-level cache
-// and multiplied with all of the task's tokens.
+// ternary_layout.h. For float ones a 64 x 64 patch of weights is unpacked into the first-level
+// cache and multiplied with all of the task's tokens.
 #include <algorithm>
 #include <cmath>
 
@@ -120,7 +120,8 @@ void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const 
     const auto tokens = static_cast<int>(std::min<int64_t>(kInt8Tokens, block.tokens - first));
     const int8_t* x = QuantisedRow(params, scratch, block.token + first).values;
     for (int64_t begin = 0, end = 0; begin < columns; begin = end) {
-      end = std::min({columns, round_up(begin + 1, weight.group_columns), begin + kMaxExactColumns});
+      end =
+          std::min({columns, round_up(begin + 1, weight.group_columns), begin + kMaxExactColumns});
       int8_kernel(isa)({block.codes(begin), weight.panel_bytes(), (end - begin) / kLineColumns,
                         x + begin, prepared_row_bytes(params), tokens, sums});
       const float* scales = block.scales(begin);
@@ -206,7 +207,8 @@ void run_ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::
   });
 
   const int64_t row_blocks = params.weight.padded_rows / kBlockRows;
-  const int64_t task_tokens = round_up(ceil_div(tokens, ceil_div(tokens, kTaskTokens)), kInt8Tokens);
+  const int64_t task_tokens =
+      round_up(ceil_div(tokens, ceil_div(tokens, kTaskTokens)), kInt8Tokens);
   parallel_for(threads_for(cpu.threads, inputs * row_blocks * 8),
                row_blocks * ceil_div(tokens, task_tokens), [&](int64_t task, int) HWY_ATTR {
                  const int64_t token = task / row_blocks * task_tokens;

@@ -31,11 +31,11 @@ std::string describe_bad_indices(unsigned errors) {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, void* stream) : device_(device) {
+    // A framework may first show us a stream while it is capturing it, so stay off that stream.
+    const OutsideCapture outside;
     const DeviceInfo info = inspect_device(device);
     name_ = info.name;
     const DeviceGuard guard(device);
-    // A framework may first show us a stream while it is capturing it, so stay off that stream.
-    const OutsideCapture outside;
     constexpr size_t kBytes = (kCounters + 1) * sizeof(unsigned);
     words_ = allocate_on(device, kBytes);
     cudaStream_t side = nullptr;

@@ -110,10 +110,12 @@ bool matches_leading_modules(std::string_view pattern, std::string_view name) {
   const std::string_view head = pattern.substr(0, wildcard);
   if (!name.starts_with(head)) return false;
   name.remove_prefix(head.size());
-  if (wildcard == std::string_view::npos) return name.empty() || name[0] == '.' || head.ends_with('.');
+  if (wildcard == std::string_view::npos)
+    return name.empty() || name[0] == '.' || head.ends_with('.');
   // The middle pieces take their first places; only the last needs to try each one.
   pattern.remove_prefix(wildcard + 2);
-  for (size_t next = pattern.find(".*"); next != std::string_view::npos; next = pattern.find(".*")) {
+  for (size_t next = pattern.find(".*"); next != std::string_view::npos;
+       next = pattern.find(".*")) {
     const size_t found = name.find(pattern.substr(0, next));
     if (found == std::string_view::npos) return false;
     name.remove_prefix(found + next);
@@ -158,7 +160,8 @@ Config read_config(const std::filesystem::path& folder) {
   Config config;
   config.architecture = architecture.name;
   read_sizes(file, config);
-  config.norm_epsilon = static_cast<float>(file.positive("rms_norm_eps", architecture.norm_epsilon));
+  config.norm_epsilon =
+      static_cast<float>(file.positive("rms_norm_eps", architecture.norm_epsilon));
   const std::string activation = file.text("hidden_act", architecture.activation);
   if (activation != "silu" && activation != "swish" && activation != "relu2") {
     file.fail("the activation ", activation, " is not supported; trine runs silu and relu2");

@@ -51,14 +51,15 @@ Decoder::Decoder(const Context& context, const Config& config, Weights weights,
 }
 
 size_t Decoder::scratch_bytes() const {
-  size_t bytes = std::max({sample_scratch(logits_.view), dense_linear_scratch(context_, normed_.view),
-                           attention_scratch(context_, view_of(normed_, {1, 1, config_.dim}))});
+  size_t bytes =
+      std::max({sample_scratch(logits_.view), dense_linear_scratch(context_, normed_.view),
+                attention_scratch(context_, view_of(normed_, {1, 1, config_.dim}))});
   const auto cover = [&](const Projection& projection) {
     for (const Linear& linear : projection) {
       if (const auto* weight = std::get_if<TernaryWeight>(&linear.weight)) {
         const Tensor x = view_of(normed_, {sizes_.step_tokens, weight->shape()[1]});
-        bytes = std::max(
-            bytes, ternary_linear_scratch(context_, x, *weight, {.activations = Activations::kInt8}));
+        bytes = std::max(bytes, ternary_linear_scratch(context_, x, *weight,
+                                                       {.activations = Activations::kInt8}));
       }
     }
   };
@@ -109,8 +110,9 @@ Decoder::Inputs Decoder::upload_inputs(std::span<const Chunk> chunks) {
     table += max_pages;
   }
   upload(context_, words.data(), view_of(indices_, {used}));
-  return {token_tensor,  position_tensor, slot_tensor,
-          length_tensor, table_tensor,    tokens == seqs ? std::nullopt : std::optional(start_tensor)};
+  return {token_tensor, position_tensor,
+          slot_tensor,  length_tensor,
+          table_tensor, tokens == seqs ? std::nullopt : std::optional(start_tensor)};
 }
 
 Tensor Decoder::normalise(const Norm& norm, const Tensor& x, const Array& buffer) {

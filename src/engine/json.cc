@@ -28,7 +28,8 @@ JsonObject JsonObject::parse(std::string_view text, std::string source) {
   };
   try {
     auto value = std::make_shared<const json>(json::parse(text, limit_depth));
-    if (!value->is_object()) trine::fail(source, ": expected a JSON object, got ", value->type_name());
+    if (!value->is_object())
+      trine::fail(source, ": expected a JSON object, got ", value->type_name());
     return {std::move(value), std::move(source)};
   } catch (const json::exception& error) {
     const std::string_view message = error.what();

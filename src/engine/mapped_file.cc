@@ -16,7 +16,8 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   size_ = std::filesystem::file_size(path, error);
   if (!error && size_ > 0) {
     const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-    void* data = descriptor < 0 ? MAP_FAILED : mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    void* data =
+        descriptor < 0 ? MAP_FAILED : mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (data == MAP_FAILED) {
       error.assign(errno, std::generic_category());
     } else {

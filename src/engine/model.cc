@@ -42,10 +42,11 @@ void size_cache(const ModelOptions& options, const Config& config, size_t availa
   const size_t page = page_bytes(config, sizes.cache_dtype);
   const size_t needed = ceil_div(options.max_context ? wanted : 1, kPageSize) * page;
   const size_t roomy = ceil_div(std::max(wanted, kDefaultTokens), kPageSize) * page;
-  const size_t bytes = options.cache_bytes.value_or(std::max(needed, std::min(roomy, available / 2)));
+  const size_t bytes =
+      options.cache_bytes.value_or(std::max(needed, std::min(roomy, available / 2)));
   if (bytes < needed) {
-    fail("Model.load: cache_bytes must be at least ", needed, " to hold ", needed / page * kPageSize,
-         " tokens, got ", bytes);
+    fail("Model.load: cache_bytes must be at least ", needed, " to hold ",
+         needed / page * kPageSize, " tokens, got ", bytes);
   }
   if (bytes > available) {
     fail<Error::Kind::kMemory>("Model.load: the cache needs ", bytes, " bytes and the device has ",
@@ -134,8 +135,8 @@ void Model::logits(std::span<const int32_t> tokens, std::span<float> out) {
   check_tokens("Model.logits", tokens, info());
   const int64_t count = std::ssize(tokens);
   if (std::ssize(out) != count * info().vocab) {
-    fail("Model.logits: out must hold [tokens, vocab] = ", Dims{count, info().vocab}, " floats, got ",
-         out.size());
+    fail("Model.logits: out must hold [tokens, vocab] = ", Dims{count, info().vocab},
+         " floats, got ", out.size());
   }
   const int64_t pages = ceil_div(count, kPageSize);
   if (pages > state_->pool.available()) {

@@ -58,7 +58,8 @@ std::map<std::string, Array> read_safetensors(const std::filesystem::path& path)
     const int64_t size = form.elements() * item;
     const std::vector<int64_t> range = entry.integers("data_offsets");
     if (range.size() != 2 || range[0] < 0 || range[1] < range[0] || range[1] - range[0] != size) {
-      entry.fail("data_offsets must span the ", size, " bytes of ", form.dtype(), " ", form.shape());
+      entry.fail("data_offsets must span the ", size, " bytes of ", form.dtype(), " ",
+                 form.shape());
     }
     if (range[1] > std::ssize(bytes)) {
       fail<Error::Kind::kFile>(path.string(), " is cut off: ", name, " ends at byte ",

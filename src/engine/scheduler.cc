@@ -19,12 +19,13 @@ RequestId Scheduler::add(std::span<const int32_t> prompt, const GenerateOptions&
     ended_early_.push_back({.request = id, .finish = FinishReason::kLength});
     return id;
   }
-  waiting_.push_back({.id = id,
-                      .options = options,
-                      .tokens = {prompt.begin(), prompt.end()},
-                      .max_length = std::ssize(prompt) + room,
-                      .random = std::mt19937_64(options.seed ? *options.seed : std::random_device()()),
-                      .lease = {}});
+  waiting_.push_back(
+      {.id = id,
+       .options = options,
+       .tokens = {prompt.begin(), prompt.end()},
+       .max_length = std::ssize(prompt) + room,
+       .random = std::mt19937_64(options.seed ? *options.seed : std::random_device()()),
+       .lease = {}});
   return id;
 }
 

@@ -75,8 +75,8 @@ class Loader {
     result.attention_out =
         projection({{attention + "o_proj", hidden}}, q_width, config_.attention_bias);
     result.mlp_norm = norm(prefix + "post_attention_layernorm", hidden, config_.norm_epsilon);
-    result.gate_up =
-        projection({{mlp + "gate_proj", inner}, {mlp + "up_proj", inner}}, hidden, config_.mlp_bias);
+    result.gate_up = projection({{mlp + "gate_proj", inner}, {mlp + "up_proj", inner}}, hidden,
+                                config_.mlp_bias);
     result.down = projection({{mlp + "down_proj", hidden}}, inner, config_.mlp_bias);
     if (config_.sub_norms) {
       result.attention_sub_norm = norm(attention + "attn_sub_norm", q_width, config_.norm_epsilon);
@@ -96,7 +96,8 @@ class Loader {
   }
 
   Array upload_floats(const std::vector<float>& values) {
-    return upload_as(context_, Tensor(values.data(), DType::kF32, {std::ssize(values)}), DType::kF32);
+    return upload_as(context_, Tensor(values.data(), DType::kF32, {std::ssize(values)}),
+                     DType::kF32);
   }
 
   Norm norm(const std::string& module, int64_t width, float epsilon) {
@@ -105,7 +106,8 @@ class Loader {
 
   std::string weight_name(const Module& module) const {
     const std::string name = module.name + ".weight";
-    return module.name == "lm_head" && config_.tied_head && !checkpoint_.has(name) ? kEmbedding : name;
+    return module.name == "lm_head" && config_.tied_head && !checkpoint_.has(name) ? kEmbedding
+                                                                                   : name;
   }
 
   Projection projection(const std::vector<Module>& modules, int64_t columns, bool biased) {
@@ -158,7 +160,8 @@ class Loader {
     }
     const Tensor stored = checkpoint_.take(name).view;
     if (stored.dtype() == DType::kU8) {
-      if (module.rows % 4 != 0) fail(label, " is packed, but its ", module.rows, " rows are not fours");
+      if (module.rows % 4 != 0)
+        fail(label, " is packed, but its ", module.rows, " rows are not fours");
       checkpoint_.expect_shape(name, stored, {module.rows / 4, columns});
       return trits_of_packed(label, stored, PackedFormat::kHf);
     }
@@ -173,7 +176,8 @@ class Loader {
 
   TernaryPart ternary_part(Storage storage, const Module& module, int64_t columns, bool biased) {
     TernaryPart part{stored_trits(storage, module, columns), {}};
-    if (biased) part.bias = to_floats(checkpoint_.take_floats(module.name + ".bias", {module.rows}).view);
+    if (biased)
+      part.bias = to_floats(checkpoint_.take_floats(module.name + ".bias", {module.rows}).view);
     if (storage == Storage::kMasterWeights) return part;
 
     const std::string name = module.name + ".weight_scale";

@@ -38,9 +38,10 @@ TritScales read_scale_tensor(const char* op, const Context& context, const Tenso
                         matrix.columns > 0 &&
                         matrix.columns % (scale.size(1) * kScaleGroupMultiple) == 0;
   if (!single && !by_row && !by_group) {
-    check.fail("scale must be one number, [N] or [N, K / group] with a group that is a multiple of ",
-               kScaleGroupMultiple, "; got shape ", scale.shape(), " for [N, K] = ",
-               Dims{matrix.rows, matrix.columns});
+    check.fail(
+        "scale must be one number, [N] or [N, K / group] with a group that is a multiple of ",
+        kScaleGroupMultiple, "; got shape ", scale.shape(),
+        " for [N, K] = ", Dims{matrix.rows, matrix.columns});
   }
   const Array host = on_host(context, scale);
   TritScales scales{single ? Dims() : scale.shape(), std::vector<float>(scale.elements())};
@@ -174,7 +175,8 @@ TernaryWeight TernaryWeight::from_packed(const Context& context, const Tensor& d
   check.typed("data", data, DType::kU8);
   check.rank("data", data, 2, format == PackedFormat::kRow2 ? "[N, K / 4]" : "[N / 4, K]");
   const Array host = on_host(context, data);
-  return pack_scaled(kOp, context, trits_of_packed(concat(kOp, ": data"), host.view, format), scale);
+  return pack_scaled(kOp, context, trits_of_packed(concat(kOp, ": data"), host.view, format),
+                     scale);
 }
 
 TernaryWeight TernaryWeight::from_dense(const Context& context, const Tensor& matrix) {

@@ -104,7 +104,9 @@ def test_quantize_and_int8_activations_follow_bitnet(device):
     factor = torch.tensor(127.0) / x.float().abs().amax(-1, keepdim=True)
     sums = (x * factor).round().double() @ (matrix / mean).round().clamp(-1, 1).double().T
     out = torch.full((7, 33), torch.nan, device=device)
-    assert trine.ternary_linear(x, TernaryWeight.quantize(matrix), activations="int8", out=out) is out
+    assert (
+        trine.ternary_linear(x, TernaryWeight.quantize(matrix), activations="int8", out=out) is out
+    )
     assert error(out, sums * mean / factor) < 1e-6
 
 
@@ -125,11 +127,19 @@ W = TernaryWeight.from_trits(np.ones((3, 8), np.int8))
         (lambda: trine.attention(Q, Q, Q.astype("f2")), TypeError, "v must be f32, got f16"),
         (lambda: trine.attention(Q, Q.astype("f8"), Q), TypeError, "k has the dtype float64"),
         (lambda: trine.attention(Q, Q.astype(">f4"), Q), TypeError, "k has the dtype >f4"),
-        (lambda: trine.attention(torch.ones(1).double(), Q, Q), TypeError, "q has the dtype float64"),
+        (
+            lambda: trine.attention(torch.ones(1).double(), Q, Q),
+            TypeError,
+            "q has the dtype float64",
+        ),
         (lambda: trine.attention(Q, [1.0], Q), TypeError, "k must be an array .* got list"),
         (lambda: trine.attention(None, Q, Q), TypeError, "q must be an array .* got NoneType"),
         (lambda: trine.attention(Q, Q, Q, out=Q), ValueError, "out must not overlap q"),
-        (lambda: trine.ternary_linear(Q[..., :7], W), ValueError, r"K = 8, got shape \[1, 2, 4, 7\]"),
+        (
+            lambda: trine.ternary_linear(Q[..., :7], W),
+            ValueError,
+            r"K = 8, got shape \[1, 2, 4, 7\]",
+        ),
         (lambda: trine.ternary_linear(Q, Q), TypeError, "w must be a TernaryWeight"),
         (lambda: trine.ternary_linear(Q, W, activations="int4"), ValueError, "got 'int4'"),
         (lambda: TernaryWeight.from_packed(np.ones((1, 1), "u1"), "gguf"), ValueError, "gguf"),

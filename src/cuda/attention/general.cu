@@ -83,11 +83,11 @@ __global__ void __launch_bounds__(kThreads)
   const AttentionParams& params = arguments.params;
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
-  Tile tile;
-  if (!find_tile<kRows, kKeys>(arguments, tile)) return;
+  __shared__ SharedTile<kRows> tile;
+  if (!start_tile<kKeys>(arguments, tile)) return;
 
   for (int row = warp; row < tile.rows; row += kWarps) {
-    const int64_t offset = tile.offset(params, params.q, row);
+    const int64_t offset = tile.q_offsets[row];
     for (int channel = lane; channel < kDim; channel += 32) {
       shared.queries[row][channel] =
           channel < params.dim ? load_float(params.q, offset + channel * params.q.step) : 0;
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kWarpRows; ++i) {
       const int row = warp + i * kWarps;
       if (row >= tile.rows) break;
-      const bool sees_key = first + lane < min(tile.visible(params, row), tile.key_end);
+      const bool sees_key = first + lane < tile.key_ends[row];
       rows[i].attend(shared, row, sees_key, arguments.log2_scale);
     }
   }

@@ -49,7 +49,8 @@ struct AttentionPass {
 };
 
 // A pass with no units is not launched.
-std::array<AttentionPass, 2> plan_attention(const AttentionParams& params, const DeviceFacts& facts);
+std::array<AttentionPass, 2> plan_attention(const AttentionParams& params,
+                                            const DeviceFacts& facts);
 
 size_t attention_scratch(int dim);
 

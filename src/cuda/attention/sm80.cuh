@@ -21,7 +21,8 @@ struct AttentionTiles {
   static constexpr int kRows = tile_rows(kKernel, kDim);
   static constexpr int kQueryWarps = kNarrow ? 1 : 4;
   static constexpr int kKeyWarps = !kNarrow ? 1 : kDim == 256 ? 2 : 4;
-  static constexpr int kKeys = kDim == 256 ? 32 : 64;
+  // As many as leave the wide kernel's accumulators in registers.
+  static constexpr int kKeys = kDim == 256 ? 32 : kDim == 128 && !kNarrow ? 48 : 64;
 
   static constexpr int kThreads = 32 * kQueryWarps * kKeyWarps;
   static constexpr int kRowTiles = kRows / kQueryWarps / 16;  // Of one warp.
@@ -34,7 +35,7 @@ struct AttentionTiles {
   static constexpr int kOffsetsAt = kStagesAt + 4 * kBlockBytes;
   static constexpr int kSharedBytes = kOffsetsAt + 2 * kKeys * sizeof(KeyOffsets);
   static_assert(kKeyWarps * kRows * partial_floats(kDim) * sizeof(float) <= kSharedBytes);
-  static_assert(kSharedBytes <= 98 << 10, "with the static arrays, sm_86 has 99 KB");
+  static_assert(kSharedBytes + round_up(sizeof(SharedTile<kRows>), 128) <= 99 << 10);
 };
 
 template <class Tiles>
@@ -49,13 +50,14 @@ __device__ __forceinline__ uint32_t advance(uint32_t start, int pairs) {
 }
 
 template <class T, class Tiles>
-__device__ __forceinline__ void copy_queries(const AttentionParams& params, const Tile& tile,
-                                             uint32_t to) {
+__device__ __forceinline__ void copy_queries(const AttentionParams& params,
+                                             const SharedTile<Tiles::kRows>& tile, uint32_t to) {
   constexpr int kPieces = Tiles::kDim / 8;
   const int piece = threadIdx.x % kPieces;
+#pragma unroll 4
   for (int row = threadIdx.x / kPieces; row < Tiles::kRows; row += Tiles::kThreads / kPieces) {
     const bool present = row < tile.rows && piece * 8 < params.dim;
-    const int64_t offset = present ? tile.offset(params, params.q, row) + piece * 8 : 0;
+    const int64_t offset = present ? tile.q_offsets[row] + piece * 8 : 0;
     ptx::copy_async(to + swizzled<Tiles>(row, piece), static_cast<const T*>(params.q.data) + offset,
                     present);
   }
@@ -69,7 +71,7 @@ __device__ __forceinline__ void copy_block(const AttentionParams& params, const 
   const int piece = threadIdx.x % kPieces;
   const T* k = static_cast<const T*>(params.k.data) + piece * 8;
   const T* v = static_cast<const T*>(params.v.data) + piece * 8;
-#pragma unroll 4
+#pragma unroll
   for (int i = 0; i < Tiles::kKeys / kRowStep; ++i) {
     const unsigned row = i * kRowStep + threadIdx.x / kPieces;
     const KeyOffsets at = offsets[row];
@@ -105,8 +107,7 @@ struct WarpAttention {
     const uint32_t q_start = queries + swizzled<Tiles>(first_row + lane % 16, lane / 16);
     const uint32_t k_start =
         keys + swizzled<Tiles>(first_key + lane / 16 * 8 + lane % 8, lane / 8 % 2);
-    // Unrolled further, loads run so far ahead that the accumulators spill.
-#pragma unroll 4
+#pragma unroll
     for (int step = 0; step < Tiles::kDim / 16; ++step) {
       uint32_t q[kRowTiles][4];
 #pragma unroll
@@ -195,8 +196,8 @@ struct WarpAttention {
     for (int i = 0; i < 2 * kRowTiles; ++i) {
       const int r = i / 2;
       const int half = i % 2;
-      auto* to = reinterpret_cast<float2*>(
-          states + (part * Tiles::kRows + row_of(r, half)) * partial_floats(Tiles::kDim));
+      auto* to = reinterpret_cast<float2*>(states + (part * Tiles::kRows + row_of(r, half)) *
+                                                        partial_floats(Tiles::kDim));
 #pragma unroll
       for (int n = 0; n < kDimTiles; ++n) {
         to[4 * n + threadIdx.x % 4] = {values[r][n][2 * half], values[r][n][2 * half + 1]};
@@ -219,18 +220,8 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   constexpr int kKeys = Tiles::kKeys;
   extern __shared__ __align__(128) std::byte shared[];
   const AttentionParams& params = arguments.params;
-  // In shared memory, because the accumulators need every register.
-  __shared__ Tile tile;
-  __shared__ int key_ends[Tiles::kRows];  // Where each row's keys end in this block's share.
-  {
-    Tile found;
-    if (!find_tile<Tiles::kRows, kKeys>(arguments, found)) return;
-    if (threadIdx.x == 0) tile = found;
-    if (threadIdx.x < Tiles::kRows) {
-      key_ends[threadIdx.x] = min(found.visible(params, threadIdx.x), found.key_end);
-    }
-    __syncthreads();
-  }
+  __shared__ SharedTile<Tiles::kRows> tile;
+  if (!start_tile<kKeys>(arguments, tile)) return;
 
   const uint32_t queries = ptx::shared_address(shared);
   const auto stage_at = [&](int stage) {
@@ -258,10 +249,10 @@ __global__ void __launch_bounds__(Tiles::kThreads)
       }
     }
     if (warp.first_row >= tile.rows) continue;
-    if (block >= key_ends[warp.first_row + 16 * Tiles::kRowTiles - 1]) continue;
+    if (block >= tile.key_ends[warp.first_row + 16 * Tiles::kRowTiles - 1]) continue;
     typename WarpAttention<T, Tiles>::Scores scores = {};
     warp.score(queries, stage_at(stage), scores);
-    if (block + kKeys > key_ends[warp.first_row]) warp.mask(key_ends, block, scores);
+    if (block + kKeys > tile.key_ends[warp.first_row]) warp.mask(tile.key_ends, block, scores);
     warp.weigh(arguments.log2_scale, scores);
     warp.add_values(stage_at(stage) + Tiles::kBlockBytes, scores);
   }
@@ -270,7 +261,8 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   __syncthreads();
   auto* states = reinterpret_cast<float*>(shared);
   warp.store_states(states);
-  finish_tile<Tiles::kDim, Tiles::kRows, Tiles::kKeyWarps, Tiles::kThreads>(arguments, tile, states);
+  finish_tile<Tiles::kDim, Tiles::kRows, Tiles::kKeyWarps, Tiles::kThreads>(arguments, tile,
+                                                                            states);
 }
 
 }  // namespace trine::cuda::sm80

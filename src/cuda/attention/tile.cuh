@@ -74,8 +74,8 @@ __device__ inline void place_tile(const AttentionArguments& arguments, int rows_
                                   Tile& tile) {
   const AttentionParams& params = arguments.params;
   const AttentionPass& pass = arguments.pass;
-  // Units go in sections whose keys fit in the second-level cache together. In each section the last
-  // tiles go first, since under a causal mask they take the longest.
+  // Units go in sections whose keys fit in the second-level cache together. In each section the
+  // last tiles go first, since under a causal mask they take the longest.
   constexpr int kSection = 8;
   const int section = blockIdx.x / pass.tiles / kSection * kSection;
   const int width = min(kSection, pass.units - section);
@@ -104,7 +104,9 @@ __device__ inline bool find_tile(const AttentionArguments& arguments, Tile& tile
   const AttentionParams& params = arguments.params;
   place_tile(arguments, kRows, tile);
   const bool padding = tile.seq == params.seqs;
-  const int64_t length = padding ? 0 : params.paged ? params.seq_lens.at(tile.seq) : params.max_keys;
+  const int64_t length = padding        ? 0
+                         : params.paged ? params.seq_lens.at(tile.seq)
+                                        : params.max_keys;
   tile.first_query = 0;
   tile.queries = params.queries;
   if (params.q_starts.data != nullptr) {
@@ -116,7 +118,8 @@ __device__ inline bool find_tile(const AttentionArguments& arguments, Tile& tile
     }
     tile.first_query = static_cast<int>(begin);
     tile.queries = static_cast<int>(end - begin);
-    if ((padding || tile.queries > arguments.pass.max_short) != arguments.pass.is_long) return false;
+    if ((padding || tile.queries > arguments.pass.max_short) != arguments.pass.is_long)
+      return false;
   }
   tile.rows = min(kRows, tile.queries * params.group - tile.first_row);
   if (tile.first_row < 0 || tile.rows <= 0) return false;
@@ -130,6 +133,31 @@ __device__ inline bool find_tile(const AttentionArguments& arguments, Tile& tile
   tile.key_begin = blockIdx.y * share;
   tile.key_end = min(tile.key_begin + share, end);
   return blockIdx.y < tile.splits;
+}
+
+// A tile with what each row needs worked out once. It lives in shared memory, because accumulators
+// want every register.
+template <int kRows>
+struct SharedTile : Tile {
+  int key_ends[kRows];  // Within this block's share.
+  int64_t q_offsets[kRows];
+  int64_t out_offsets[kRows];
+};
+
+// The block has at least kRows threads.
+template <int kBlockKeys, int kRows>
+__device__ inline bool start_tile(const AttentionArguments& arguments, SharedTile<kRows>& shared) {
+  const AttentionParams& params = arguments.params;
+  Tile tile;
+  if (!find_tile<kRows, kBlockKeys>(arguments, tile)) return false;
+  if (threadIdx.x == 0) static_cast<Tile&>(shared) = tile;
+  if (const int row = threadIdx.x; row < kRows) {
+    shared.key_ends[row] = min(tile.visible(params, row), tile.key_end);
+    shared.q_offsets[row] = tile.offset(params, params.q, row);
+    shared.out_offsets[row] = tile.offset(params, params.out, row);
+  }
+  __syncthreads();
+  return true;
 }
 
 // Offsets of one key's row in K and in V.
@@ -177,13 +205,13 @@ struct SoftmaxState {
   float sum;
 };
 
-__device__ inline void write_output(const AttentionArguments& arguments, const Tile& tile, int row,
+__device__ inline void write_output(const AttentionArguments& arguments, int64_t row_offset,
                                     int channel, const SoftmaxState& state) {
   const Heads& out = arguments.params.out;
-  const float factor = state.sum == 0 ? 0 : __frcp_rn(state.sum);
+  const float factor = state.sum == 0 ? 0 : __fdividef(1, state.sum);
   const float values[4] = {state.values.x * factor, state.values.y * factor,
                            state.values.z * factor, state.values.w * factor};
-  const int64_t offset = tile.offset(arguments.params, out, row) + channel * out.step;
+  const int64_t offset = row_offset + channel * out.step;
   if (arguments.vector_out) {
     return store_four(out, offset, {values[0], values[1], values[2], values[3]});
   }
@@ -196,16 +224,19 @@ __device__ inline void write_output(const AttentionArguments& arguments, const T
 // Ends a block. Shared memory holds kParts states for each row, as [kParts, kRows, partial_floats],
 // written but not yet synchronised.
 template <int kDim, int kRows, int kParts, int kThreads>
-__device__ inline void finish_tile(const AttentionArguments& arguments, const Tile& tile,
-                                   const float* states) {
+__device__ inline void finish_tile(const AttentionArguments& arguments,
+                                   const SharedTile<kRows>& tile, const float* states) {
   constexpr int kStride = partial_floats(kDim);
   constexpr int kRowStep = kThreads * 4 / kDim;
   const int first_row = threadIdx.x * 4 / kDim;
   const int channel = threadIdx.x * 4 % kDim;
   const int rows = channel < arguments.params.dim ? tile.rows : 0;
   float* partials = arguments.partials + blockIdx.x * gridDim.y * kRows * kStride;
-  const bool poisoned = __syncthreads_or(tile.poisoned) != 0;
+  const int splits = tile.splits;
+  __syncthreads();
+  const bool poisoned = tile.poisoned;
 
+#pragma unroll 4
   for (int row = first_row; row < rows; row += kRowStep) {
     const auto part = [&](int index) {
       const float* from = states + (index * kRows + row) * kStride;
@@ -216,25 +247,25 @@ __device__ inline void finish_tile(const AttentionArguments& arguments, const Ti
 #pragma unroll
     for (int index = 1; index < kParts; ++index) state.merge(part(index));
     if (poisoned) state.sum = NAN;
-    if (tile.splits == 1) {
-      write_output(arguments, tile, row, channel, state);
+    if (splits == 1) {
+      write_output(arguments, tile.out_offsets[row], channel, state);
     } else {
       float* to = partials + (blockIdx.y * kRows + row) * kStride;
       *reinterpret_cast<float4*>(to + channel) = state.values;
       if (channel == 0) *reinterpret_cast<float2*>(to + kDim) = {state.max, state.sum};
     }
   }
-  if (tile.splits == 1 || !is_last_block(arguments.counters + blockIdx.x, tile.splits)) return;
+  if (splits == 1 || !is_last_block(arguments.counters + blockIdx.x, splits)) return;
 
   for (int row = first_row; row < rows; row += kRowStep) {
     SoftmaxState state{{}, -INFINITY, 0};
 #pragma unroll 8
-    for (int split = 0; split < tile.splits; ++split) {
+    for (int split = 0; split < splits; ++split) {
       const float* from = partials + (split * kRows + row) * kStride;
       const float2 totals = __ldcg(reinterpret_cast<const float2*>(from + kDim));
       state.merge({__ldcg(reinterpret_cast<const float4*>(from + channel)), totals.x, totals.y});
     }
-    write_output(arguments, tile, row, channel, state);
+    write_output(arguments, tile.out_offsets[row], channel, state);
   }
 }
 

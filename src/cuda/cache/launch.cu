@@ -29,7 +29,8 @@ __device__ void move(const Heads& source, int64_t from, const Heads& cache, int6
 }
 
 template <bool kVectors>
-__global__ void __launch_bounds__(kThreads) write_cache(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kThreads)
+    write_cache(const __grid_constant__ Arguments arguments) {
   const CacheWriteParams& params = arguments.params;
   const int lanes = !kVectors ? 1 : params.k.dtype == DType::kF32 ? 4 : 8;
   const int64_t units = params.dim / lanes;

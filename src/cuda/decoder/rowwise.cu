@@ -1,5 +1,5 @@
-// The decoder's small ops. A block takes a row, or a stretch of one; a thread takes single elements,
-// so any strides work.
+// The decoder's small ops. A block takes a row, or a stretch of one; a thread takes single
+// elements, so any strides work.
 #include "cuda/device/floats.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/launches.h"
@@ -93,7 +93,8 @@ __global__ void __launch_bounds__(kNormThreads)
         const auto value = static_cast<float>(__ldg(x + column * params.x.step));
         squares += value * value;
       }
-      const float factor = rsqrtf(block_reduce<kNormThreads>(squares, Sum()) / width + params.epsilon);
+      const float factor =
+          rsqrtf(block_reduce<kNormThreads>(squares, Sum()) / width + params.epsilon);
       const int64_t out = params.out.offset(row);
       for (int64_t column = threadIdx.x; column < width; column += kNormThreads) {
         store_float(params.out, out + column * params.out.step,
@@ -129,11 +130,15 @@ void embedding(const Gpu& gpu, const EmbeddingParams& params) {
   launch_map(gpu, Embedding{params, gpu.errors});
 }
 
-void accumulate(const Gpu& gpu, const AccumulateParams& params) { launch_map(gpu, Accumulate{params}); }
+void accumulate(const Gpu& gpu, const AccumulateParams& params) {
+  launch_map(gpu, Accumulate{params});
+}
 
 void gated_activation(const Gpu& gpu, const GatedParams& params) { launch_map(gpu, Gated{params}); }
 
-void rope_angles(const Gpu& gpu, const RopeAnglesParams& params) { launch_map(gpu, RopeAngles{params}); }
+void rope_angles(const Gpu& gpu, const RopeAnglesParams& params) {
+  launch_map(gpu, RopeAngles{params});
+}
 
 void rms_norm(const Gpu& gpu, const RmsNormParams& params) {
   launch(gpu, normalise_rows, {blocks_for(params.x.count, 1), kNormThreads}, params);

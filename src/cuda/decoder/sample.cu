@@ -1,6 +1,6 @@
-// A block is one row. Its weights exp((logit - max) / temperature) go to scratch. Nothing is sorted:
-// weights order as their bits do, so top-k and top-p each find their cut a bit at a time. The draw
-// walks the tokens thread by thread, which is as good an order as any.
+// A block is one row. Its weights exp((logit - max) / temperature) go to scratch. Nothing is
+// sorted: weights order as their bits do, so top-k and top-p each find their cut a bit at a time.
+// The draw walks the tokens thread by thread, which is as good an order as any.
 #include "cuda/device/floats.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/launches.h"
@@ -98,7 +98,8 @@ __device__ int sample_row(const Arguments& arguments, int64_t row) {
   return token >= 0 ? token : best;
 }
 
-__global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kThreads)
+    sample_rows(const __grid_constant__ Arguments arguments) {
   const SampleParams& params = arguments.params;
   for (int64_t row = blockIdx.x; row < params.logits.count; row += gridDim.x) {
     const int token =
@@ -110,7 +111,8 @@ __global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ 
 }  // namespace
 
 void sample(const Gpu& gpu, const SampleParams& params, float* scratch) {
-  launch(gpu, sample_rows, {blocks_for(params.logits.count, 1), kThreads}, Arguments{params, scratch});
+  launch(gpu, sample_rows, {blocks_for(params.logits.count, 1), kThreads},
+         Arguments{params, scratch});
 }
 
 }  // namespace trine::cuda

@@ -33,7 +33,8 @@ __device__ inline void load_matrices(uint32_t (&to)[4], uint32_t row) {
                : "memory");
 }
 
-// The same, each matrix transposed: V lies by key, and the right operand of mma wants it by channel.
+// The same, each matrix transposed: V lies by key, and the right operand of mma wants it by
+// channel.
 __device__ inline void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -41,7 +42,8 @@ __device__ inline void load_matrices_transposed(uint32_t (&to)[4], uint32_t row)
                : "memory");
 }
 
-// For data that is read once, so that it does not push the activations out of the first-level cache.
+// For data that is read once, so that it does not push the activations out of the first-level
+// cache.
 __device__ inline uint4 load_streaming(const uint4* from) {
   uint4 value;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"

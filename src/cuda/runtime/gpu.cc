@@ -66,7 +66,8 @@ DeviceInfo inspect_device(int device) {
     fail<Error::Kind::kDevice>("cannot use ", properties.name, ": its compute capability is ",
                                properties.major, ".", properties.minor, ", and trine needs 8.0");
   }
-  const Target best = properties.major == 9 ? Target::kSm90 : Target::kSm80;
+  const DeviceGuard guard(device);
+  const Target best = runs_sm90_code() ? Target::kSm90 : Target::kSm80;
   return {properties.name, {properties.multiProcessorCount, lowered_by_environment(best)}};
 }
 
@@ -97,9 +98,17 @@ void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const v
                "asking for shared memory");
   }
   void* pointer = const_cast<void*>(arguments);
-  check_cuda(cudaLaunchKernel(kernel, grid.blocks, dim3(grid.threads), &pointer, grid.shared_bytes,
-                              gpu.stream),
-             "launching a kernel");
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      .gridDim = grid.blocks,
+      .blockDim = dim3(grid.threads),
+      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+      .stream = gpu.stream,
+      .attrs = &early,
+      .numAttrs = grid.early_start && gpu.facts.target == Target::kSm90 ? 1U : 0U};
+  check_cuda(cudaLaunchKernelExC(&config, kernel, &pointer), "launching a kernel");
 }
 
 unsigned blocks_for(int64_t items, int items_per_block) {

@@ -63,6 +63,8 @@ struct DeviceInfo {
 
 // Throws if there is no such GPU or the build does not cover it. Honours TRINE_CUDA_TARGET.
 DeviceInfo inspect_device(int device);
+// Whether the current device runs the sm_90a code, and not sm_80's PTX compiled by the driver.
+bool runs_sm90_code();
 const char* target_name(Target target);
 
 // On the current device, which must be `device`.
@@ -72,6 +74,9 @@ struct Grid {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  // Set for a kernel that calls ptx::wait_for_previous_kernel before it touches anything that an
+  // earlier kernel may use. On Hopper it then starts while the previous one drains.
+  bool early_start = false;
 };
 
 void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments);

@@ -23,6 +23,7 @@ class SharedLibrary {
 };
 
 // Declares a member that points to the function of the same name in the member `library`.
-#define TRINE_IMPORT(function) decltype(::function)* function = library.find<decltype(::function)>(#function)
+#define TRINE_IMPORT(function) \
+  decltype(::function)* function = library.find<decltype(::function)>(#function)
 
 }  // namespace trine::cuda

@@ -2,6 +2,7 @@
 // token, and a thread writes whole vectors.
 #include "cuda/device/floats.cuh"
 #include "cuda/device/reduce.cuh"
+#include "cuda/ptx/launch.cuh"
 #include "cuda/ternary/arguments.cuh"
 
 namespace trine::cuda {
@@ -12,7 +13,7 @@ constexpr int kThreads = 256;
 template <class T>
 struct InputRow {
   __device__ float operator[](int64_t column) const {
-    return column < width ? static_cast<float>(__ldg(data + column * step)) : 0;
+    return column < width ? static_cast<float>(data[column * step]) : 0;
   }
 
   const T* data;
@@ -27,7 +28,8 @@ __device__ float find_factor(const InputRow<T>& x) {
   int largest = __float_as_int(kMinMagnitude);
   for (int64_t first = threadIdx.x; first < x.width; first += 16 * kThreads) {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) largest = max(largest, __float_as_int(fabsf(x[first + i * kThreads])));
+    for (int i = 0; i < 16; ++i)
+      largest = max(largest, __float_as_int(fabsf(x[first + i * kThreads])));
   }
   const float peak = __int_as_float(block_reduce<kThreads>(largest, Max()));
   return isfinite(peak) ? kInt8Peak / peak : NAN;
@@ -48,6 +50,8 @@ __global__ void __launch_bounds__(kThreads)
   const Rows& rows = arguments.params.x;
   const int64_t token = blockIdx.x;
   const InputRow<T> x{static_cast<const T*>(rows.data) + rows.offset(token), rows.step, rows.width};
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
   const float factor = kInt8 ? find_factor(x) : 1;
   if (threadIdx.x == 0) arguments.units[token] = 1 / factor;
 
@@ -72,8 +76,8 @@ __global__ void __launch_bounds__(kThreads)
             words[word] |= (__float2int_rn(value * factor) & 0xFFU) << (8 * byte);
           }
         } else if constexpr (kTerms == 3) {
-          words[word] =
-              pack_pair<__nv_bfloat16>(take_term(values[2 * word]), take_term(values[2 * word + 1]));
+          words[word] = pack_pair<__nv_bfloat16>(take_term(values[2 * word]),
+                                                 take_term(values[2 * word + 1]));
         } else {
           words[word] = pack_pair<T>(values[2 * word], values[2 * word + 1]);
         }
@@ -89,7 +93,7 @@ void launch_prepare(const Gpu& gpu, const TernaryArguments& arguments) {
   const TernaryLinearParams& params = arguments.params;
   visit_float(params.x.dtype, [&]<class T>(T) {
     launch(gpu, params.int8 ? prepare<T, true> : prepare<T, false>,
-           {static_cast<unsigned>(params.x.count), kThreads}, arguments);
+           {static_cast<unsigned>(params.x.count), kThreads, 0, true}, arguments);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/launch.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ternary/arguments.cuh"
 #include "cuda/ternary/unpack.cuh"
@@ -65,7 +66,8 @@ struct WarpProduct {
       uint32_t a[kPanels][2][4];
 #pragma unroll
       for (int i = 0; i < 2 * kPanels; ++i) {
-        const uint32_t words[4] = {packed[i / 2].x, packed[i / 2].y, packed[i / 2].z, packed[i / 2].w};
+        const uint32_t words[4] = {packed[i / 2].x, packed[i / 2].y, packed[i / 2].z,
+                                   packed[i / 2].w};
         if constexpr (kInt8) {
           unpack_int8(words[2 * step + i % 2], a[i / 2][i % 2]);
         } else {
@@ -88,8 +90,8 @@ struct WarpProduct {
   }
 
   __device__ __forceinline__ void scale_sums(const TritPanels& weight, int row, int column) {
-    const int group = min(column / static_cast<int>(weight.group_columns),
-                          static_cast<int>(weight.groups) - 1);
+    const int group =
+        min(column / static_cast<int>(weight.group_columns), static_cast<int>(weight.groups) - 1);
     const float* scales = weight.scales + group * weight.padded_rows + threadIdx.x % 32 / 4 +
                           (row < weight.padded_rows ? row : 0);
 #pragma unroll
@@ -136,13 +138,15 @@ __device__ void write_results(const TernaryArguments& arguments, Corner corner,
   for (int i = threadIdx.x % kRowThreads; i < Tiles::kRows; i += kRowThreads) {
     const int64_t row = corner.row + i;
     if (row >= params.weight.rows) return;
-    const float scale = (Tiles::kStepwise ? 1 : params.weight.scales[row]) * kTritUnit<Tiles::kOperand>;
-    const float bias = params.bias.data != nullptr ? load_float(params.bias, row * params.bias.step) : 0;
+    const float scale =
+        (Tiles::kStepwise ? 1 : params.weight.scales[row]) * kTritUnit<Tiles::kOperand>;
+    const float bias =
+        params.bias.data != nullptr ? load_float(params.bias, row * params.bias.step) : 0;
 #pragma unroll 4
     for (int j = threadIdx.x / kRowThreads; j < tokens; j += blockDim.x / kRowThreads) {
       typename Tiles::Result sum = results[0][j][i];
       for (int part = 1; part < parts; ++part) sum += results[part][j][i];
-      const float factor = __fmul_rn(scale, __ldg(arguments.units + corner.token + j));
+      const float factor = __fmul_rn(scale, arguments.units[corner.token + j]);
       store_float(params.out, params.out.offset(corner.token + j) + row * params.out.step,
                   fmaf(static_cast<float>(sum), factor, bias));
     }
@@ -151,7 +155,8 @@ __device__ void write_results(const TernaryArguments& arguments, Corner corner,
 
 // Warp w takes chunks w, w + warps, ..., and keeps the loads of the next few in flight.
 template <class Tiles>
-__global__ void __launch_bounds__(32 * kMaxStreamWarps, Tiles::kPanels == 1 && !Tiles::kStepwise ? 4 : 1)
+__global__ void __launch_bounds__(32 * kMaxStreamWarps,
+                                  Tiles::kPanels == 1 && !Tiles::kStepwise ? 4 : 1)
     stream_product(const __grid_constant__ TernaryArguments arguments) {
   constexpr int kAhead = Tiles::kPanels == 1 ? 4 : 2;
   extern __shared__ uint4 shared[];
@@ -176,6 +181,8 @@ __global__ void __launch_bounds__(32 * kMaxStreamWarps, Tiles::kPanels == 1 && !
   };
 #pragma unroll
   for (int slot = 0; slot < kAhead; ++slot) fetch(slot, warp + slot * warps);
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
 
   WarpProduct<Tiles> product;
   for (int first = warp; first < chunks; first += kAhead * warps) {
@@ -184,8 +191,9 @@ __global__ void __launch_bounds__(32 * kMaxStreamWarps, Tiles::kPanels == 1 && !
       const int chunk = first + slot * warps;
       if (chunk >= chunks) break;
       product.add_chunk(weight, corner.row, chunk, packed[slot], [&](int tile, int vector) {
-        const uint4* from = x + tile * tile_vectors + (int64_t{chunk} * Tiles::kVectors + vector) * 32;
-        return tile * kTileTokens < tokens_left ? __ldg(from) : uint4{};
+        const uint4* from =
+            x + tile * tile_vectors + (int64_t{chunk} * Tiles::kVectors + vector) * 32;
+        return tile * kTileTokens < tokens_left ? *from : uint4{};
       });
       fetch(slot, chunk + kAhead * warps);
     }
@@ -232,6 +240,7 @@ __global__ void __launch_bounds__(32 * Tiles::kRowWarps, 1)
     }
     ptx::commit_copies();
   };
+  ptx::wait_for_previous_kernel();
   for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk);
 
   WarpProduct<Tiles> product;
@@ -259,7 +268,7 @@ void launch_product(const Gpu& gpu, const TernaryArguments& arguments) {
   const auto run = [&](auto kernel, size_t shared_bytes) {
     launch(gpu, kernel,
            {static_cast<unsigned>(plan.row_blocks) * plan.token_blocks, 32 * plan.warps,
-            static_cast<int>(shared_bytes)},
+            static_cast<int>(shared_bytes), true},
            arguments);
   };
   using Few = Tiles<TernaryKernel::kFewTokens, kOperand, kStepwise>;

@@ -36,7 +36,8 @@ __device__ __forceinline__ void unpack_floats(uint32_t word, int half, uint32_t 
     const int shift = 2 * (i % 2);
     const uint32_t power = kHalf ? 0x6400U - (shift << 10) : 0x4300U - (shift << 7);
     const uint32_t zero = (power | (2U << shift)) * 0x10001U;
-    const uint32_t biased = ptx::mask_and_flip(word >> (4 * half + 8 * (i / 2)), 0x30003U << shift, zero);
+    const uint32_t biased =
+        ptx::mask_and_flip(word >> (4 * half + 8 * (i / 2)), 0x30003U << shift, zero);
     // A multiply-add, because sm_80 has no other bf16 arithmetic.
     const uint32_t one = kHalf ? 0x3C003C00U : 0x3F803F80U;
     a[i] = bits_as<uint32_t>(
