@@ -1,5 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS core/*.cc ops/*.cc cpu/*.cc engine/*.cc cuda/*/plan.cc
-  cuda/*/layout.cc)
+file(GLOB sources CONFIGURE_DEPENDS core/*.cc expr/*.cc ops/*.cc cpu/*.cc engine/*.cc cuda/*/plan.cc
+  cuda/*/layout.cc cuda/expr/codegen.cc)
 add_library(trine STATIC ${sources})
 add_library(trine::trine ALIAS trine)
 target_compile_features(trine PUBLIC cxx_std_20)
@@ -16,7 +16,8 @@ target_compile_definitions(trine PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:HWY_DISABLED_TARGETS=~(HWY_SCALAR|HWY_EMU128|HWY_SSE4|HWY_AVX2|HWY_AVX3|HWY_NEON)>")
 
 if(TRINE_CUDA)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/backend.cc cuda/runtime/*.cc cuda/*/*.cu)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/backend.cc cuda/expr/program.cc
+    cuda/runtime/*.cc cuda/*/*.cu)
   target_sources(trine PRIVATE ${cuda_sources})
   target_link_libraries(trine PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_compile_options(trine PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)

@@ -46,6 +46,8 @@ void bind_buffer(nb::module_& module) {
 }
 
 void bind(nb::module_& module) {
+  // Fused functions at module level outlive the interpreter's last collection.
+  nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   module.def("cuda_device_count", cuda_device_count);
   module.def("describe", [](int device) { return context_for(device_at(device)).description(); });
@@ -53,6 +55,7 @@ void bind(nb::module_& module) {
   bind_buffer(module);
   bind_attention(module);
   bind_ternary(module);
+  bind_fused(module);
   bind_decoder_ops(module);
   bind_model(module);
 }

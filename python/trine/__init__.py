@@ -2,9 +2,11 @@
 
 from trine._attention import attention, cache_write, paged_attention
 from trine._device import check
+from trine._fuse import add, fuse, lsgan, tanh_l1
 from trine._model import Model
 from trine._request import Completion
 from trine._ternary import TernaryWeight, ternary_linear
+from trine._traced import erf, exp, log, maximum, minimum, rsqrt, sigmoid, sqrt, tanh, where
 
 __version__ = "0.1.0"
 
@@ -12,9 +14,23 @@ __all__ = [
     "Completion",
     "Model",
     "TernaryWeight",
+    "add",
     "attention",
     "cache_write",
     "check",
+    "erf",
+    "exp",
+    "fuse",
+    "log",
+    "lsgan",
+    "maximum",
+    "minimum",
     "paged_attention",
+    "rsqrt",
+    "sigmoid",
+    "sqrt",
+    "tanh",
+    "tanh_l1",
     "ternary_linear",
+    "where",
 ]

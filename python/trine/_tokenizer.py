@@ -122,7 +122,8 @@ class Detokenizer:
         text = self._tokenizer.decode(self._shown + self._held)
         if text.endswith("\ufffd") and not last:
             return ""
-        new = text[len(os.path.commonprefix([self._tokenizer.decode(self._shown), text])) :]
+        shown = self._tokenizer.decode(self._shown)
+        new = text[len(os.path.commonprefix([shown, text])) :]  # noqa: RUF071 (not paths)
         if new:
             self._shown, self._held = self._held, []
         return new

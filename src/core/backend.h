@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "core/fused_kernel.h"
 #include "core/params.h"
 #include "trine/context.h"
 
@@ -47,6 +48,13 @@ class Backend {
   virtual PanelCodec panel_codec() const = 0;
   virtual size_t ternary_linear_scratch(const TernaryLinearParams& params) const = 0;
   virtual void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) = 0;
+
+  // Back ends with the same variant can run each other's programs.
+  virtual int64_t variant() const = 0;
+  // Enough for any program with no more instructions and reductions than these.
+  virtual size_t fused_scratch(int instructions, int reductions) const = 0;
+  virtual std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const = 0;
+  virtual void run_fused(const FusedProgram& program, const FusedBuffers& buffers) = 0;
 
   virtual size_t dense_linear_scratch(const DenseLinearParams& params) const = 0;
   virtual void dense_linear(const DenseLinearParams& params, std::byte* scratch) = 0;

@@ -18,16 +18,17 @@ void OpCheck::input(const char* name, const Tensor& tensor) {
   arguments_.at(count_++) = {.name = name, .tensor = &tensor};
 }
 
-void OpCheck::written(const char* name, const Tensor& tensor, int earlier) const {
+void OpCheck::written(const char* name, const Tensor& tensor, int earlier,
+                      uint64_t may_replace) const {
   if (tensor.read_only()) fail(name, " must be writable, got a read-only array");
   if (overlaps_itself(tensor)) {
     fail(name, " must not overlap itself, got shape ", tensor.shape(), " with strides ",
          tensor.strides());
   }
-  for (int i = 0; i < earlier; ++i) {
-    if (overlap(tensor, *arguments_[i].tensor)) {
-      fail(name, " must not overlap ", arguments_[i].name);
-    }
+  for (int i = 0; i < earlier; ++i, may_replace >>= 1U) {
+    const Tensor* other = arguments_[i].tensor;
+    if (other == nullptr || ((may_replace & 1U) != 0 && is_same_view(tensor, *other))) continue;
+    if (overlap(tensor, *other)) fail(name, " must not overlap ", arguments_[i].name);
   }
 }
 
@@ -52,9 +53,9 @@ void OpCheck::typed(const char* name, const Tensor& tensor, DType dtype) {
   input(name, tensor);
 }
 
-void OpCheck::float_output(const char* name, const Tensor& tensor) {
+void OpCheck::float_output(const char* name, const Tensor& tensor, uint64_t may_replace) {
   floats(name, tensor);
-  written(name, tensor, count_ - 1);
+  written(name, tensor, count_ - 1, may_replace);
 }
 
 void OpCheck::typed_output(const char* name, const Tensor& tensor, DType dtype) {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "core/fail.h"
 #include "trine/context.h"
@@ -22,6 +23,8 @@ constexpr size_t with_alignment_slack(size_t bytes) {
 // written is compared with all that came before it. The tensors must outlive this object.
 class OpCheck {
  public:
+  static constexpr int kMaxTensors = 96;
+
   OpCheck(const char* op, Device device) : op_(op), device_(device) {}
 
   template <Error::Kind kKind = Error::Kind::kValue, class... Parts>
@@ -34,8 +37,11 @@ class OpCheck {
   void indices(const char* name, const Tensor& tensor);
   void typed(const char* name, const Tensor& tensor, DType dtype);
 
-  // Outputs.
-  void float_output(const char* name, const Tensor& tensor);
+  // An input that is no tensor, which only takes its place in the order.
+  void number() { arguments_.at(count_++) = {.name = nullptr, .tensor = nullptr}; }
+
+  // Outputs. Bit i of `may_replace` lets one be the very same view as input i.
+  void float_output(const char* name, const Tensor& tensor, uint64_t may_replace = 0);
   void typed_output(const char* name, const Tensor& tensor, DType dtype);
   std::byte* scratch(Scratch given, size_t needed);
 
@@ -50,11 +56,11 @@ class OpCheck {
   };
 
   void input(const char* name, const Tensor& tensor);
-  void written(const char* name, const Tensor& tensor, int earlier) const;
+  void written(const char* name, const Tensor& tensor, int earlier, uint64_t may_replace = 0) const;
 
   const char* op_;
   Device device_;
-  std::array<Argument, 16> arguments_{};
+  std::array<Argument, kMaxTensors> arguments_;  // The first count_ are set.
   int count_ = 0;
 };
 

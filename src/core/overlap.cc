@@ -109,6 +109,14 @@ bool overlap(const Tensor& a, const Tensor& b) {
   return sum.reaches(distance + in_b.end - 1 - in_a.begin);
 }
 
+bool is_same_view(const Tensor& a, const Tensor& b) {
+  if (a.data() != b.data() || a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
+  for (int axis = 0; axis < a.rank(); ++axis) {
+    if (a.size(axis) > 1 && a.stride(axis) != b.stride(axis)) return false;
+  }
+  return true;
+}
+
 bool overlaps_itself(const Tensor& tensor) {
   if (tensor.elements() == 0 || axes_nest(tensor)) return false;
   // Two indices first differ at some axis. Shift that pair so that one of them has index 0 there.

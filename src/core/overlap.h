@@ -19,6 +19,9 @@ ByteRange byte_range(const Tensor& tensor);
 // the search gives up count as overlapping.
 bool overlap(const Tensor& a, const Tensor& b);
 
+// The same elements at the same indices.
+bool is_same_view(const Tensor& a, const Tensor& b);
+
 // Whether two indices of one view name the same element.
 bool overlaps_itself(const Tensor& tensor);
 

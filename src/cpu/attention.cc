@@ -13,6 +13,7 @@
 #define HWY_TARGET_INCLUDE "cpu/attention.cc"
 #include <hwy/foreach_target.h>
 
+#include "cpu/math-inl.h"
 #include "cpu/matmul-inl.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -58,6 +58,17 @@ class CpuBackend final : public Backend {
     cpu::ternary_linear(cpu_, params, scratch);
   }
 
+  int64_t variant() const override { return -cpu_.threads; }
+  size_t fused_scratch(int instructions, int reductions) const override {
+    return BlockProgram::scratch_bound(cpu_.threads, instructions, reductions);
+  }
+  std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const override {
+    return std::make_unique<BlockProgram>(kernel, cpu_.threads);
+  }
+  void run_fused(const FusedProgram& program, const FusedBuffers& buffers) override {
+    cpu::run_fused(cpu_, static_cast<const BlockProgram&>(program), buffers);
+  }
+
   size_t dense_linear_scratch(const DenseLinearParams& params) const override {
     return cpu::dense_linear_scratch(params);
   }

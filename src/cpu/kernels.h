@@ -6,6 +6,7 @@
 
 #include "core/backend.h"
 #include "core/params.h"
+#include "cpu/fused_program.h"
 #include "cpu/target.h"
 
 // The copy of a Highway function for `cpu`. Highway's own dispatch is one choice for the whole
@@ -29,6 +30,8 @@ void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch
 PanelCodec panel_codec();
 size_t ternary_linear_scratch(const TernaryLinearParams& params);
 void ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch);
+
+void run_fused(const Cpu& cpu, const BlockProgram& program, const FusedBuffers& buffers);
 
 size_t dense_linear_scratch(const DenseLinearParams& params);
 void dense_linear(const Cpu& cpu, const DenseLinearParams& params, std::byte* scratch);

@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "cpu/sample.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd-inl.h"
+#include "cpu/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

@@ -1,4 +1,4 @@
-// Vectors of f32, loads and stores of every float type, and math that is right on all inputs.
+// Vectors of f32, and loads and stores of every float type.
 // Compiled once for each Highway target, hence the toggling guard.
 #if defined(TRINE_CPU_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TRINE_CPU_SIMD_INL_H
@@ -8,8 +8,6 @@
 #endif
 
 #include <hwy/highway.h>
-
-#include <hwy/contrib/math/math-inl.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -117,19 +115,6 @@ void write(const float* from, int64_t count, const View& view, int64_t offset) {
   visit_float(view.dtype, [&]<class T>(T) HWY_ATTR {
     convert(from, 1, count, static_cast<T*>(view.data) + offset, view.step);
   });
-}
-
-// e^x for x <= 0, or NaN. Results too small to be normal are 0, since they would slow what follows.
-HWY_INLINE Vector exp_of_negative(Vector x) {
-  const auto vanishes = hn::Lt(x, splat(-87.0F));
-  const Vector result =
-      hn::IfThenZeroElse(vanishes, hn::Exp(kF32, hn::IfThenZeroElse(vanishes, x)));
-  return hn::IfThenElse(hn::IsNaN(x), x, result);
-}
-
-HWY_INLINE Vector sigmoid(Vector x) {
-  const Vector small = exp_of_negative(hn::Neg(hn::Abs(x)));
-  return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(splat(1), small));
 }
 
 // Calls body(std::integral_constant<int, count>) for a count from 1 to kMost.

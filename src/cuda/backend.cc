@@ -4,6 +4,7 @@
 
 #include "core/fail.h"
 #include "cuda/attention/plan.h"
+#include "cuda/expr/program.h"
 #include "cuda/launches.h"
 #include "cuda/runtime/blas.h"
 #include "cuda/runtime/gpu.h"
@@ -104,6 +105,18 @@ class CudaBackend final : public Backend {
   }
   void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) override {
     run(cuda::ternary_linear, params, scratch);
+  }
+
+  int64_t variant() const override { return device_; }
+  size_t fused_scratch(int /*instructions*/, int reductions) const override {
+    return cuda::fused_scratch(reductions, gpu_.facts);
+  }
+  std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const override {
+    return std::make_unique<JitProgram>(kernel, gpu_.facts);
+  }
+  void run_fused(const FusedProgram& program, const FusedBuffers& buffers) override {
+    const DeviceGuard guard(device_);
+    static_cast<const JitProgram&>(program).launch(gpu_, device_, buffers);
   }
 
   size_t dense_linear_scratch(const DenseLinearParams& /*params*/) const override {

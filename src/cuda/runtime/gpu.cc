@@ -101,13 +101,12 @@ void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const v
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      .gridDim = grid.blocks,
-      .blockDim = dim3(grid.threads),
-      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-      .stream = gpu.stream,
-      .attrs = &early,
-      .numAttrs = grid.early_start && gpu.facts.target == Target::kSm90 ? 1U : 0U};
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = gpu.stream,
+                                  .attrs = &early,
+                                  .numAttrs = gpu.starts_early(grid) ? 1U : 0U};
   check_cuda(cudaLaunchKernelExC(&config, kernel, &pointer), "launching a kernel");
 }
 

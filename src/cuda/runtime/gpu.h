@@ -21,7 +21,20 @@ enum BadIndex : unsigned {
   kBadToken = 1U << 4U,
 };
 
+struct Grid {
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+  // Set for a kernel that calls ptx::wait_for_previous_kernel before it touches anything that an
+  // earlier kernel may use. On Hopper it then starts while the previous one drains.
+  bool early_start = false;
+};
+
 struct Gpu {
+  bool starts_early(const Grid& grid) const {
+    return grid.early_start && facts.target == Target::kSm90;
+  }
+
   DeviceFacts facts;
   cudaStream_t stream = nullptr;
   unsigned* errors = nullptr;
@@ -69,15 +82,6 @@ const char* target_name(Target target);
 
 // On the current device, which must be `device`.
 std::shared_ptr<std::byte> allocate_on(int device, size_t bytes);
-
-struct Grid {
-  dim3 blocks;
-  int threads = 0;
-  int shared_bytes = 0;
-  // Set for a kernel that calls ptx::wait_for_previous_kernel before it touches anything that an
-  // earlier kernel may use. On Hopper it then starts while the previous one drains.
-  bool early_start = false;
-};
 
 void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments);
 

@@ -1,0 +1,127 @@
+#include "cpu/fused_program.h"
+
+#include <algorithm>
+#include <sstream>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "core/parallel.h"
+
+namespace trine::cpu {
+namespace {
+
+constexpr int64_t kTaskElements = 8192;
+constexpr int64_t kMaxSplitTasks =
+    128;  // With reductions, whose totals each task leaves in scratch.
+constexpr size_t kRegisterBytes = kRegisterLanes * sizeof(float);
+constexpr size_t kTotalBytes = kRegisterLanes * sizeof(double);
+
+// Per-row values keep their registers; an elementwise one gives its own up after its last use.
+void assign_registers(BlockProgram& program) {
+  const std::vector<Instruction>& code = program.kernel.code;
+  const auto count = static_cast<int>(code.size());
+  std::vector<int> last_use(count);
+  for (int id = 0; id < count; ++id) {
+    for (int i = 0; i < arity_of(code[id].op); ++i) last_use[code[id].inputs[i]] = id;
+  }
+  for (const FusedStore& store : program.kernel.stores) last_use[store.value] = count;
+
+  std::vector<int> free;
+  for (int id = 0; id < count; ++id) {
+    for (int i = 0; i < arity_of(code[id].op); ++i) {
+      const int input = code[id].inputs[i];
+      if (code[input].per_row || last_use[input] != id) continue;
+      free.push_back(program.register_of[input]);
+      last_use[input] = -1;  // It may be this instruction's other input too.
+    }
+    if (code[id].per_row || free.empty()) {
+      program.register_of.push_back(program.registers++);
+    } else {
+      program.register_of.push_back(free.back());
+      free.pop_back();
+    }
+  }
+}
+
+void split_work(BlockProgram& program) {
+  const int64_t rows = program.kernel.rows();
+  const int64_t length = program.kernel.row_length();
+  // Gathering costs less than stepping through registers that are nearly empty.
+  constexpr int64_t kFewLanes = 16;
+  program.across_rows = rows >= kFewLanes && (program.kernel.kept_is_inner || length < kFewLanes);
+  program.units = program.across_rows ? ceil_div(rows, kRegisterLanes) : rows;
+  program.steps = program.across_rows ? length : ceil_div(length, kRegisterLanes);
+
+  const int64_t unit_elements = length * (program.across_rows ? std::min(rows, kRegisterLanes) : 1);
+  int64_t splits = program.kernel.passes == 1 ? unit_elements / kTaskElements : 1;
+  if (!program.reductions.empty()) splits = std::min(splits, kMaxSplitTasks / program.units);
+  program.split_steps = ceil_div(program.steps, std::max<int64_t>(splits, 1));
+  if (splits > 1) program.splits = ceil_div(program.steps, program.split_steps);
+  program.task_units = ceil_div(kTaskElements, unit_elements + 1);
+  program.threads = threads_for(
+      program.threads, std::min(rows * length, INT64_MAX >> 16) * std::ssize(program.kernel.code));
+}
+
+}  // namespace
+
+BlockProgram::BlockProgram(FusedKernel fused, int thread_count)
+    : kernel(std::move(fused)),
+      reductions(kernel.reductions()),
+      row_steps(kernel.passes + 1),
+      total_of(kernel.code.size()),
+      threads(thread_count) {
+  for (int pass = 0; pass < kernel.passes; ++pass) passes.push_back(kernel.steps_of_pass(pass));
+  for (int id = 0; id < std::ssize(kernel.code); ++id) {
+    if (kernel.code[id].per_row) row_steps[kernel.code[id].phase].push_back(id);
+  }
+  for (int i = 0; i < std::ssize(reductions); ++i) total_of[reductions[i]] = i;
+  assign_registers(*this);
+  split_work(*this);
+}
+
+size_t BlockProgram::scratch_bound(int threads, int instructions, int reductions) {
+  return threads * (instructions * kRegisterBytes + reductions * kTotalBytes) +
+         kMaxSplitTasks * reductions * kTotalBytes;
+}
+
+size_t BlockProgram::thread_bytes() const {
+  return round_up(total_count() * sizeof(double), 64) + registers * kRegisterBytes;
+}
+
+size_t BlockProgram::scratch_bytes() const {
+  return threads * thread_bytes() +
+         (splits > 1 ? units * splits * total_count() * sizeof(double) : 0);
+}
+
+std::string BlockProgram::source() const {
+  std::ostringstream text;
+  const auto list = [&](const std::vector<int>& ids) {
+    for (const int id : ids) {
+      const Instruction& instruction = kernel.code[id];
+      text << "  r" << register_of[id] << " = " << name_of(instruction.op);
+      for (int i = 0; i < arity_of(instruction.op); ++i)
+        text << " r" << register_of[instruction.inputs[i]];
+      if (instruction.op == Op::kConstant) text << ' ' << instruction.constant;
+      if (instruction.op == Op::kArgument) text << ' ' << instruction.index;
+      if (instruction.op == Op::kLoad)
+        text << " buffer " << kernel.operands[instruction.index].buffer;
+      if (instruction.op == Op::kCast) text << ' ' << instruction.dtype;
+      text << '\n';
+    }
+  };
+  text << "// Lanes run " << (across_rows ? "across rows" : "along a row") << ".\n";
+  for (int phase = 0; phase <= kernel.passes; ++phase) {
+    if (!row_steps[phase].empty()) text << "for each row:\n";
+    list(row_steps[phase]);
+    if (phase == kernel.passes) break;
+    text << "for each element:\n";
+    list(passes[phase]);
+  }
+  for (const FusedStore& store : kernel.stores) {
+    text << "store r" << register_of[store.value] << " in buffer "
+         << kernel.operands[store.operand].buffer << '\n';
+  }
+  return text.str();
+}
+
+}  // namespace trine::cpu

@@ -1,0 +1,91 @@
+// Functions of f32 vectors that are right on every input. Highway's own hold only inside a range,
+// and drop NaN.
+#if defined(TRINE_CPU_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TRINE_CPU_MATH_INL_H
+#undef TRINE_CPU_MATH_INL_H
+#else
+#define TRINE_CPU_MATH_INL_H
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+
+#include <cmath>
+#include <numbers>
+
+#include "cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+
+HWY_INLINE Vector keep_nan(Vector x, Vector result) {
+  return hn::IfThenElse(hn::IsNaN(x), x, result);
+}
+
+// For x of at most 0, or NaN. Results too small to be normal are 0: they would slow what follows.
+HWY_INLINE Vector exp_of_negative(Vector x) {
+  const auto vanishes = hn::Lt(x, splat(-87.0F));
+  return keep_nan(x, hn::IfThenZeroElse(vanishes, hn::Exp(kF32, hn::IfThenZeroElse(vanishes, x))));
+}
+
+HWY_INLINE Vector exp(Vector x) {
+  // Both ends lie past the range of f32, and inside Highway's.
+  return keep_nan(x, hn::Exp(kF32, hn::Min(hn::Max(x, splat(-105.0F)), splat(90.0F))));
+}
+
+HWY_INLINE Vector log(Vector x) {
+  const Vector outside = hn::IfThenElse(hn::Eq(x, splat(0)), splat(-kInfinity),
+                                        splat(std::numeric_limits<float>::quiet_NaN()));
+  const Vector inside = hn::IfThenElse(hn::Eq(x, splat(kInfinity)), x, hn::Log(kF32, x));
+  return hn::IfThenElse(hn::Gt(x, splat(0)), inside, outside);
+}
+
+HWY_INLINE Vector sqrt(Vector x) {
+#if HWY_TARGET == HWY_SCALAR
+  return splat(std::sqrt(hn::GetLane(x)));  // Highway only approximates it here.
+#else
+  return hn::Sqrt(x);
+#endif
+}
+
+HWY_INLINE Vector tanh(Vector x) { return keep_nan(x, hn::Tanh(kF32, x)); }
+
+HWY_INLINE Vector sigmoid(Vector x) {
+  const Vector small = exp(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(splat(1), small));
+}
+
+// The coefficients start with that of the highest power.
+template <class... Rest>
+HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
+  Vector sum = splat(first);
+  ((sum = hn::MulAdd(sum, x, splat(rest))), ...);
+  return sum;
+}
+
+// Below 1 the Taylor series, which keeps the relative error small near 0. Above it, formula 7.1.26
+// of Abramowitz and Stegun.
+HWY_INLINE Vector erf(Vector x) {
+  const Vector size = hn::Abs(x);
+  const Vector square = hn::Mul(x, x);
+  const Vector series =
+      polynomial(square, 1.0F / 76204800, -1.0F / 6894720, 1.0F / 685440, -1.0F / 75600,
+                 1.0F / 9360, -1.0F / 1320, 1.0F / 216, -1.0F / 42, 1.0F / 10, -1.0F / 3, 1.0F);
+  const Vector near = hn::Mul(hn::Mul(size, splat(2 * std::numbers::inv_sqrtpi_v<float>)), series);
+  const Vector t = hn::Div(splat(1), hn::MulAdd(size, splat(0.3275911F), splat(1)));
+  const Vector tail =
+      polynomial(t, 1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F, 0.0F);
+  const Vector far = hn::NegMulAdd(tail, exp_of_negative(hn::Neg(square)), splat(1));
+  return hn::CopySign(hn::IfThenElse(hn::Lt(size, splat(1)), near, far), x);
+}
+
+HWY_INLINE Vector maximum(Vector a, Vector b) {
+  return keep_nan(a, hn::IfThenElse(hn::Gt(a, b), a, b));
+}
+HWY_INLINE Vector minimum(Vector a, Vector b) {
+  return keep_nan(a, hn::IfThenElse(hn::Lt(a, b), a, b));
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

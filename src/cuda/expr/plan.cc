@@ -1,0 +1,134 @@
+#include "cuda/expr/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "core/arithmetic.h"
+
+namespace trine::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kMaxVector = 8;
+// Blocks for each multiprocessor when rows are split. Across rows each leaves a whole tile of
+// totals.
+constexpr int kBlocksAlongRows = 32;
+constexpr int kBlocksAcrossRows = 4;
+constexpr int kMaxSplitRowThreads = 32;
+
+int power_of_two(int64_t count, int most) {
+  return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, most)));
+}
+
+Lanes lanes_of(const FusedOperand& operand, bool across_rows) {
+  const Dims& strides = across_rows ? operand.kept_strides : operand.reduced_strides;
+  const int64_t step = strides[strides.size() - 1];
+  if (step == 0) return Lanes::kSame;
+  const auto misaligns = [&](int64_t stride) { return stride * size_of(operand.dtype) % 16 != 0; };
+  // A step of 1 is itself one such stride.
+  const auto count = std::ranges::count_if(operand.kept_strides, misaligns) +
+                     std::ranges::count_if(operand.reduced_strides, misaligns);
+  return step == 1 && operand.aligned && count == 1 ? Lanes::kPacked : Lanes::kStrided;
+}
+
+bool needs_wide_offsets(const FusedKernel& kernel) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  const auto reach = [](const Dims& sizes, const Dims& strides) {
+    int64_t sum = 0;
+    for (int axis = 0; axis < sizes.size(); ++axis) sum += sizes[axis] * std::abs(strides[axis]);
+    return sum;
+  };
+  return kernel.rows() > kLimit || kernel.row_length() > kLimit ||
+         std::ranges::any_of(kernel.operands, [&](const FusedOperand& operand) {
+           return reach(kernel.kept, operand.kept_strides) > kLimit ||
+                  reach(kernel.reduced, operand.reduced_strides) > kLimit;
+         });
+}
+
+void choose_vectors(const FusedKernel& kernel, FusedLayout& layout) {
+  for (const FusedOperand& operand : kernel.operands) {
+    layout.lanes.push_back(lanes_of(operand, layout.across_rows));
+    if (layout.lanes.back() == Lanes::kPacked) {
+      layout.vector = std::max(layout.vector, static_cast<int>(16 / size_of(operand.dtype)));
+    }
+  }
+}
+
+// Enough to keep about four loads a thread in flight, unless the code is long already.
+int unroll_for(const FusedKernel& kernel, const FusedLayout& layout) {
+  constexpr size_t kLongCode = 128;
+  if (kernel.code.size() > kLongCode) return 1;
+  const auto loads = std::ranges::count_if(kernel.code, [](const Instruction& instruction) {
+    return instruction.op == Op::kLoad && !instruction.per_row;
+  });
+  return power_of_two((layout.vector == 1 ? 8 : 4) / std::max<int64_t>(loads, 1), 8);
+}
+
+void choose_threads(const FusedKernel& kernel, const FusedGrid& grid, FusedLayout& layout) {
+  layout.unroll = unroll_for(kernel, layout);
+  if (layout.across_rows) {
+    layout.element_threads =
+        power_of_two(grid.element_items / layout.unroll,
+                     kThreads / power_of_two(grid.row_items, kMaxSplitRowThreads));
+  } else if (kernel.reductions().empty()) {
+    layout.element_threads = kThreads;
+  } else {
+    // 16 elements a thread; in the longest rows that stay in registers, 32.
+    const int items = power_of_two(grid.element_items, 1 << 20);
+    const int most = kernel.passes > 1 ? 1024 : kThreads;
+    layout.element_threads = std::clamp(items * layout.vector / 16, std::min(items, 16), most);
+    const int turns = items / layout.element_threads;
+    layout.resident = turns <= (kernel.passes > 1 ? 32 / layout.vector : layout.unroll);
+    if (layout.resident) layout.unroll = turns;
+  }
+  layout.row_threads = std::max(kThreads / layout.element_threads, 1);
+}
+
+void split_rows(const FusedKernel& kernel, const FusedLayout& layout, const DeviceFacts& facts,
+                FusedGrid& grid) {
+  const int64_t turn = int64_t{layout.element_threads} * layout.unroll;
+  const int64_t turns = std::max<int64_t>(ceil_div(grid.element_items, turn), 1);
+  const int64_t reductions = std::ssize(kernel.reductions());
+  grid.row_blocks = ceil_div(grid.row_items, layout.row_threads);
+  int64_t most = 1;
+  if (reductions == 0) {
+    most = int64_t{1} << 30;
+  } else if (kernel.passes == 1 && grid.row_blocks <= kCounters &&
+             layout.row_threads <= (layout.across_rows ? kMaxSplitRowThreads : 1)) {
+    most = facts.multiprocessors * (layout.across_rows ? kBlocksAcrossRows : kBlocksAlongRows) /
+           grid.row_blocks;
+  }
+  const int64_t split_turns = ceil_div(turns, std::max<int64_t>(most, 1));
+  grid.splits = ceil_div(turns, split_turns);
+  grid.split_items = split_turns * turn;
+  if (grid.splits > 1) {
+    grid.scratch_bytes = grid.row_blocks * grid.splits * reductions * layout.row_threads *
+                         (layout.across_rows ? layout.vector : 1) * sizeof(float);
+  }
+}
+
+}  // namespace
+
+FusedPlan plan_fused(const FusedKernel& kernel, const DeviceFacts& facts) {
+  FusedLayout layout{.across_rows = kernel.kept_is_inner, .wide = needs_wide_offsets(kernel)};
+  choose_vectors(kernel, layout);
+  FusedGrid grid{.row_items = kernel.rows(), .element_items = kernel.row_length()};
+  const Dims& sizes = layout.across_rows ? kernel.kept : kernel.reduced;
+  if (const int64_t last = sizes[sizes.size() - 1]; last > 0) {
+    int64_t& items = layout.across_rows ? grid.row_items : grid.element_items;
+    items = items / last * ceil_div(last, layout.vector);
+    layout.ragged = last % layout.vector != 0;
+  }
+  choose_threads(kernel, grid, layout);
+  split_rows(kernel, layout, facts, grid);
+  return {layout, grid};
+}
+
+size_t fused_scratch(int reductions, const DeviceFacts& facts) {
+  constexpr int kFloats =
+      std::max(kBlocksAlongRows, kBlocksAcrossRows * kMaxSplitRowThreads * kMaxVector);
+  return sizeof(float) * kFloats * facts.multiprocessors * reductions;
+}
+
+}  // namespace trine::cuda

@@ -1,0 +1,143 @@
+#include "cuda/runtime/jit.h"
+
+#include <cuda.h>
+#include <nvrtc.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "core/fail.h"
+#include "cuda/runtime/disk_cache.h"
+#include "cuda/runtime/library.h"
+
+namespace trine::cuda {
+namespace {
+
+constexpr const char* kPurpose = "a fused expression on the GPU";
+constexpr int kCudaMajor = CUDA_VERSION / 1000;
+
+struct Compiler {
+  SharedLibrary library{concat("libnvrtc.so.", kCudaMajor), kPurpose};
+  TRINE_IMPORT(nvrtcCompileProgram);
+  TRINE_IMPORT(nvrtcCreateProgram);
+  TRINE_IMPORT(nvrtcDestroyProgram);
+  TRINE_IMPORT(nvrtcGetCUBIN);
+  TRINE_IMPORT(nvrtcGetCUBINSize);
+  TRINE_IMPORT(nvrtcGetErrorString);
+  TRINE_IMPORT(nvrtcGetProgramLog);
+  TRINE_IMPORT(nvrtcGetProgramLogSize);
+};
+
+// The runtime can load a binary by itself only from CUDA 12.8 on.
+struct Driver {
+  void check(CUresult status, const char* doing) const {
+    if (status == CUDA_SUCCESS) return;
+    const char* text = "an unknown error";
+    cuGetErrorString(status, &text);
+    fail<Error::Kind::kDevice>("CUDA failed while ", doing, ": ", text);
+  }
+
+  SharedLibrary library{"libcuda.so.1", kPurpose};
+  TRINE_IMPORT(cuCtxGetCurrent);
+  TRINE_IMPORT(cuGetErrorString);
+  TRINE_IMPORT(cuLaunchKernelEx);
+  TRINE_IMPORT(cuModuleGetFunction);
+  TRINE_IMPORT(cuModuleLoadData);
+};
+
+// Unlike the runtime, the driver does not give a new thread a context by itself.
+const Driver& driver_on(int device) {
+  static const Driver kDriver;
+  CUcontext context = nullptr;
+  kDriver.cuCtxGetCurrent(&context);
+  if (context == nullptr) check_cuda(cudaSetDevice(device), "selecting a device");
+  return kDriver;
+}
+
+std::string compile(const std::string& source, const std::string& architecture) {
+  static const Compiler kCompiler;
+  nvrtcProgram program = nullptr;
+  const auto check = [&](nvrtcResult status) {
+    if (status == NVRTC_SUCCESS) return;
+    size_t size = 0;
+    kCompiler.nvrtcGetProgramLogSize(program, &size);
+    std::string log(size, '\0');
+    kCompiler.nvrtcGetProgramLog(program, log.data());
+    fail<Error::Kind::kDevice>("NVRTC failed with ", kCompiler.nvrtcGetErrorString(status), ": ",
+                               log);
+  };
+  check(kCompiler.nvrtcCreateProgram(&program, source.c_str(), "fused.cu", 0, nullptr, nullptr));
+  const std::unique_ptr<nvrtcProgram, decltype(kCompiler.nvrtcDestroyProgram)> owner(
+      &program, kCompiler.nvrtcDestroyProgram);
+  const char* options[] = {architecture.c_str(), "-std=c++17", "-w"};
+  check(kCompiler.nvrtcCompileProgram(program, std::size(options), options));
+  size_t size = 0;
+  check(kCompiler.nvrtcGetCUBINSize(program, &size));
+  std::string binary(size, '\0');
+  check(kCompiler.nvrtcGetCUBIN(program, binary.data()));
+  return binary;
+}
+
+std::string architecture_option(int device) {
+  int major = 0;
+  int minor = 0;
+  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+             "reading the device's properties");
+  check_cuda(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device),
+             "reading the device's properties");
+  return concat("-arch=sm_", major, minor);
+}
+
+CUfunction load_or_compile(int device, const std::string& source, const char* entry) {
+  const OutsideCapture outside;
+  const Driver& driver = driver_on(device);
+  const std::string architecture = architecture_option(device);
+  // Not NVRTC's own version: a hit must not pay for loading that library.
+  const std::string key = concat("// CUDA ", kCudaMajor, " ", architecture, "\n", source);
+  CUmodule module = nullptr;
+  const std::optional<std::string> cached = read_cached(key);
+  if (!cached || driver.cuModuleLoadData(&module, cached->data()) != CUDA_SUCCESS) {
+    const std::string binary = compile(source, architecture);
+    driver.check(driver.cuModuleLoadData(&module, binary.data()), "loading a fused kernel");
+    write_cached(key, binary);
+  }
+  CUfunction function = nullptr;
+  driver.check(driver.cuModuleGetFunction(&function, module, entry), "loading a fused kernel");
+  return function;
+}
+
+}  // namespace
+
+void* load_function(int device, const std::string& source, const char* entry) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, std::string>, CUfunction> loaded;
+  const std::scoped_lock lock(mutex);
+  CUfunction& function = loaded[{device, source}];
+  if (function == nullptr) function = load_or_compile(device, source, entry);
+  return function;
+}
+
+void launch_function(const Gpu& gpu, int device, void* function, const Grid& grid,
+                     void* parameter) {
+  CUlaunchAttribute early{};
+  early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  early.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{grid.blocks.x,
+                              grid.blocks.y,
+                              grid.blocks.z,
+                              static_cast<unsigned>(grid.threads),
+                              1,
+                              1,
+                              static_cast<unsigned>(grid.shared_bytes),
+                              gpu.stream,
+                              &early,
+                              gpu.starts_early(grid) ? 1U : 0U};
+  const Driver& driver = driver_on(device);
+  driver.check(
+      driver.cuLaunchKernelEx(&config, static_cast<CUfunction>(function), &parameter, nullptr),
+      "launching a fused kernel");
+}
+
+}  // namespace trine::cuda

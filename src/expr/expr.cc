@@ -1,0 +1,103 @@
+#include "trine/expr.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "core/fail.h"
+#include "core/floats.h"
+#include "expr/node.h"
+
+namespace trine {
+namespace {
+
+using detail::ExprNode;
+
+template <class... Inputs>
+Expr call(Op op, const Inputs&... inputs) {
+  return elementwise(op, std::array<Expr, sizeof...(inputs)>{inputs...});
+}
+
+// The common constant powers need no logarithm.
+Expr power(const Expr& base, const Expr& exponent) {
+  if (const Operation& known = ExprNode::of(exponent).operation; known.op == Op::kConstant) {
+    const auto value = std::bit_cast<float>(known.constant_bits);
+    if (value == -1) return 1 / base;
+    if (value == 0.5F) return sqrt(base);
+    if (value == 1) return base;
+    if (value == 2) return base * base;
+    if (value == 3) return base * base * base;
+    if (value == 4) return base * base * (base * base);
+  }
+  return ExprNode::make({Op::kPow}, std::array{base, exponent});
+}
+
+}  // namespace
+
+Expr ExprNode::make(Operation operation, std::span<const Expr> inputs) {
+  ExprNode node{std::move(operation)};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    node.inputs.at(i) = inputs[i].node_;
+    node.depth = std::max(node.depth, inputs[i].node_->depth + 1);
+  }
+  // Also bounds every recursion over a graph, its destruction too.
+  if (node.depth > kMaxNodes) fail("a fused expression may have at most ", kMaxNodes, " nodes");
+  return Expr(std::make_shared<const ExprNode>(std::move(node)));
+}
+
+Expr elementwise(Op op, std::span<const Expr> inputs) {
+  return op == Op::kPow ? power(inputs[0], inputs[1]) : ExprNode::make({op}, inputs);
+}
+
+Expr reduce(Op op, const Expr& x, const ReduceOptions& options) {
+  return ExprNode::make({.op = op, .axes = options.axes, .keepdims = options.keepdims}, {&x, 1});
+}
+
+Expr::Expr(std::shared_ptr<const ExprNode> node) : node_(std::move(node)) {}
+
+Expr::Expr(float constant)
+    : Expr(ExprNode::make({.constant_bits = std::bit_cast<uint32_t>(constant)}, {})) {}
+
+Expr Expr::argument(int index) {
+  return ExprNode::make({.op = Op::kArgument, .argument = index}, {});
+}
+
+Expr Expr::astype(DType dtype) const {
+  if (!is_float(dtype))
+    fail<Error::Kind::kType>("astype: dtype must be f32, f16 or bf16, got ", dtype);
+  return ExprNode::make({.op = Op::kCast, .dtype = dtype}, {this, 1});
+}
+
+Expr Expr::sum(const ReduceOptions& options) const { return reduce(Op::kSum, *this, options); }
+Expr Expr::mean(const ReduceOptions& options) const { return reduce(Op::kMean, *this, options); }
+Expr Expr::max(const ReduceOptions& options) const { return reduce(Op::kMax, *this, options); }
+Expr Expr::min(const ReduceOptions& options) const { return reduce(Op::kMin, *this, options); }
+
+Expr operator-(const Expr& x) { return call(Op::kNeg, x); }
+Expr operator+(const Expr& a, const Expr& b) { return call(Op::kAdd, a, b); }
+Expr operator-(const Expr& a, const Expr& b) { return call(Op::kSub, a, b); }
+Expr operator*(const Expr& a, const Expr& b) { return call(Op::kMul, a, b); }
+Expr operator/(const Expr& a, const Expr& b) { return call(Op::kDiv, a, b); }
+Expr operator<(const Expr& a, const Expr& b) { return call(Op::kLess, a, b); }
+Expr operator<=(const Expr& a, const Expr& b) { return call(Op::kLessEqual, a, b); }
+Expr operator>(const Expr& a, const Expr& b) { return b < a; }
+Expr operator>=(const Expr& a, const Expr& b) { return b <= a; }
+Expr operator==(const Expr& a, const Expr& b) { return call(Op::kEqual, a, b); }
+Expr operator!=(const Expr& a, const Expr& b) { return call(Op::kNotEqual, a, b); }
+
+Expr abs(const Expr& x) { return call(Op::kAbs, x); }
+Expr exp(const Expr& x) { return call(Op::kExp, x); }
+Expr log(const Expr& x) { return call(Op::kLog, x); }
+Expr sqrt(const Expr& x) { return call(Op::kSqrt, x); }
+Expr rsqrt(const Expr& x) { return call(Op::kRsqrt, x); }
+Expr tanh(const Expr& x) { return call(Op::kTanh, x); }
+Expr sigmoid(const Expr& x) { return call(Op::kSigmoid, x); }
+Expr erf(const Expr& x) { return call(Op::kErf, x); }
+Expr pow(const Expr& base, const Expr& exponent) { return power(base, exponent); }
+Expr maximum(const Expr& a, const Expr& b) { return call(Op::kMaximum, a, b); }
+Expr minimum(const Expr& a, const Expr& b) { return call(Op::kMinimum, a, b); }
+Expr where(const Expr& condition, const Expr& a, const Expr& b) {
+  return call(Op::kWhere, condition, a, b);
+}
+
+}  // namespace trine

@@ -1,0 +1,212 @@
+#include "expr/schedule.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <map>
+#include <numeric>
+#include <tuple>
+#include <utility>
+
+#include "expr/grouping.h"
+
+namespace trine {
+namespace {
+
+// An operand before the domain's axes are put in order and merged.
+struct Access {
+  int buffer;
+  Span span;
+  bool is_store;
+  std::array<int64_t, kMaxRank> strides;
+};
+
+// What the kernels of a schedule share.
+struct Call {
+  int temporary_for(int node) {
+    const auto [place, is_new] = temporaries.emplace(node, static_cast<int>(buffers.size()));
+    if (is_new) buffers.emplace_back(nullptr, DType::kF32, types[node].shape);
+    return place->second;
+  }
+
+  const Graph& graph;
+  const std::vector<NodeType>& types;
+  const std::vector<FusedArgument>& arguments;
+  Grouping grouping;
+  std::vector<Tensor> buffers{};
+  std::map<int, int> temporaries{};  // From a reduction to its buffer.
+};
+
+class Lowering {
+ public:
+  Lowering(Call& call, int id) : call_(call), id_(id), group_(call.grouping.groups[id]) {
+    for (const auto [index, span] : group_.results) {
+      store(call.graph.results[index], span, call.graph.arguments + index);
+    }
+    for (const int node : group_.reductions) {
+      if (call.temporaries.contains(node)) store(node, group_.kept(), call.temporary_for(node));
+    }
+    order_axes();
+  }
+
+  const FusedKernel& kernel() const { return kernel_; }
+  const std::vector<Access>& accesses() const { return accesses_; }
+
+ private:
+  // With no reductions the whole domain is one row.
+  Span along_row() const { return group_.reduced != 0 ? group_.reduced : group_.whole(); }
+
+  int add_access(int buffer, Span span, bool is_store) {
+    const Tensor& tensor = call_.buffers[buffer];
+    Access access{buffer, span, is_store, {}};
+    for (int axis = 0; axis < tensor.rank(); ++axis) {
+      if (tensor.size(axis) == 1) continue;
+      access.strides.at(std::countr_zero(span)) = tensor.stride(axis);
+      span &= span - 1;
+    }
+    accesses_.push_back(access);
+    kernel_.operands.push_back(
+        {buffer, tensor.dtype(), reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0});
+    return static_cast<int>(accesses_.size()) - 1;
+  }
+
+  void store(int node, Span span, int buffer) {
+    const int value = lower(node, span);
+    const bool per_row = span != group_.whole();
+    if (!per_row) kernel_.passes = std::max(kernel_.passes, kernel_.code[value].phase + 1);
+    kernel_.stores.push_back({value, add_access(buffer, span, true), per_row});
+  }
+
+  int lower(int node, Span span) {
+    if (const auto seen = lowered_.find({node, span}); seen != lowered_.end()) return seen->second;
+    const auto& [operation, inputs] = call_.graph.nodes[node];
+    const int owner = call_.grouping.owners[node];
+    // A reduction over one element, or a cast to f32, changes no value.
+    if (is_reduction(operation.op) ? owner < 0
+                                   : operation.op == Op::kCast && operation.dtype == DType::kF32) {
+      return lower(inputs[0], span);
+    }
+
+    Instruction instruction{.op = operation.op,
+                            .index = operation.argument,
+                            .constant = std::bit_cast<float>(operation.constant_bits),
+                            .dtype = operation.dtype,
+                            .per_row = (span & along_row()) == 0};
+    if (owner == id_) {
+      instruction.inputs[0] = lower(inputs[0], group_.whole());
+      instruction.phase = kernel_.code[instruction.inputs[0]].phase + 1;
+      kernel_.passes = std::max(kernel_.passes, instruction.phase);
+    } else if (owner >= 0 ||
+               (operation.op == Op::kArgument &&
+                std::holds_alternative<Tensor>(call_.arguments[operation.argument]))) {
+      instruction.op = Op::kLoad;
+      instruction.index =
+          add_access(owner >= 0 ? call_.temporary_for(node) : operation.argument, span, false);
+    } else {
+      for (int i = 0; i < arity_of(operation.op); ++i) {
+        const Dims& input_shape = call_.types[inputs[i]].shape;
+        instruction.inputs[i] =
+            lower(inputs[i], input_span(call_.types[node].shape, span, input_shape));
+        instruction.phase = std::max(instruction.phase, kernel_.code[instruction.inputs[i]].phase);
+      }
+    }
+    kernel_.code.push_back(instruction);
+    return lowered_[{node, span}] = static_cast<int>(kernel_.code.size()) - 1;
+  }
+
+  // Follows the memory order of the operand that matters most: a whole one, written if possible.
+  void order_axes() {
+    const Access& leader = *std::ranges::max_element(accesses_, {}, [](const Access& access) {
+      return std::pair(std::ranges::count_if(access.strides, std::identity()), access.is_store);
+    });
+    std::vector<int> axes(group_.domain.size());
+    std::iota(axes.begin(), axes.end(), 0);
+    std::ranges::stable_sort(axes, std::greater(), [&](int axis) {
+      return leader.strides[axis] == 0 ? INT64_MAX : std::abs(leader.strides[axis]);
+    });
+    kernel_.kept_is_inner = !axes.empty() && (along_row() >> axes.back() & 1U) == 0;
+    merge_axes(axes, ~along_row(), kernel_.kept, &FusedOperand::kept_strides);
+    merge_axes(axes, along_row(), kernel_.reduced, &FusedOperand::reduced_strides);
+  }
+
+  // Lists the axes of one side, joining neighbours that every operand steps through evenly.
+  void merge_axes(const std::vector<int>& axes, Span side, Dims& sizes,
+                  Dims FusedOperand::* strides) {
+    int previous = -1;
+    for (const int axis : axes) {
+      if ((side >> axis & 1U) == 0) continue;
+      const int64_t size = group_.domain[axis];
+      const bool joins = previous >= 0 && std::ranges::all_of(accesses_, [&](const Access& access) {
+                           return access.strides[previous] == access.strides[axis] * size;
+                         });
+      if (!joins) add_axis(sizes, strides);
+      sizes[sizes.size() - 1] *= size;
+      for (size_t i = 0; i < accesses_.size(); ++i) {
+        (kernel_.operands[i].*strides)[sizes.size() - 1] = accesses_[i].strides[axis];
+      }
+      previous = axis;
+    }
+    if (previous < 0) add_axis(sizes, strides);
+  }
+
+  void add_axis(Dims& sizes, Dims FusedOperand::* strides) {
+    sizes.push_back(1);
+    for (FusedOperand& operand : kernel_.operands) (operand.*strides).push_back(0);
+  }
+
+  Call& call_;
+  int id_;
+  const Group& group_;
+  FusedKernel kernel_;
+  std::vector<Access> accesses_;  // One for each operand.
+  std::map<std::pair<int, Span>, int> lowered_;
+};
+
+}  // namespace
+
+Schedule make_schedule(const Graph& graph, const std::vector<NodeType>& types,
+                       const std::vector<FusedArgument>& arguments,
+                       const std::vector<Tensor>& outputs) {
+  Call call{graph, types, arguments, group_nodes(graph, types)};
+  for (const FusedArgument& argument : arguments) {
+    const auto* tensor = std::get_if<Tensor>(&argument);
+    call.buffers.push_back(tensor != nullptr ? *tensor : Tensor());
+  }
+  call.buffers.insert(call.buffers.end(), outputs.begin(), outputs.end());
+  const size_t first_temporary = call.buffers.size();
+
+  Schedule schedule;
+  schedule.may_overwrite.resize(outputs.size());
+  // Bits past the arguments stay set, and so are never offered.
+  uint64_t read_later = graph.arguments < kMaxArguments ? ~uint64_t{0} << graph.arguments : 0;
+  // Backwards, so that each kernel knows what the later ones want of it.
+  for (auto id = static_cast<int>(call.grouping.groups.size()) - 1; id >= 0; --id) {
+    const Lowering lowering(call, id);
+    const auto read_here = [&](auto matters) {
+      uint64_t read = 0;
+      for (const Access& access : lowering.accesses()) {
+        if (access.buffer < graph.arguments && matters(access))
+          read |= uint64_t{1} << access.buffer;
+      }
+      return read;
+    };
+    // An element may be replaced once nothing but its own place in this kernel reads it.
+    for (const Group::Result& result : call.grouping.groups[id].results) {
+      schedule.may_overwrite[result.index] =
+          ~(read_later | read_here([&](const Access& load) { return load.span != result.span; }));
+    }
+    read_later |= read_here([](const Access&) { return true; });
+
+    const FusedKernel& kernel = lowering.kernel();
+    if (kernel.rows() > 0 && (kernel.row_length() > 0 || call.grouping.groups[id].reduced != 0)) {
+      schedule.kernels.push_back(kernel);
+    }
+  }
+  std::ranges::reverse(schedule.kernels);
+  for (size_t buffer = first_temporary; buffer < call.buffers.size(); ++buffer) {
+    schedule.temporary_bytes.push_back(call.buffers[buffer].elements() * sizeof(float));
+  }
+  return schedule;
+}
+
+}  // namespace trine

@@ -1,0 +1,56 @@
+// What lies behind a Fused: its graph, and the plans of the calls that it has seen.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "expr/graph.h"
+#include "expr/schedule.h"
+
+namespace trine::detail {
+
+// Holds for any tensors with the same types, shapes, strides and alignment.
+struct FusedPlan {
+  // What the caller must provide.
+  size_t scratch_bytes() const;
+
+  Schedule schedule;
+  std::vector<std::unique_ptr<FusedProgram>> programs{};
+  // Scratch holds the temporaries, and after them the working memory of one kernel at a time.
+  size_t temporary_bytes = 0;
+  size_t working_bytes = 0;
+};
+
+class FusedFunction {
+ public:
+  static const FusedFunction& of(const Fused& fused) { return *fused.function_; }
+
+  explicit FusedFunction(Graph graph) : graph_(std::move(graph)) {}
+
+  const Graph& graph() const { return graph_; }
+  std::shared_ptr<const FusedPlan> plan(const Context& context,
+                                        const std::vector<FusedArgument>& arguments,
+                                        const std::vector<Tensor>& outputs) const;
+  void run(const Context& context, const FusedPlan& plan,
+           const std::vector<FusedArgument>& arguments, const std::vector<Tensor>& outputs,
+           Scratch scratch) const;
+
+ private:
+  FusedPlan make_plan(const Context& context, const std::vector<FusedArgument>& arguments,
+                      const std::vector<Tensor>& outputs) const;
+
+  Graph graph_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::vector<int64_t>, std::shared_ptr<const FusedPlan>> plans_;
+};
+
+// How errors name them: "argument 3", "out[1]".
+const char* argument_name(int index);
+const char* output_name(int index);
+
+}  // namespace trine::detail
