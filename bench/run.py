@@ -8,6 +8,7 @@ import torch
 
 import attention_suite
 import decoder_suite
+import fused_suite
 import model_suite
 import ternary_suite
 from timing import Bench
@@ -18,6 +19,7 @@ SUITES = {
     "decode": attention_suite.decode,
     "causal": attention_suite.causal,
     "ternary": ternary_suite.ternary,
+    "fused": fused_suite.fused,
     "decoder": decoder_suite.decoder,
     "demo": model_suite.demo_model,
     "bitnet": model_suite.bitnet,

@@ -1,0 +1,198 @@
+"""Fused expressions beside torch.compile on the GPU, and beside eager PyTorch on the CPU.
+
+As a script it prints the seconds that first calls take: compiles are timed in a fresh process.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import trine
+from timing import Bench, Result, relative_error
+
+Formula = Callable[..., Any]
+Shape = tuple[int, ...]
+
+ROWS, HIDDEN, EPSILON = 16384, 4096, 1e-5
+
+
+@trine.fuse
+def softmax(x: Any) -> Any:
+    weights = trine.exp(x - x.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True)).astype("bf16")
+
+
+@trine.fuse
+def rms_norm(x: Any, weight: Any) -> Any:
+    return (x * trine.rsqrt((x * x).mean(-1, keepdims=True) + EPSILON) * weight).astype("bf16")
+
+
+@trine.fuse
+def column_sums(x: Any) -> Any:
+    return x.sum(0)
+
+
+@trine.fuse
+def bias_gelu(x: Any, bias: Any) -> Any:
+    y = x + bias
+    return 0.5 * y * (1 + trine.erf(y * 0.5**0.5))
+
+
+def _tanh_l1(x: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    y = x.tanh()
+    diff = y - target
+    return y, diff, diff.abs().sum()
+
+
+def _lsgan(a: torch.Tensor, b: torch.Tensor, g: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return (a - 1) ** 2, (b - 1) ** 2, g * (a - 1) / a.numel(), g * (b - 1) / b.numel()
+
+
+def _softmax(x: torch.Tensor) -> torch.Tensor:
+    return x.softmax(-1)
+
+
+def _rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return functional.rms_norm(x, (HIDDEN,), weight, EPSILON)
+
+
+def _eager_tanh_l1(library: ModuleType, spare: Any, x: Any, target: Any, out: Any) -> Any:
+    y, diff, loss = out
+    library.subtract(library.tanh(x, out=y), target, out=diff)
+    library.sum(library.abs(diff, out=spare), 0, out=loss)
+    return out
+
+
+def _tensors(results: Any) -> list[torch.Tensor]:
+    return [torch.as_tensor(x) for x in (results if isinstance(results, tuple) else [results])]
+
+
+def _error(ours: Formula, theirs: Formula) -> float:
+    results = _tensors(theirs())
+    expected = [x.clone() for x in results]
+    for x in results:
+        x.fill_(torch.nan)  # The two sides may share their outputs.
+    errors = [relative_error(*pair) for pair in zip(_tensors(ours()), expected, strict=True)]
+    return float(np.max(errors))
+
+
+def _beside_compile(
+    bench: Bench,
+    name: str,
+    ours: Formula,
+    theirs: Formula,
+    shapes: Sequence[Shape],
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Both sides take their outputs from PyTorch's allocator, which a graph makes free."""
+    sets = [[bench.random(*shape, dtype=dtype) for shape in shapes]]
+    read = sum(x.nbytes for x in sets[0])
+    # A small case measures the launch, so it stays in the cache.
+    if read > 10**7:
+        sets += [[x.clone() for x in sets[0]] for _ in bench.copies(read)[1:]]
+    compiled = torch.compile(theirs, dynamic=False)
+    mine, other = ([partial(side, *inputs) for inputs in sets] for side in (ours, compiled))
+    bench.compare(
+        name,
+        mine,
+        "torch.compile",
+        other,
+        error=_error(mine[0], other[0]),
+        tolerance=1e-5 if dtype == torch.float32 else 0.01,
+        moved=read + sum(x.nbytes for x in _tensors(mine[0]())),
+    )
+
+
+def _gpu_kernels(bench: Bench) -> None:
+    case = partial(_beside_compile, bench)
+    for size in (100_663_296, 196_608):
+        case(f"tanh_l1, {size:,} f32", trine.tanh_l1, _tanh_l1, [(size,)] * 2)
+    case("lsgan, 900 f32", trine.lsgan, _lsgan, [(900,)] * 3)
+    case("column sums, 1,048,576 x 64 f32", column_sums, lambda x: x.sum(0), [(2**20, 64)])
+    matrix, row, label = (ROWS, HIDDEN), (HIDDEN,), f"{ROWS} x {HIDDEN} bf16"
+    for name, ours, theirs, shapes in [
+        ("softmax", softmax, _softmax, [matrix]),
+        ("RMSNorm", rms_norm, _rms_norm, [matrix, row]),
+        ("GELU with a bias", bias_gelu, lambda x, bias: functional.gelu(x + bias), [matrix, row]),
+    ]:
+        case(f"{name}, {label}", ours, theirs, shapes, torch.bfloat16)
+
+
+def _print_first_calls() -> None:
+    x = torch.randn(64, HIDDEN, device="cuda", dtype=torch.bfloat16)
+    q = x.view(1, 64, -1, 128)
+    trine.attention(q, q, q)  # Starts CUDA and trine's context, which are not the compiler's cost.
+    peers = [torch.compile(peer, dynamic=False) for peer in (_softmax, _rms_norm)]
+    for first, second in ([softmax, rms_norm], peers):
+        for call in (partial(first, x), partial(second, x, x[0])):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            call()
+            torch.cuda.synchronize()
+            print(time.perf_counter() - start)
+
+
+def _first_calls(bench: Bench) -> None:
+    # The driver has a cache too, which would hide NVRTC's work from a second run of the suite.
+    caches = ["XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
+    with tempfile.TemporaryDirectory() as folder:
+        variables = os.environ | dict.fromkeys(caches, folder)
+        for state in ("compiled", "from the disk cache"):
+            printed = subprocess.check_output([sys.executable, __file__], env=variables, text=True)
+            times = [float(word) * 1e6 for word in printed.split()[-4:]]
+            for which, mine, other in zip(("first", "second"), times[:2], times[2:], strict=True):
+                name = f"first call, {which} formula, {state}"
+                bench.record(Result(name, mine, "", "torch.compile", other, None))
+
+
+def _tanh_l1_calls(bench: Bench, size: int, library: ModuleType) -> tuple[partial, partial]:
+    """trine's call and the library's own, on the same inputs and preallocated outputs."""
+    tensors = [bench.random(*shape, dtype=torch.float32) for shape in [(size,)] * 5 + [()]]
+    spare, x, target, *out = tensors if library is torch else [x.numpy() for x in tensors]
+    ours = partial(trine.tanh_l1, x, target, out=tuple(out))
+    return ours, partial(_eager_tanh_l1, library, spare, x, target, tuple(out))
+
+
+def _small_calls(bench: Bench, library: ModuleType, peer: str) -> None:
+    """Wall time in Python, on either device. The GPU finishes each call before the next comes."""
+    tanh_l1 = _tanh_l1_calls(bench, 900, library)
+    inputs, out = tanh_l1[0].args, tanh_l1[0].keywords["out"][0]
+    add = [partial(side.add, *inputs, out=out) for side in (trine, library)]
+    clock = Bench("cpu", bench.results)
+    for op, (ours, theirs), arrays in [("add", add, 3), ("tanh_l1", tanh_l1, 4)]:
+        name, error = f"call from Python with out=, {op}, 900 f32", _error(ours, theirs)
+        moved = arrays * out.nbytes
+        clock.compare(name, [ours], peer, [theirs], error=error, tolerance=1e-5, moved=moved)
+
+
+def _cpu_kernels(bench: Bench) -> None:
+    for size in (98_304, 2**24):
+        moved = 4 * 4 * size
+        copies = bench.copies(moved) if moved > 10**7 else range(1)
+        ours, theirs = zip(*(_tanh_l1_calls(bench, size, torch) for _ in copies), strict=True)
+        name, error = f"tanh_l1, {size:,} f32", _error(ours[0], theirs[0])
+        bench.compare(name, ours, "PyTorch", theirs, error=error, tolerance=1e-5, moved=moved)
+
+
+def fused(bench: Bench) -> None:
+    _small_calls(bench, torch, "PyTorch")
+    if bench.on_gpu:
+        _gpu_kernels(bench)
+        _first_calls(bench)
+    else:
+        _small_calls(bench, np, "NumPy")
+        _cpu_kernels(bench)
+
+
+if __name__ == "__main__":
+    _print_first_calls()
