@@ -10,7 +10,7 @@ namespace trine::cpu {
 enum class Simd { kPortable, kSse4, kAvx2, kAvx512, kNeon };
 
 // The micro-kernel for int8 activations.
-enum class Int8Isa { kPortable, kAvx2, kAvx512Vnni };
+enum class Int8Isa { kPortable, kAvx2, kAvx2Vnni, kAvx512Vnni, kNeonDot };
 
 struct Target {
   std::string_view name;

@@ -33,7 +33,8 @@ struct Int8Block {
   const uint8_t* codes;
   int64_t panel_bytes;
   int64_t lines;
-  const int8_t* x;  // Never -128.
+  int64_t lines_left;  // From `codes` to the end of its panel.
+  const int8_t* x;     // Never -128.
   int64_t x_stride;
   int tokens;
   int32_t (*sums)[kBlockRows];
@@ -42,7 +43,10 @@ struct Int8Block {
 void int8_block_portable(const Int8Block& block);
 #ifdef __x86_64__
 void int8_block_avx2(const Int8Block& block);
+void int8_block_avx2_vnni(const Int8Block& block);
 void int8_block_avx512_vnni(const Int8Block& block);
+#elif defined(__aarch64__)
+void int8_block_neon_dot(const Int8Block& block);
 #endif
 
 }  // namespace trine::cpu

@@ -106,7 +106,10 @@ struct Block {
 auto* int8_kernel([[maybe_unused]] Int8Isa isa) {
 #ifdef __x86_64__
   if (isa == Int8Isa::kAvx512Vnni) return int8_block_avx512_vnni;
+  if (isa == Int8Isa::kAvx2Vnni) return int8_block_avx2_vnni;
   if (isa == Int8Isa::kAvx2) return int8_block_avx2;
+#elif defined(__aarch64__)
+  if (isa == Int8Isa::kNeonDot) return int8_block_neon_dot;
 #endif
   return int8_block_portable;
 }
@@ -123,7 +126,8 @@ void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const 
       end =
           std::min({columns, round_up(begin + 1, weight.group_columns), begin + kMaxExactColumns});
       int8_kernel(isa)({block.codes(begin), weight.panel_bytes(), (end - begin) / kLineColumns,
-                        x + begin, prepared_row_bytes(params), tokens, sums});
+                        (weight.padded_columns - begin) / kLineColumns, x + begin,
+                        prepared_row_bytes(params), tokens, sums});
       const float* scales = block.scales(begin);
       for (int i = 0; i < tokens; ++i) {
         const QuantisedRow row(params, scratch, block.token + first + i);
@@ -195,6 +199,21 @@ void run_block(const TernaryLinearParams& params, std::byte* scratch, const Bloc
   }
 }
 
+// For tasks that wait on memory, where every jump to other rows restarts the streams: each thread
+// takes one long stretch of tasks, and shorter ones then even out the finish.
+void stream_tasks(int threads, int64_t tasks, TaskRef body) {
+  constexpr int64_t kRounds = 3;
+  constexpr int64_t kSixteenthsBefore[kRounds + 1] = {0, 12, 15, 16};
+  parallel_for(threads, kRounds * threads, [&](int64_t stretch, int thread) HWY_ATTR {
+    const int64_t first = tasks * kSixteenthsBefore[stretch / threads] / 16;
+    const int64_t count = tasks * kSixteenthsBefore[stretch / threads + 1] / 16 - first;
+    const int64_t part = stretch % threads;
+    for (int64_t i = count * part / threads; i < count * (part + 1) / threads; ++i) {
+      body(first + i, thread);
+    }
+  });
+}
+
 }  // namespace
 
 void run_ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch) {
@@ -209,13 +228,19 @@ void run_ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::
   const int64_t row_blocks = params.weight.padded_rows / kBlockRows;
   const int64_t task_tokens =
       round_up(ceil_div(tokens, ceil_div(tokens, kTaskTokens)), kInt8Tokens);
-  parallel_for(threads_for(cpu.threads, inputs * row_blocks * 8),
-               row_blocks * ceil_div(tokens, task_tokens), [&](int64_t task, int) HWY_ATTR {
-                 const int64_t token = task / row_blocks * task_tokens;
-                 const Block block{params.weight, task % row_blocks * kBlockRows, token,
-                                   std::min(task_tokens, tokens - token)};
-                 run_block(params, scratch, block, cpu.target.int8);
-               });
+  const int64_t tasks = row_blocks * ceil_div(tokens, task_tokens);
+  const int threads = threads_for(cpu.threads, inputs * row_blocks * 8);
+  const auto run_task = [&](int64_t task, int) HWY_ATTR {
+    const int64_t token = task / row_blocks * task_tokens;
+    const Block block{params.weight, task % row_blocks * kBlockRows, token,
+                      std::min(task_tokens, tokens - token)};
+    run_block(params, scratch, block, cpu.target.int8);
+  };
+  if (params.int8 && tokens <= kInt8Tokens) {
+    stream_tasks(threads, tasks, run_task);
+  } else {
+    parallel_for(threads, tasks, run_task);
+  }
 }
 
 }  // namespace trine::cpu::HWY_NAMESPACE

@@ -15,7 +15,8 @@ TEST(CpuTargets, AllRunOnThisMachine) {
   const std::vector<Target> targets = cpu_targets();
   ASSERT_EQ(targets.back().forced, "portable");
   std::string missing;
-  for (const char* name : {"avx512_vnni", "avx512", "avx2", "sse4", "neon"}) {
+  for (const char* name :
+       {"avx512_vnni", "avx512", "avx2_vnni", "avx2", "sse4", "neon_dot", "neon"}) {
     if (std::ranges::count(targets, name, &Target::forced) == 0) missing += concat(" cpu_", name);
   }
   if (!missing.empty()) GTEST_SKIP() << "untested, as this processor lacks them:" << missing;

@@ -1,0 +1,103 @@
+// The int8 micro-kernel for instruction sets that multiply four bytes of a 32-bit lane at once. The
+// sums of some panels and all the tokens stay in registers while the lines stream past.
+//
+// A target attribute cannot depend on a template argument, so the including file first defines
+// TRINE_DOT_TARGET as the attribute's string. It then describes its instructions in a struct:
+//
+//   Sums                   a vector with 32 bits for each row
+//   kMostSums              how many of them leave enough registers for the operands
+//   codes(words, field)    one field of each byte at `words`
+//   broadcast(four)        four activations in every lane
+//   dot(sums, codes, x)    sums + the dot product of each lane's four bytes
+//
+// If a lane holds narrow partial sums, there are also:
+//
+//   kMostLines             how many lines they take without overflow
+//   widen(sums)            each lane's total, as int32
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "cpu/ternary_layout.h"
+
+namespace trine::cpu {
+
+inline constexpr int64_t kPrefetchLines = 16;
+
+template <class Isa>
+concept NarrowSums = requires { Isa::kMostLines; };
+
+template <class Isa, int kPanels, int kTokens>
+[[gnu::target(TRINE_DOT_TARGET)]] void dot_lines(const Int8Block& block, int64_t first_panel,
+                                                 int64_t begin, int64_t end) {
+  using Sums = typename Isa::Sums;
+  constexpr int kLineVectors = kLineBytes / sizeof(Sums);
+  constexpr int kVectors = kPanels * kLineVectors;
+  const int64_t panel_bytes = block.panel_bytes;
+  const int64_t x_stride = block.x_stride;
+  const uint8_t* codes = block.codes + first_panel * panel_bytes + begin * kLineBytes;
+  const int8_t* x = block.x + begin * kLineColumns;
+  Sums sums[kTokens][kVectors] = {};
+  for (int64_t line = begin; line < end; ++line, codes += kLineBytes, x += kLineColumns) {
+    // Panels are too short for the hardware to get ahead on its own, so at the end of one its
+    // stream goes on into the next block of rows.
+    const int64_t ahead =
+        kPrefetchLines * kLineBytes +
+        (line + kPrefetchLines < block.lines_left ? 0 : (kBlockPanels - 1) * panel_bytes);
+#pragma GCC unroll 4
+    for (int panel = 0; panel < kPanels; ++panel)
+      __builtin_prefetch(codes + panel * panel_bytes + ahead);
+#pragma GCC unroll 4
+    for (int field = 0; field < 4; ++field) {
+#pragma GCC unroll 24
+      for (int i = 0; i < kTokens * kVectors; ++i) {
+        // The inner index's operands are the ones held in registers, so it is the shorter one.
+        const int token = kTokens < kVectors ? i % kTokens : i / kVectors;
+        const int v = kTokens < kVectors ? i / kTokens : i % kVectors;
+        const uint8_t* words =
+            codes + v / kLineVectors * panel_bytes + v % kLineVectors * sizeof(Sums);
+        int32_t four = 0;
+        std::memcpy(&four, x + token * x_stride + field * sizeof(four), sizeof(four));
+        sums[token][v] = Isa::dot(sums[token][v], Isa::codes(words, field), Isa::broadcast(four));
+      }
+      // Makes the next field load its words again: there are no registers to keep them in.
+      asm("" : "+r"(codes));
+    }
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kTokens * kVectors; ++i) {
+    int32_t* to = block.sums[i / kVectors] + first_panel * kPanelRows +
+                  i % kVectors * (kPanelRows / kLineVectors);
+    if constexpr (NarrowSums<Isa>) {
+      auto total = Isa::widen(sums[i / kVectors][i % kVectors]);
+      decltype(total) earlier = {};
+      if (begin > 0) std::memcpy(&earlier, to, sizeof(earlier));
+      total += earlier;
+      std::memcpy(to, &total, sizeof(total));
+    } else {
+      const Sums total = sums[i / kVectors][i % kVectors];
+      std::memcpy(to, &total, sizeof(total));
+    }
+  }
+}
+
+template <class Isa, int kTokens = kInt8Tokens>
+[[gnu::target(TRINE_DOT_TARGET)]] void dot_block(const Int8Block& block) {
+  if constexpr (kTokens > 1) {
+    if (block.tokens < kTokens) return dot_block<Isa, kTokens - 1>(block);
+  }
+  // Few tokens leave registers for more panels, and so more streams from memory.
+  constexpr size_t kFit = Isa::kMostSums * sizeof(typename Isa::Sums) / kLineBytes / kTokens;
+  constexpr int kPanels = std::min<size_t>(std::bit_floor(kFit), kBlockPanels);
+  int64_t run = block.lines;
+  if constexpr (NarrowSums<Isa>) run = Isa::kMostLines;
+  for (int64_t panel = 0; panel < kBlockPanels; panel += kPanels) {
+    for (int64_t line = 0; line < block.lines; line += run) {
+      dot_lines<Isa, kPanels, kTokens>(block, panel, line, std::min(line + run, block.lines));
+    }
+  }
+}
+
+}  // namespace trine::cpu
