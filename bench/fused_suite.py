@@ -185,13 +185,15 @@ def _cpu_kernels(bench: Bench) -> None:
 
 
 def fused(bench: Bench) -> None:
+    (_gpu_kernels if bench.on_gpu else _cpu_kernels)(bench)
+
+
+def fused_calls(bench: Bench) -> None:
     _small_calls(bench, torch, "PyTorch")
     if bench.on_gpu:
-        _gpu_kernels(bench)
         _first_calls(bench)
     else:
         _small_calls(bench, np, "NumPy")
-        _cpu_kernels(bench)
 
 
 if __name__ == "__main__":

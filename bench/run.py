@@ -19,7 +19,11 @@ SUITES = {
     "decode": attention_suite.decode,
     "causal": attention_suite.causal,
     "ternary": ternary_suite.ternary,
+    "ternary-f32": ternary_suite.ternary_f32,
+    "ternary-groups": ternary_suite.ternary_groups,
+    "ternary-sweep": ternary_suite.ternary_sweep,
     "fused": fused_suite.fused,
+    "fused-calls": fused_suite.fused_calls,
     "decoder": decoder_suite.decoder,
     "demo": model_suite.demo_model,
     "bitnet": model_suite.bitnet,
@@ -33,9 +37,8 @@ def print_ceilings(bench: Bench) -> None:
     a, b, out = bench.random(3, size, size)
     (read,) = bench.time([data.sum])
     (product,) = bench.time([lambda: torch.matmul(a, b, out=out)])
-    print(
-        f"read {data.nbytes / read / 1e9:,.1f} GB/s, matmul {2 * size**3 / product / 1e9:,.0f} GFLOP/s"
-    )
+    print(f"read {data.nbytes / read / 1e9:,.1f} GB/s", end=", ")
+    print(f"matmul {2 * size**3 / product / 1e9:,.0f} GFLOP/s")
 
 
 def main() -> None:
@@ -50,7 +53,7 @@ def main() -> None:
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
 
     bench = Bench(arguments.device)
-    skipped = {"bitnet"} if not bench.on_gpu else set()
+    skipped = set() if bench.on_gpu else {"bitnet", "ternary-f32", "ternary-sweep"}
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         skipped.add("demo")
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"

@@ -1,49 +1,109 @@
 """The ternary layer, quantisation counted, beside PyTorch's dense product of the same weights."""
 
+import statistics
+from collections import defaultdict
 from functools import partial
 
 import torch
 
 import trine
-from timing import Bench, relative_error
+from timing import Bench, Call, Result, relative_error
 
 SHAPES = [(2560, 2560), (3840, 2560), (13824, 2560), (2560, 6912), (55296, 5120)]
+# Falcon-E 1B's down and gate-up, Ternary Bonsai 1.7B's qkv, and bitnet_b1_58-3B's down.
+OTHER_SHAPES = [(2048, 9216), (18432, 2048), (4096, 2048), (3200, 8640)]
+SWEEP = [1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 32, 33, 48, 64, 65, 96, 128, 129, 192, 256, 257, 384, 512]
 SCALE = 2**-6  # Exact in bf16, so both sides have the same weights.
 
 
-def _layer(bench: Bench, rows: int, columns: int, batches: list[int]) -> None:
-    trits = torch.randint(-1, 2, (rows, columns), dtype=torch.int8)
-    first = trine.TernaryWeight.from_trits(trits, SCALE)
-    packed = torch.from_numpy(first.to_packed("row2")).to(bench.device)
-    weights = [
-        trine.TernaryWeight.from_packed(packed, "row2", SCALE) for _ in bench.copies(first.nbytes)
-    ]
-    dense = trits.to(bench.device).to(bench.dtype) * SCALE
-    matrices = [dense.clone() for _ in bench.copies(dense.nbytes)]
-    for tokens in batches:
-        x = bench.random(tokens, columns)
-        out = bench.random(tokens, rows)
-        # Work that is bound by arithmetic gains nothing from a warm cache, and is slow to rotate.
-        count = None if bench.on_gpu or tokens == 1 else 1
-        theirs = [partial(torch.matmul, x, matrix.T, out=out) for matrix in matrices[:count]]
+class Layer:
+    """Enough copies of one random layer, packed and dense, to outgrow the caches."""
+
+    def __init__(self, bench: Bench, rows: int, columns: int, dtype: torch.dtype) -> None:
+        self.bench = bench
+        self.name = f"{rows} x {columns}"
+        self.trits = torch.randint(-1, 2, (rows, columns), dtype=torch.int8)
+        self.weights = self.packed(SCALE)
+        dense = self.trits.to(bench.device).to(dtype) * SCALE
+        self.matrices = [dense.clone() for _ in bench.copies(dense.nbytes)]
+
+    def packed(self, scale: float | torch.Tensor) -> list[trine.TernaryWeight]:
+        trits = self.trits.to(self.bench.device)
+        copies = self.bench.copies(trits.numel() // 4)
+        return [trine.TernaryWeight.from_trits(trits, scale) for _ in copies]
+
+    def compare(
+        self, tokens: int, activations: str, grouped: list[trine.TernaryWeight] | None = None
+    ) -> Result:
+        """Beside the dense product; or, given weights with group scales, those beside the plain."""
+        rows, columns = self.trits.shape
+        dtype = self.matrices[0].dtype
+        x, out = (self.bench.random(tokens, width, dtype=dtype) for width in (columns, rows))
+        # On a CPU, work that is bound by arithmetic gains nothing from a warm cache.
+        count = None if self.bench.on_gpu or tokens == 1 else 1
+
+        def calls(weights: list[trine.TernaryWeight]) -> list[Call]:
+            layer = partial(trine.ternary_linear, x, activations=activations, out=out)
+            return [partial(layer, weight) for weight in weights[:count]]
+
+        kind = "f32" if dtype == torch.float32 else "bf16"
+        ours, peer = calls(self.weights), f"{'cuBLAS' if self.bench.on_gpu else 'PyTorch'} {kind}"
+        theirs = [partial(torch.matmul, x, matrix.T, out=out) for matrix in self.matrices[:count]]
+        if grouped:
+            ours, peer, theirs = calls(grouped), "one scale", ours
         expected = theirs[0]().clone()
-        for activations in ("int8", "float"):
-            ours = [
-                partial(trine.ternary_linear, x, weight, activations=activations, out=out)
-                for weight in weights[:count]
-            ]
-            bench.compare(
-                f"ternary {rows} x {columns}, M={tokens}, {activations}",
-                ours,
-                "cuBLAS bf16" if bench.on_gpu else "PyTorch f32",
-                theirs,
-                error=relative_error(ours[0](), expected),
-                tolerance=0.03,
-                moved=first.nbytes,
-                operations=2 * tokens * rows * columns if tokens > 16 else 0,
-            )
+        return self.bench.compare(
+            f"ternary {self.name}, M={tokens}, {activations}",
+            ours,
+            peer,
+            theirs,
+            error=relative_error(ours[0](), expected),
+            tolerance=0.03,
+            moved=self.weights[0].nbytes,
+            operations=2 * tokens * rows * columns if tokens > 16 else 0,
+        )
+
+
+def _print_means(results: list[Result]) -> None:
+    """Over the shapes, for each batch and kind of activations."""
+    by_case = defaultdict(list)
+    for result in results:
+        by_case[result.name.partition(", ")[2]].append(result)
+    for case, same in by_case.items():
+        mine = statistics.geometric_mean(result.microseconds for result in same)
+        other = statistics.geometric_mean(result.peer_microseconds for result in same)
+        print(f"geometric mean, {case:<14}{mine:>9.1f} us {other / mine:6.2f}x {same[0].peer}")
+
+
+def _run(
+    bench: Bench,
+    shapes: list[tuple[int, int]],
+    batches: list[int],
+    *,
+    dtype: torch.dtype | None = None,
+    kinds: tuple[str, ...] = ("int8", "float"),
+    group: int | None = None,
+) -> None:
+    results = []
+    for rows, columns in shapes if bench.on_gpu else [(13824, 2560)]:
+        layer = Layer(bench, rows, columns, dtype or bench.dtype)
+        grouped = group and layer.packed(torch.full((rows, columns // group), SCALE))
+        results += [layer.compare(tokens, kind, grouped) for kind in kinds for tokens in batches]
+    if bench.on_gpu:
+        _print_means(results)
 
 
 def ternary(bench: Bench) -> None:
-    for rows, columns in SHAPES if bench.on_gpu else [(13824, 2560)]:
-        _layer(bench, rows, columns, [1, 16, 64, 256, 4096] if bench.on_gpu else [1, 512])
+    _run(bench, SHAPES, [1, 16, 64, 256, 4096] if bench.on_gpu else [1, 512])
+
+
+def ternary_f32(bench: Bench) -> None:
+    _run(bench, SHAPES, [1, 4096] if bench.on_gpu else [1], dtype=torch.float32, kinds=("float",))
+
+
+def ternary_groups(bench: Bench) -> None:
+    _run(bench, SHAPES, [1, 16], group=128)
+
+
+def ternary_sweep(bench: Bench) -> None:
+    _run(bench, SHAPES + OTHER_SHAPES, SWEEP)

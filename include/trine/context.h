@@ -25,7 +25,8 @@ struct ContextOptions {
   void* stream = nullptr;
 };
 
-// Where ops run. Make one for each CUDA stream; threads may share a context.
+// Where ops run. Make one for each CUDA stream; threads may share a context. Graphs that
+// were captured with one context share its counters, so they must not replay at the same time.
 // TRINE_CPU_TARGET and TRINE_CUDA_TARGET are read here.
 class Context {
  public:

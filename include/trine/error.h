@@ -5,8 +5,8 @@
 
 namespace trine {
 
-// The only exception that trine throws. Its text names the op, the argument, what was expected and
-// what came.
+// What trine throws for every fault that it finds. Its text names the op, the argument, what was
+// expected and what came.
 class Error : public std::runtime_error {
  public:
   enum class Kind {

@@ -22,7 +22,8 @@ struct ModelOptions {
   std::optional<DType> dtype{};
   // The longest sequence. By default the checkpoint's, or as much as the cache holds.
   std::optional<int64_t> max_context{};
-  // By default room for max_context or 32,768 tokens, if that is under half of the free memory.
+  // By default room for max_context or 32,768 tokens, whichever is more, in at most half of the
+  // free memory.
   std::optional<size_t> cache_bytes{};
   // CPU threads; 0 takes OpenMP's default.
   int threads = 0;

@@ -105,6 +105,11 @@ Call::Output Call::output(nb::handle given, DType dtype, const Dims& shape) {
 
 Scratch Call::scratch(size_t bytes) {
   if (bytes == 0) return {};
+  if (!first_.device().is_cuda()) {
+    // Several times faster than a framework's allocator, and the CPU has no stream to respect.
+    host_scratch_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
+    return {host_scratch_.get(), bytes};
+  }
   const Output memory = output(nb::none(), DType::kU8, {static_cast<int64_t>(bytes)});
   kept_.push_back(memory.object);
   return {static_cast<std::byte*>(memory.view.data()), bytes};

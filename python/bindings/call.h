@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -58,6 +59,7 @@ class Call {
   uintptr_t stream_ = 0;
   const Context* context_ = nullptr;
   std::vector<nb::object> kept_;
+  std::unique_ptr<std::byte[]> host_scratch_;
 };
 
 }  // namespace trine::python

@@ -48,19 +48,21 @@ std::vector<FusedArgument> read_arguments(Call& call, const nb::tuple& values) {
   return arguments;
 }
 
-// `out` is None, or a tuple with an array for each result. Returns a list of the results.
-nb::list run(const Fused& fused, const nb::tuple& values, nb::handle out) {
+// `out` is None, an array, or a tuple or list of them. Returns a tuple if there are `several`.
+nb::object run(const Fused& fused, const nb::tuple& values, nb::handle out, bool several) {
   Call call = start_call(fused, values);
   const std::vector<FusedArgument> arguments = read_arguments(call, values);
   std::vector<Call::Output> outputs;
+  outputs.reserve(FusedFunction::of(fused).graph().results.size());
   if (out.is_none()) {
     for (const Tensor& form : fused.results(arguments)) {
       outputs.push_back(call.output(out, form.dtype(), form.shape()));
     }
-  } else {
-    for (const nb::handle array : nb::borrow<nb::tuple>(out)) {
+  } else if (nb::isinstance<nb::tuple>(out) || nb::isinstance<nb::list>(out)) {
+    for (const nb::handle array : out)
       outputs.push_back({nb::borrow(array), call.view("out", array)});
-    }
+  } else {
+    outputs.push_back({nb::borrow(out), call.view("out", out)});
   }
   std::vector<Tensor> views;
   views.reserve(outputs.size());
@@ -71,9 +73,10 @@ nb::list run(const Fused& fused, const nb::tuple& values, nb::handle out) {
   const Scratch scratch = call.scratch(plan->scratch_bytes());
   call.run(
       [&](const Context& context) { function.run(context, *plan, arguments, views, scratch); });
+  if (!several) return call.result(outputs.front());
   nb::list results;
   for (const Call::Output& output : outputs) results.append(call.result(output));
-  return results;
+  return nb::tuple(results);
 }
 
 std::string explain(const Fused& fused, const nb::tuple& values) {
@@ -99,7 +102,7 @@ void bind_fused(nb::module_& module) {
                         bool keepdims) { return reduce(op_named(op), self, {axes, keepdims}); });
   nb::class_<Fused>(module, "Fused")
       .def(nb::init<const std::string&, int, const std::vector<Expr>&>())
-      .def("run", run, nb::arg(), nb::arg().none())
+      .def("run", run, nb::arg(), nb::arg().none(), nb::arg())
       .def("explain", explain);
 }
 

@@ -12,7 +12,7 @@ from trine._traced import Traced, expression_of, tanh
 
 
 class FusedFunction:
-    """What `fuse` returns. The function's body runs once, whatever it is later called with."""
+    """What `fuse` returns. One trace of the body serves every shape, dtype and number."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -29,13 +29,15 @@ class FusedFunction:
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if Traced in map(type, args) or (kwargs and Traced in map(type, kwargs.values())):
-            return self._function(*args, **kwargs)  # Called by another fused function.
-        (native, several), values = self._prepare(args, kwargs)
-        if out is not None and not isinstance(out, tuple):
-            out = tuple(out) if isinstance(out, list) else (out,)
-        results = native.run(values, out)
-        return tuple(results) if several else results[0]
+        trace = None if kwargs or len(args) != self._plain_count else self._traces.get(len(args))
+        try:
+            (native, several), values = (trace, args) if trace else self._prepare(args, kwargs)
+            return native.run(values, out, several)
+        except TypeError:
+            # Looked for only now, to keep small calls quick: another fused function is calling.
+            if not any(isinstance(value, Traced) for value in (*args, *kwargs.values())):
+                raise
+        return self._function(*args, **kwargs)
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The kernels that this call would run, and their source."""

@@ -137,7 +137,7 @@ class Model:
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
     ) -> list[Completion]:
-        """Continues each prompt, in one batch. Returns the results in the same order.
+        """Continues each prompt, many at a time. Returns the results in the same order.
 
         Args:
             prompts: A list. Each is a string, a list of chat messages or a list of token ids.

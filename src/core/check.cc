@@ -28,7 +28,10 @@ void OpCheck::written(const char* name, const Tensor& tensor, int earlier,
   for (int i = 0; i < earlier; ++i, may_replace >>= 1U) {
     const Tensor* other = arguments_[i].tensor;
     if (other == nullptr || ((may_replace & 1U) != 0 && is_same_view(tensor, *other))) continue;
-    if (overlap(tensor, *other)) fail(name, " must not overlap ", arguments_[i].name);
+    if (overlap(tensor, *other)) {
+      fail(name, " must not overlap ", arguments_[i].name,
+           is_same_view(tensor, *other) ? ", which is still needed after it is written" : "");
+    }
   }
 }
 

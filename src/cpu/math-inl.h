@@ -68,7 +68,7 @@ HWY_INLINE Vector erf(Vector x) {
   const Vector size = hn::Abs(x);
   const Vector square = hn::Mul(x, x);
   const Vector series =
-      polynomial(square, 1.0F / 76204800, -1.0F / 6894720, 1.0F / 685440, -1.0F / 75600,
+      polynomial(square, 1 / 76204800.0F, -1.0F / 6894720, 1.0F / 685440, -1.0F / 75600,
                  1.0F / 9360, -1.0F / 1320, 1.0F / 216, -1.0F / 42, 1.0F / 10, -1.0F / 3, 1.0F);
   const Vector near = hn::Mul(hn::Mul(size, splat(2 * std::numbers::inv_sqrtpi_v<float>)), series);
   const Vector t = hn::Div(splat(1), hn::MulAdd(size, splat(0.3275911F), splat(1)));

@@ -108,7 +108,7 @@ class Grouper {
       pending.pop_back();
       if (!seen.emplace(node, span).second) continue;
       if (const int owner = grouping_.owners[node]; owner >= 0) {
-        if (owner > id || (owner == id && !(may_use_own && span == group.kept()))) return false;
+        if (owner > id || (owner == id && (!may_use_own || span != group.kept()))) return false;
         continue;
       }
       const auto& [operation, inputs] = graph_.nodes[node];

@@ -5,5 +5,5 @@ target_link_libraries(trine_tests PRIVATE trine trine_warnings GTest::gtest_main
 # -O1 builds quickly and still runs the float64 references fast enough. The int8 oracle rounds each
 # f32 product, so none may fuse.
 target_compile_options(trine_tests PRIVATE -O1 -ffp-contract=off)
-set_source_files_properties(golden_test.cc PROPERTIES
+set_source_files_properties(harness/golden.cc PROPERTIES
   COMPILE_DEFINITIONS "TRINE_TEST_DATA=\"${PROJECT_SOURCE_DIR}/tests/data\"")

@@ -61,7 +61,8 @@ TEST_P(AttentionProbe, EachHeadReadsItsGroup) {
         PagedProblem::probe({.lengths = {20}, .heads = heads, .kv_heads = kv_heads},
                             [](int64_t, int64_t head) { return static_cast<double>(head + 1); });
     std::vector<double> levels;
-    for (int head = 0; head < heads; ++head) levels.push_back(head / (heads / kv_heads) + 1);
+    for (int kv_head = 0; kv_head < kv_heads; ++kv_head)
+      levels.insert(levels.end(), heads / kv_heads, kv_head + 1);
     EXPECT_TRUE(gives(problem, levels)) << heads << " heads";
   }
   const PagedCall uneven(context(),

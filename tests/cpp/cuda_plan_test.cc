@@ -1,5 +1,6 @@
 // The host side of the CUDA back end, which needs no GPU.
 #include <gtest/gtest.h>
+#include <set>
 
 #include "cuda/attention/plan.h"
 #include "cuda/ternary/layout.h"
@@ -114,24 +115,25 @@ TernaryLinearParams linear_params(int64_t tokens, int64_t rows, int64_t columns,
   return params;
 }
 
-TEST(TernaryPlan, TheKernelFollowsTheBatch) {
-  const auto kernel = [](int64_t tokens, int64_t rows) {
-    return plan_ternary_linear(linear_params(tokens, rows, 2560), kFacts).kernel;
+TEST(TernaryPlan, TheKernelFollowsTheBatchAndTheTarget) {
+  const auto kernel = [](int64_t tokens, int64_t columns, Target target) {
+    return plan_ternary_linear(linear_params(tokens, 6912, columns), {132, target}).kernel;
   };
-  EXPECT_EQ(kernel(1, 6912), TernaryKernel::kFewTokens);
-  EXPECT_EQ(kernel(32, 6912), TernaryKernel::kSomeTokens);
-  EXPECT_EQ(kernel(2048, 6912), TernaryKernel::kTiled);
-  EXPECT_EQ(kernel(64, 640), TernaryKernel::kSomeTokens)
-      << "tiles would leave most of the GPU idle";
+  EXPECT_EQ(kernel(1, 2560, Target::kSm90), TernaryKernel::kStream);
+  EXPECT_EQ(kernel(1, 2560, Target::kSm80), TernaryKernel::kStream);
+  EXPECT_EQ(kernel(1, 2560, Target::kGeneral), TernaryKernel::kSm80);
+  EXPECT_EQ(kernel(1, 100000, Target::kSm90), TernaryKernel::kSm90) << "x outgrows shared memory";
+  EXPECT_EQ(kernel(32, 2560, Target::kSm90), TernaryKernel::kSm90);
+  EXPECT_EQ(kernel(32, 2560, Target::kSm80), TernaryKernel::kSm80);
 }
 
-TEST(TernaryPlan, TheOperandFollowsX) {
-  EXPECT_EQ(operand_of(linear_params(1, 1, 1, DType::kF16)), Operand::kF16);
-  EXPECT_EQ(operand_of(linear_params(1, 1, 1, DType::kBF16)), Operand::kBF16);
-  TernaryLinearParams params = linear_params(1, 1, 1, DType::kF32);
-  EXPECT_EQ(operand_of(params), Operand::kSplitF32);
+TEST(TernaryPlan, OnlyAlignedHalvesAreReadInPlace) {
+  TernaryLinearParams params = linear_params(64, 64, 128, DType::kF16);
+  EXPECT_FALSE(plan_ternary_linear(params, kFacts).prepares);
+  EXPECT_TRUE(plan_ternary_linear(linear_params(64, 64, 100), kFacts).prepares);
+  EXPECT_TRUE(plan_ternary_linear(linear_params(64, 64, 128, DType::kF32), kFacts).prepares);
   params.int8 = true;
-  EXPECT_EQ(operand_of(params), Operand::kInt8);
+  EXPECT_TRUE(plan_ternary_linear(params, kFacts).prepares);
 }
 
 TEST(TernaryPlan, SumsAreStepwiseOnlyWhereTheyMustBe) {
@@ -146,17 +148,28 @@ TEST(TernaryPlan, SumsAreStepwiseOnlyWhereTheyMustBe) {
   EXPECT_TRUE(stepwise(linear_params(1, 64, 128, DType::kF32)));
 }
 
-TEST(TernaryPlan, BlocksJustCoverTheOutput) {
+TEST(TernaryPlan, BlocksJustCoverTheOutputAndEveryTileIsUsed) {
   test::Random random;
+  std::set<std::pair<TernaryKernel, int>> used;
   for (int trial = 0; trial < 20000; ++trial) {
     const int64_t tokens = random.integer(1, 1 << random.integer(1, 12));
     const int64_t rows = random.integer(1, 20000);
     const TernaryPlan plan =
-        plan_ternary_linear(linear_params(tokens, rows, 256, test::kFloatTypes[trial % 3]), kFacts);
-    const TernaryTile tile = ternary_tile(plan.kernel, plan.stepwise);
+        plan_ternary_linear(linear_params(tokens, rows, 2560, test::kFloatTypes[trial % 3]),
+                            {132, trial % 2 == 0 ? Target::kSm80 : Target::kSm90});
+    if (plan.kernel == TernaryKernel::kStream) {
+      ASSERT_EQ(plan.blocks * plan.stream.block_panels + plan.stream.longer_blocks,
+                ceil_div(rows, kPanelRows));
+      continue;
+    }
+    const TernaryTile tile =
+        (plan.kernel == TernaryKernel::kSm80 ? kSm80Tiles : kSm90Tiles)[plan.tile];
+    ASSERT_TRUE(tile.stepwise_too || !plan.stepwise);
     ASSERT_EQ(plan.row_blocks, ceil_div(rows, tile.rows));
     ASSERT_EQ(plan.token_blocks, ceil_div(tokens, tile.tokens));
+    used.emplace(plan.kernel, plan.tile);
   }
+  EXPECT_EQ(used.size(), std::size(kSm80Tiles) + std::size(kSm90Tiles));
 }
 
 TEST(PanelLayout, PutsEachTritWhereItsHeaderSaysAndReadsItBack) {

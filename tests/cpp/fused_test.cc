@@ -1,23 +1,13 @@
 // Fused expressions on every target. The Python tests cover shapes, graphs and errors.
 #include <cfloat>
 #include <cmath>
-#include <cstdlib>
 
-#include "engine/safetensors.h"
+#include "harness/golden.h"
 #include "harness/targets.h"
 #include "trine/expr.h"
 
 namespace trine::test {
 namespace {
-
-Values golden(const std::string& name) {
-  static const auto kTensors = [] {
-    const char* folder = std::getenv("TRINE_TEST_DATA");
-    const auto beside_source = std::filesystem::path(__FILE__).parent_path() / "../data";
-    return read_safetensors((folder != nullptr ? folder : beside_source) / "golden.safetensors");
-  }();
-  return values_of(kTensors.at(name).view);
-}
 
 Values run(const Context& context, const Fused& fused, const std::vector<FusedArgument>& arguments,
            const Layout& layout = {}) {

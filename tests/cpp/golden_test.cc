@@ -1,24 +1,12 @@
 // The outputs that the reference kernels gave on an H100.
-#include <cstdlib>
 
-#include "engine/safetensors.h"
+#include "harness/golden.h"
 #include "harness/attention.h"
 #include "harness/ternary.h"
 #include "trine/attention.h"
 
 namespace trine::test {
 namespace {
-
-const Tensor& stored(const std::string& name) {
-  static const auto kTensors = [] {
-    const char* folder = std::getenv("TRINE_TEST_DATA");
-    return read_safetensors(std::filesystem::path(folder != nullptr ? folder : TRINE_TEST_DATA) /
-                            "golden.safetensors");
-  }();
-  return kTensors.at(name).view;
-}
-
-Values golden(const std::string& name) { return values_of(stored(name)); }
 
 // The file has [pages, kv_heads, dim, page_size].
 Values golden_cache(const std::string& name) {

@@ -74,7 +74,7 @@ class Sample : public TargetTest {
     for (int i = 0; i < kDraws; ++i) uniforms.push_back((i + 0.5) / kDraws);
     std::vector<int> counts(logits.size());
     for (const double token : draw(logits, settings, uniforms, dtype, layout)) {
-      if (token < 0 || token >= std::ssize(counts))
+      if (token < 0 || token >= static_cast<double>(counts.size()))
         return testing::AssertionFailure() << "drew " << token;
       ++counts[static_cast<size_t>(token)];
     }

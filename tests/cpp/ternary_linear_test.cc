@@ -26,11 +26,11 @@ std::ostream& operator<<(std::ostream& stream, const LinearCase& test) {
   return stream << test.shape.name << "_" << test.setup;
 }
 
-// Named for the GPU kernel that each reaches with 132 multiprocessors. A large grid has fewer
-// warps.
+// Together they reach each GPU kernel. Shapes of real size are in test_ternary_sizes.py.
 std::vector<Shape> kernel_shapes() {
   return {
       {"few_tokens", {3, 2600}, 70, {70}, true},
+      {"one_token_deep", {1, 8100}, 4400},
       {"few_tokens_groups64", {9, 1344}, 33, {33, 21}},
       {"few_tokens_groups192", {1, 1920}, 33, {33, 10}, true},
       {"few_tokens_large_grid", {13, 300}, 4230},
@@ -122,10 +122,13 @@ TEST(TernaryLinearShapes, ReachEveryGpuKernel) {
                        .padded_columns = round_up(shape.x[1], kTritColumnMultiple),
                        .groups = shape.scale.size() == 2 ? shape.scale[1] : 1};
       params.int8 = setup.activations == Activations::kInt8;
-      reached.emplace(cuda::plan_ternary_linear(params, {132}).kernel, params.weight.groups > 1);
+      for (const auto target : {cuda::Target::kSm80, cuda::Target::kSm90}) {
+        reached.emplace(cuda::plan_ternary_linear(params, {132, target}).kernel,
+                        params.weight.groups > 1);
+      }
     }
-    for (const auto kernel : {cuda::TernaryKernel::kFewTokens, cuda::TernaryKernel::kSomeTokens,
-                              cuda::TernaryKernel::kTiled}) {
+    for (const auto kernel :
+         {cuda::TernaryKernel::kStream, cuda::TernaryKernel::kSm80, cuda::TernaryKernel::kSm90}) {
       for (const bool grouped : {false, true}) {
         EXPECT_TRUE(reached.contains({kernel, grouped}))
             << setup << ", kernel " << static_cast<int>(kernel) << ", grouped " << grouped;

@@ -8,15 +8,6 @@ from trine import _core
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 
-def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the tests that take minutes")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("full") and not item.config.getoption("--full"):
-        pytest.skip("slow: run ./dev test --full")
-
-
 @pytest.fixture(scope="session")
 def gpu():
     if _core.cuda_device_count() == 0:

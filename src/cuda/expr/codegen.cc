@@ -163,8 +163,8 @@ class Generator {
     coordinates('k', "row", kernel_.kept, layout_.across_rows);
     line("const int rows = row < ", word("Count", grid_.row_items), " ? ",
          layout_.across_rows ? "lanes" : "1", " : 0;");
-    line("const Count share = ", word("Count", grid_.split_items), ", begin = split * share;");
-    line("const Count end = min(begin + share, ", word("Count", grid_.element_items), ");");
+    line("const Count turn = kUnroll * kElementThreads, end = ", word("Count", grid_.element_items),
+         ";");
     for (int i = 0; i < std::ssize(kernel_.operands); ++i) {
       const FusedOperand& operand = kernel_.operands[i];
       const std::string type = concat(type_name(operand.dtype), "*");
@@ -239,7 +239,7 @@ class Generator {
       line("Reduction<", reduction_kind(kernel_.code[id].op), "> r", id, ";");
     if (!layout_.resident) {
       line("#pragma unroll 1");
-      line("for (Count first = begin; first < end; first += kUnroll * kElementThreads) {");
+      line("for (Count first = split * turn; first < end; first += splits * turn) {");
     }
     load_turn(steps);
     open_items();

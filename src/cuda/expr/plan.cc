@@ -14,7 +14,8 @@ constexpr int kMaxVector = 8;
 // Blocks for each multiprocessor when rows are split. Across rows each leaves a whole tile of
 // totals.
 constexpr int kBlocksAlongRows = 32;
-constexpr int kBlocksAcrossRows = 4;
+constexpr int kBlocksAcrossRows = 2;
+constexpr int kThreadsAcrossRows = 512;
 constexpr int kMaxSplitRowThreads = 32;
 
 int power_of_two(int64_t count, int most) {
@@ -55,14 +56,15 @@ void choose_vectors(const FusedKernel& kernel, FusedLayout& layout) {
   }
 }
 
-// Enough to keep about four loads a thread in flight, unless the code is long already.
+// Enough to keep several loads a thread in flight, unless the code is long already.
 int unroll_for(const FusedKernel& kernel, const FusedLayout& layout) {
   constexpr size_t kLongCode = 128;
   if (kernel.code.size() > kLongCode) return 1;
   const auto loads = std::ranges::count_if(kernel.code, [](const Instruction& instruction) {
     return instruction.op == Op::kLoad && !instruction.per_row;
   });
-  return power_of_two((layout.vector == 1 ? 8 : 4) / std::max<int64_t>(loads, 1), 8);
+  return power_of_two(
+      (layout.vector == 1 || layout.across_rows ? 8 : 4) / std::max<int64_t>(loads, 1), 8);
 }
 
 void choose_threads(const FusedKernel& kernel, const FusedGrid& grid, FusedLayout& layout) {
@@ -70,7 +72,7 @@ void choose_threads(const FusedKernel& kernel, const FusedGrid& grid, FusedLayou
   if (layout.across_rows) {
     layout.element_threads =
         power_of_two(grid.element_items / layout.unroll,
-                     kThreads / power_of_two(grid.row_items, kMaxSplitRowThreads));
+                     kThreadsAcrossRows / power_of_two(grid.row_items, kMaxSplitRowThreads));
   } else if (kernel.reductions().empty()) {
     layout.element_threads = kThreads;
   } else {
@@ -82,7 +84,8 @@ void choose_threads(const FusedKernel& kernel, const FusedGrid& grid, FusedLayou
     layout.resident = turns <= (kernel.passes > 1 ? 32 / layout.vector : layout.unroll);
     if (layout.resident) layout.unroll = turns;
   }
-  layout.row_threads = std::max(kThreads / layout.element_threads, 1);
+  layout.row_threads =
+      std::max((layout.across_rows ? kThreadsAcrossRows : kThreads) / layout.element_threads, 1);
 }
 
 void split_rows(const FusedKernel& kernel, const FusedLayout& layout, const DeviceFacts& facts,
@@ -99,9 +102,7 @@ void split_rows(const FusedKernel& kernel, const FusedLayout& layout, const Devi
     most = facts.multiprocessors * (layout.across_rows ? kBlocksAcrossRows : kBlocksAlongRows) /
            grid.row_blocks;
   }
-  const int64_t split_turns = ceil_div(turns, std::max<int64_t>(most, 1));
-  grid.splits = ceil_div(turns, split_turns);
-  grid.split_items = split_turns * turn;
+  grid.splits = ceil_div(turns, ceil_div(turns, std::max<int64_t>(most, 1)));
   if (grid.splits > 1) {
     grid.scratch_bytes = grid.row_blocks * grid.splits * reductions * layout.row_threads *
                          (layout.across_rows ? layout.vector : 1) * sizeof(float);

@@ -36,7 +36,6 @@ struct FusedGrid {
   int64_t element_items = 0;
   int64_t row_blocks = 0;
   int64_t splits = 1;
-  int64_t split_items = 0;
   size_t scratch_bytes = 0;
 };
 

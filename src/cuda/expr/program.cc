@@ -26,7 +26,7 @@ void JitProgram::launch(const Gpu& gpu, int device, const FusedBuffers& buffers)
       case Kind::kCounter: words[word] = reinterpret_cast<intptr_t>(gpu.counters); break;
     }
   }
-  launch_function(gpu, device, function_,
+  launch_function(gpu, function_,
                   {.blocks = static_cast<unsigned>(plan_.grid.row_blocks * plan_.grid.splits),
                    .threads = plan_.layout.row_threads * plan_.layout.element_threads,
                    .early_start = true},

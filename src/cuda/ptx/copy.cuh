@@ -42,14 +42,4 @@ __device__ inline void load_matrices_transposed(uint32_t (&to)[4], uint32_t row)
                : "memory");
 }
 
-// For data that is read once, so that it does not push the activations out of the first-level
-// cache.
-__device__ inline uint4 load_streaming(const uint4* from) {
-  uint4 value;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(from));
-  return value;
-}
-
 }  // namespace trine::cuda::ptx

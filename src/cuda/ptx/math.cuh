@@ -19,4 +19,9 @@ __device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t 
   return result;
 }
 
+// Keeps the compiler from moving a register's uses and definition past this point.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
 }  // namespace trine::cuda::ptx

@@ -10,16 +10,15 @@
 
 #include "core/fail.h"
 #include "cuda/runtime/disk_cache.h"
-#include "cuda/runtime/library.h"
+#include "cuda/runtime/driver.h"
 
 namespace trine::cuda {
 namespace {
 
-constexpr const char* kPurpose = "a fused expression on the GPU";
 constexpr int kCudaMajor = CUDA_VERSION / 1000;
 
 struct Compiler {
-  SharedLibrary library{concat("libnvrtc.so.", kCudaMajor), kPurpose};
+  SharedLibrary library{concat("libnvrtc.so.", kCudaMajor), "a fused expression on the GPU"};
   TRINE_IMPORT(nvrtcCompileProgram);
   TRINE_IMPORT(nvrtcCreateProgram);
   TRINE_IMPORT(nvrtcDestroyProgram);
@@ -29,32 +28,6 @@ struct Compiler {
   TRINE_IMPORT(nvrtcGetProgramLog);
   TRINE_IMPORT(nvrtcGetProgramLogSize);
 };
-
-// The runtime can load a binary by itself only from CUDA 12.8 on.
-struct Driver {
-  void check(CUresult status, const char* doing) const {
-    if (status == CUDA_SUCCESS) return;
-    const char* text = "an unknown error";
-    cuGetErrorString(status, &text);
-    fail<Error::Kind::kDevice>("CUDA failed while ", doing, ": ", text);
-  }
-
-  SharedLibrary library{"libcuda.so.1", kPurpose};
-  TRINE_IMPORT(cuCtxGetCurrent);
-  TRINE_IMPORT(cuGetErrorString);
-  TRINE_IMPORT(cuLaunchKernelEx);
-  TRINE_IMPORT(cuModuleGetFunction);
-  TRINE_IMPORT(cuModuleLoadData);
-};
-
-// Unlike the runtime, the driver does not give a new thread a context by itself.
-const Driver& driver_on(int device) {
-  static const Driver kDriver;
-  CUcontext context = nullptr;
-  kDriver.cuCtxGetCurrent(&context);
-  if (context == nullptr) check_cuda(cudaSetDevice(device), "selecting a device");
-  return kDriver;
-}
 
 std::string compile(const std::string& source, const std::string& architecture) {
   static const Compiler kCompiler;
@@ -92,7 +65,7 @@ std::string architecture_option(int device) {
 
 CUfunction load_or_compile(int device, const std::string& source, const char* entry) {
   const OutsideCapture outside;
-  const Driver& driver = driver_on(device);
+  const Driver& driver = Driver::get();
   const std::string architecture = architecture_option(device);
   // Not NVRTC's own version: a hit must not pay for loading that library.
   const std::string key = concat("// CUDA ", kCudaMajor, " ", architecture, "\n", source);
@@ -119,8 +92,7 @@ void* load_function(int device, const std::string& source, const char* entry) {
   return function;
 }
 
-void launch_function(const Gpu& gpu, int device, void* function, const Grid& grid,
-                     void* parameter) {
+void launch_function(const Gpu& gpu, void* function, const Grid& grid, void* parameter) {
   CUlaunchAttribute early{};
   early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   early.value.programmaticStreamSerializationAllowed = 1;
@@ -134,7 +106,7 @@ void launch_function(const Gpu& gpu, int device, void* function, const Grid& gri
                               gpu.stream,
                               &early,
                               gpu.starts_early(grid) ? 1U : 0U};
-  const Driver& driver = driver_on(device);
+  const Driver& driver = Driver::get();
   driver.check(
       driver.cuLaunchKernelEx(&config, static_cast<CUfunction>(function), &parameter, nullptr),
       "launching a fused kernel");

@@ -12,6 +12,6 @@ namespace trine::cuda {
 void* load_function(int device, const std::string& source, const char* entry);
 
 // The kernel takes one parameter.
-void launch_function(const Gpu& gpu, int device, void* function, const Grid& grid, void* parameter);
+void launch_function(const Gpu& gpu, void* function, const Grid& grid, void* parameter);
 
 }  // namespace trine::cuda

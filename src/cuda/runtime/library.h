@@ -23,7 +23,9 @@ class SharedLibrary {
 };
 
 // Declares a member that points to the function of the same name in the member `library`.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name being declared.
 #define TRINE_IMPORT(function) \
   decltype(::function)* function = library.find<decltype(::function)>(#function)
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace trine::cuda

@@ -1,6 +1,9 @@
 // What the ternary kernels take, and their launches, each in a file that compiles on its own.
 #pragma once
 
+#include <type_traits>
+#include <utility>
+
 #include "cuda/runtime/gpu.h"
 #include "cuda/ternary/plan.h"
 
@@ -9,11 +12,75 @@ namespace trine::cuda {
 struct TernaryArguments {
   TernaryLinearParams params;
   TernaryPlan plan;
-  uint4* activations;
-  float* units;  // [tokens]: what an activation of 1 stands for.
+  int chunks;
+  int group_shift;  // The log2 of a group's half chunks, or -1 if that is not whole.
+  bool aligned_x;
+  bool aligned_out;
+  // For the tiled kernels: x itself, or its prepared rows.
+  std::byte* activations;
+  int64_t row_stride;  // In bytes.
+  int64_t row_bytes;   // Zeros stand for the rest of the last chunk.
+  float* units;        // [tokens]: what an int8 activation of 1 stands for.
 };
 
 void launch_prepare(const Gpu& gpu, const TernaryArguments& arguments);
+void launch_stream_ternary(const Gpu& gpu, const TernaryArguments& arguments);
 void launch_sm80_ternary(const Gpu& gpu, const TernaryArguments& arguments);
+template <Operand kOperand>
+void launch_sm90_ternary(const Gpu& gpu, const TernaryArguments& arguments);
+
+template <Operand kOperand>
+using OperandTag = std::integral_constant<Operand, kOperand>;
+
+template <class Body>
+void visit_operand(Operand operand, Body&& body) {
+  switch (operand) {
+    case Operand::kInt8: return body(OperandTag<Operand::kInt8>());
+    case Operand::kF16: return body(OperandTag<Operand::kF16>());
+    case Operand::kBF16: return body(OperandTag<Operand::kBF16>());
+    case Operand::kSplitF32: return body(OperandTag<Operand::kSplitF32>());
+  }
+}
+
+// Calls body(std::bool_constant<stepwise>).
+template <Operand kOperand, class Body>
+void visit_stepwise(const TernaryPlan& plan, Body&& body) {
+  if (plan.stepwise) return body(std::true_type());
+  if constexpr (kOperand != Operand::kSplitF32) body(std::false_type());
+}
+
+// The constants of one tiled kernel.
+template <Operand kOperandValue, bool kStepwiseValue, int kRowCount, int kTokenCount,
+          int kRowGroupCount, int kDepthGroupCount>
+struct TernaryTraits {
+  static constexpr Operand kOperand = kOperandValue;
+  static constexpr bool kStepwise = kStepwiseValue;
+  static constexpr int kRows = kRowCount;
+  static constexpr int kTokens = kTokenCount;
+  static constexpr int kRowGroups = kRowGroupCount;
+  static constexpr int kDepthGroups = kDepthGroupCount;
+  static constexpr int kPanels = kRows / kRowGroups / 4 / kPanelRows;  // Of one warp.
+  static constexpr int kBoxes = chunk_boxes(kOperand);
+  static constexpr int kWeightBytes = kRows / kPanelRows * kChunkBytes;  // Of one chunk.
+  static constexpr int kActivationBytes = kBoxes * kTokens * kBoxBytes;
+};
+
+// Calls body(TernaryTraits) for the plan's entry in a list of tiles.
+template <Operand kOperand, const auto& kTiles, size_t kIndex = 0, class Body>
+void visit_tile(const TernaryPlan& plan, Body&& body) {
+  if constexpr (kIndex < std::size(kTiles)) {
+    if (plan.tile != static_cast<int>(kIndex))
+      return visit_tile<kOperand, kTiles, kIndex + 1>(plan, body);
+    constexpr TernaryTile kTile = kTiles[kIndex];
+    if constexpr (kTile.stepwise_too) {
+      if (plan.stepwise)
+        return body(TernaryTraits<kOperand, true, kTile.rows, kTile.tokens, kTile.row_groups,
+                                  kTile.depth_groups>());
+    }
+    if constexpr (kOperand != Operand::kSplitF32)
+      body(TernaryTraits<kOperand, false, kTile.rows, kTile.tokens, kTile.row_groups,
+                         kTile.depth_groups>());
+  }
+}
 
 }  // namespace trine::cuda

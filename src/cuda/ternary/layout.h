@@ -7,8 +7,8 @@
 // 16-bit floats in their natural order, or four int8 in the order (e, h), which the activations
 // follow as they are quantised.
 //
-// Activations are the right operand, 8 tokens at a time. Scratch holds them as
-// [token tiles, chunks, vectors, 32 lanes] of 16 bytes, each the operand of two mma.
+// Activations are the right operand, one row a token. A chunk of a row is one or more boxes of 128
+// bytes: 128 int8, or 64 16-bit floats. An f32 is three bf16 terms, so 64 of them take three boxes.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,8 @@
 namespace trine::cuda {
 
 inline constexpr int kChunkColumns = kTritColumnMultiple;
-inline constexpr int kTileTokens = 8;
+inline constexpr int kChunkBytes = kChunkColumns * kPanelRows / 4;  // Of one panel.
+inline constexpr int kBoxBytes = 128;
 
 void pack_panel(const int8_t* trits, int64_t columns, uint8_t* panel);
 void unpack_panel(const uint8_t* panel, int64_t columns, int8_t* trits);

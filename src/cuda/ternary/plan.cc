@@ -1,6 +1,11 @@
 #include "cuda/ternary/plan.h"
 
+#include <algorithm>
+#include <cmath>
+#include <span>
+
 namespace trine::cuda {
+namespace {
 
 Operand operand_of(const TernaryLinearParams& params) {
   if (params.int8) return Operand::kInt8;
@@ -8,38 +13,102 @@ Operand operand_of(const TernaryLinearParams& params) {
   return params.x.dtype == DType::kF16 ? Operand::kF16 : Operand::kBF16;
 }
 
-TernaryPlan plan_ternary_linear(const TernaryLinearParams& params, const DeviceFacts& facts) {
-  const Operand operand = operand_of(params);
-  const bool stepwise = params.weight.groups > 1 || operand == Operand::kSplitF32 ||
-                        params.weight.padded_columns > kMaxExactColumns;
-  const auto plan_for = [&](TernaryKernel kernel) {
-    const TernaryTile tile = ternary_tile(kernel, stepwise);
-    return TernaryPlan{kernel,
-                       operand,
-                       stepwise,
-                       static_cast<int>(ceil_div(params.weight.rows, tile.rows)),
-                       static_cast<int>(ceil_div(params.x.count, tile.tokens)),
-                       4};
-  };
-  const auto blocks = [](const TernaryPlan& plan) {
-    return int64_t{plan.row_blocks} * plan.token_blocks;
-  };
+int64_t chunks_of(const TernaryLinearParams& params) {
+  return params.weight.padded_columns / kChunkColumns;
+}
 
-  const TernaryPlan tiled = plan_for(TernaryKernel::kTiled);
-  if (params.x.count > 32 && blocks(tiled) * 2 >= facts.multiprocessors) return tiled;
-  TernaryPlan plan =
-      plan_for(params.x.count <= 16 ? TernaryKernel::kFewTokens : TernaryKernel::kSomeTokens);
-  if (blocks(plan) < int64_t{4} * facts.multiprocessors) plan.warps = kMaxStreamWarps;
+// Returns false if the tokens, or what they need, do not fit.
+bool plan_stream(const TernaryLinearParams& params, const DeviceFacts& facts, TernaryPlan& plan) {
+  const int64_t tokens = params.x.count;
+  const int64_t columns = tokens * terms_of(plan.operand);
+  // Every block prepares all the tokens, which pays only while they are small.
+  constexpr int64_t kMaxActivationBytes = 48 << 10;
+  if (facts.target == Target::kGeneral || tokens > StreamLayout::kMaxTokens || columns > 8 ||
+      tokens * prepared_row_bytes(params) > kMaxActivationBytes) {
+    return false;
+  }
+  const int64_t panels = ceil_div(params.weight.rows, kPanelRows);
+  const int64_t waves = ceil_div(panels, facts.multiprocessors * StreamLayout::kMaxPanels);
+  // Exactly a wave: a multiprocessor left empty would take two blocks of the next kernel.
+  const auto blocks = static_cast<int>(std::min(panels, waves * facts.multiprocessors));
+  const auto block_panels = static_cast<int>(ceil_div(panels, blocks));
+  StreamLayout layout{static_cast<int>(panels / blocks), static_cast<int>(panels % blocks)};
+  layout.warp_chunks =
+      static_cast<int>(ceil_div(block_panels * chunks_of(params), StreamLayout::kWarps));
+  layout.ring_bytes = std::min(layout.warp_chunks, StreamLayout::kRingChunks) *
+                      StreamLayout::slot_bytes(plan.stepwise);
+  // The padding puts the tokens in different banks.
+  layout.token_bytes = static_cast<int>(prepared_row_bytes(params)) + 16;
+  layout.activations_at = StreamLayout::kWarps * layout.ring_bytes;
+  layout.sums_at = layout.activations_at + static_cast<int>(tokens) * layout.token_bytes;
+  layout.shared_bytes = layout.sums_at + (block_panels + StreamLayout::kWarps) * kPanelRows *
+                                             static_cast<int>(round_up(columns, 2)) * 4;
+  if (layout.shared_bytes > (facts.target == Target::kSm90 ? 200 : 98) << 10) return false;
+  plan.stream = layout;
+
+  plan.blocks = plan.row_blocks = blocks;
+  return true;
+}
+
+// Roughly, in cycles. A chunk takes as long as the slower of the tensor cores and the
+// copies from the second-level cache. Narrower tiles reach less of the tensor cores' rate.
+double estimate(const TernaryTile& tile, const TernaryLinearParams& params, Operand operand,
+                const DeviceFacts& facts) {
+  const int boxes = chunk_boxes(operand);
+  const double step = tile.tokens == 16 ? 20 : std::max(tile.tokens / 2.0 + 6, 35.0);
+  const double multiplying = (tile.rows / 16.0 * step + 16) * boxes;
+  const double copying = (tile.rows * 32.0 + tile.tokens * boxes * kBoxBytes) / 48;
+  const double ending = 1200 + tile.rows * tile.tokens / 16.0;
+  const int64_t tiles =
+      ceil_div(params.weight.rows, tile.rows) * ceil_div(params.x.count, tile.tokens);
+  return static_cast<double>(ceil_div(tiles, facts.multiprocessors)) *
+         (static_cast<double>(chunks_of(params)) * std::max(multiplying, copying) + ending);
+}
+
+void plan_tiles(const TernaryLinearParams& params, const DeviceFacts& facts, TernaryPlan& plan) {
+  const bool hopper = facts.target == Target::kSm90 && params.out.axes == 1;
+  plan.kernel = hopper ? TernaryKernel::kSm90 : TernaryKernel::kSm80;
+  const auto tiles = hopper ? std::span<const TernaryTile>(kSm90Tiles) : kSm80Tiles;
+  const auto best = std::ranges::min_element(tiles, {}, [&](const TernaryTile& tile) {
+    return plan.stepwise && !tile.stepwise_too ? INFINITY
+                                               : estimate(tile, params, plan.operand, facts);
+  });
+  plan.tile = static_cast<int>(best - tiles.begin());
+  plan.row_blocks = static_cast<int>(ceil_div(params.weight.rows, best->rows));
+  plan.token_blocks = static_cast<int>(ceil_div(params.x.count, best->tokens));
+  plan.blocks = plan.row_blocks * plan.token_blocks;
+  // Hopper's blocks stay, and take one tile after another.
+  if (hopper) plan.blocks = std::min(plan.blocks, facts.multiprocessors);
+
+  const Rows& x = params.x;
+  const bool ready = (plan.operand == Operand::kF16 || plan.operand == Operand::kBF16) &&
+                     has_aligned_rows(x) && x.axes == 1 && x.width > 0 && x.width % 64 == 0 &&
+                     x.strides[0] >= x.width && x.strides[0] < int64_t{1} << 38;
+  plan.prepares = !ready || facts.target == Target::kGeneral;
+}
+
+}  // namespace
+
+TernaryPlan plan_ternary_linear(const TernaryLinearParams& params, const DeviceFacts& facts) {
+  TernaryPlan plan{.operand = operand_of(params)};
+  plan.stepwise = params.weight.groups > 1 || plan.operand == Operand::kSplitF32 ||
+                  params.weight.padded_columns > kMaxExactColumns;
+  if (!plan_stream(params, facts, plan)) plan_tiles(params, facts, plan);
   return plan;
 }
 
-size_t activation_bytes(const TernaryLinearParams& params) {
-  return ceil_div(params.x.count, kTileTokens) * (params.weight.padded_columns / kChunkColumns) *
-         chunk_vectors(operand_of(params)) * 32 * 16;
+bool has_aligned_rows(const Rows& rows) {
+  return rows.step == 1 && reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 &&
+         std::ranges::all_of(
+             rows.strides, [&](int64_t stride) { return stride * size_of(rows.dtype) % 16 == 0; });
+}
+
+int64_t prepared_row_bytes(const TernaryLinearParams& params) {
+  return chunks_of(params) * chunk_boxes(operand_of(params)) * kBoxBytes;
 }
 
 size_t ternary_linear_scratch(const TernaryLinearParams& params) {
-  return activation_bytes(params) + params.x.count * sizeof(float);
+  return params.x.count * (prepared_row_bytes(params) + sizeof(float));
 }
 
 }  // namespace trine::cuda

@@ -9,52 +9,85 @@
 
 namespace trine::cuda {
 
-// What the tensor cores multiply. An f32 is the sum of three bf16 terms.
+// What the tensor cores multiply.
 enum class Operand { kInt8, kF16, kBF16, kSplitF32 };
 
-Operand operand_of(const TernaryLinearParams& params);
+TRINE_HOST_DEVICE constexpr int terms_of(Operand operand) {
+  return operand == Operand::kSplitF32 ? 3 : 1;
+}
 
-// 16-byte vectors for each lane and chunk.
-TRINE_HOST_DEVICE constexpr int chunk_vectors(Operand operand) {
-  return operand == Operand::kInt8 ? 2 : operand == Operand::kSplitF32 ? 12 : 4;
+TRINE_HOST_DEVICE constexpr int chunk_boxes(Operand operand) {
+  return operand == Operand::kInt8 ? 1 : 2 * terms_of(operand);
 }
 
 enum class TernaryKernel {
-  kFewTokens,   // Weights stream straight to registers; a block's warps divide K.
-  kSomeTokens,  // The same, with larger tiles.
-  kTiled,       // Operands pass through shared memory; a block's warps divide N.
+  kStream,  // A few tokens, in one launch: each block prepares them itself.
+  kSm80,    // Tiles, with mma.
+  kSm90,    // Tiles, with wgmma and the copy engine.
 };
 
-// A block's share of the output.
+// A block's share of the output. On Hopper, row_groups x depth_groups warpgroups divide its rows
+// and the chunks of each stage. A copy takes about 140 cycles to issue, so small tiles have long
+// stages.
 struct TernaryTile {
-  int rows;
-  int tokens;
+  int rows = 0;
+  int tokens = 0;
+  bool stepwise_too = false;  // Stepwise sums take twice the registers.
+  int row_groups = 1;
+  int depth_groups = 1;
 };
 
-// Stepwise sums leave the tensor cores every 64 columns, which takes twice the registers.
-TRINE_HOST_DEVICE constexpr TernaryTile ternary_tile(TernaryKernel kernel, bool stepwise) {
-  if (kernel == TernaryKernel::kFewTokens) return {16, 8};
-  if (kernel == TernaryKernel::kSomeTokens) return {32, 32};
-  return stepwise ? TernaryTile{128, 32} : TernaryTile{256, 64};
-}
+inline constexpr TernaryTile kSm80Tiles[] = {{64, 16, true}, {128, 32, true}, {256, 64}};
 
-inline constexpr int kMaxStreamWarps = 8;
+inline constexpr TernaryTile kSm90Tiles[] = {{64, 16, true, 1, 4},   {128, 16, true, 1, 4},
+                                             {64, 32, false, 1, 4},  {64, 64, true, 1, 2},
+                                             {128, 64, false, 1, 2}, {256, 64, false, 2, 1},
+                                             {128, 128, true, 2, 1}, {256, 128, false, 2, 1}};
+
+// The stream kernel's shared memory: each warp's ring of chunks, the activations, and sums.
+struct StreamLayout {
+  static constexpr int kWarps = 16;
+  static constexpr int kMaxTokens = 4;
+  static constexpr int kRingChunks = 10;
+  static constexpr int kMaxPanels = 32;  // Of one block.
+
+  // With stepwise sums, a chunk comes with the scales of its two halves.
+  TRINE_HOST_DEVICE static constexpr int slot_bytes(bool stepwise) {
+    return kChunkBytes + (stepwise ? 2 * kPanelRows * 4 : 0);
+  }
+
+  int block_panels = 0;  // Of most blocks; the first `longer_blocks` have one more.
+  int longer_blocks = 0;
+  int warp_chunks = 0;  // The most that one warp takes.
+  int ring_bytes = 0;   // Of one warp.
+  int token_bytes = 0;
+  int activations_at = 0;
+  int sums_at = 0;
+  int shared_bytes = 0;
+};
 
 struct TernaryPlan {
-  TernaryKernel kernel;
-  Operand operand;
-  // For group scales, for int8 sums that could overflow, and for f32, whose accuracy the
-  // truncating adders of the tensor cores would spoil over a long row.
-  bool stepwise;
-  int row_blocks;
-  int token_blocks;
-  int warps;
+  TernaryKernel kernel = TernaryKernel::kStream;
+  Operand operand = Operand::kInt8;
+  // Sums leave the tensor cores every 64 columns: for group scales, for int8 sums that could
+  // overflow, and for f32, whose accuracy their truncating adders would spoil over a long row.
+  bool stepwise = false;
+  bool prepares =
+      false;     // A first kernel writes the activations to scratch; else x is read as it is.
+  int tile = 0;  // An index into the list of tiles of a tiled kernel.
+  int row_blocks = 0;
+  int token_blocks = 1;
+  int blocks = 0;
+  StreamLayout stream{};
 };
 
 TernaryPlan plan_ternary_linear(const TernaryLinearParams& params, const DeviceFacts& facts);
 
-// Scratch holds the activations, and after them one f32 for each token.
-size_t activation_bytes(const TernaryLinearParams& params);
+// Whether each row of x starts on a multiple of 16 bytes and is contiguous.
+bool has_aligned_rows(const Rows& rows);
+
+// Scratch holds the prepared rows, and after them one f32 for each.
+int64_t prepared_row_bytes(const TernaryLinearParams& params);
 size_t ternary_linear_scratch(const TernaryLinearParams& params);
 
 }  // namespace trine::cuda

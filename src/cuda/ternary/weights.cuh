@@ -1,9 +1,10 @@
-// From packed words to left operands of the tensor cores; layout.h gives the order of the bits.
+// From packed words to left operands of the tensor cores, and from their sums to results.
+// layout.h gives the order of the bits.
 #pragma once
 
 #include "cuda/device/floats.cuh"
 #include "cuda/ptx/math.cuh"
-#include "cuda/ternary/plan.h"
+#include "cuda/ternary/arguments.cuh"
 
 namespace trine::cuda {
 
@@ -43,6 +44,43 @@ __device__ __forceinline__ void unpack_floats(uint32_t word, int half, uint32_t 
     a[i] = bits_as<uint32_t>(
         __hfma2(bits_as<Pair>(biased), bits_as<Pair>(one), bits_as<Pair>(zero | 0x80008000U)));
   }
+}
+
+// Step `step` of a chunk: 32 bytes of each token's activations, of one term.
+template <Operand kOperand>
+__device__ __forceinline__ void unpack_step(uint4 packed, int step, uint32_t (&a)[4]) {
+  const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
+  if constexpr (kOperand == Operand::kInt8) {
+    unpack_int8(words[step], a);
+  } else {
+    unpack_floats<ElementOf<kOperand>>(words[step / 2], step % 2, a);
+  }
+}
+
+// The steps in each half of a chunk.
+template <Operand kOperand>
+inline constexpr int kHalfSteps = kOperand == Operand::kInt8 ? 2 : 4;
+
+// The group whose scales apply to one half of a chunk. Halves in the padding take the last.
+__device__ __forceinline__ int group_of(const TernaryArguments& arguments, unsigned half) {
+  const TritPanels& weight = arguments.params.weight;
+  if (arguments.group_shift >= 0)
+    return min(half >> arguments.group_shift, static_cast<unsigned>(weight.groups - 1));
+  return min(half / static_cast<unsigned>(weight.group_columns / kScaleGroupMultiple),
+             static_cast<unsigned>(weight.groups - 1));
+}
+
+// Every kernel ends with this one formula, so that an int8 result has the same bits in all of them.
+template <Operand kOperand>
+__device__ __forceinline__ float scaled_result(float sum, float scale, float unit, float bias) {
+  return fmaf(
+      sum, kOperand == Operand::kInt8 ? __fmul_rn(scale * kTritUnit<kOperand>, unit) : scale, bias);
+}
+
+__device__ __forceinline__ float bias_of(const TernaryLinearParams& params, int64_t row) {
+  return params.bias.data != nullptr && row < params.weight.rows
+             ? load_float(params.bias, row * params.bias.step)
+             : 0;
 }
 
 }  // namespace trine::cuda

@@ -1,0 +1,92 @@
+// Hopper's asynchronous products, issued by four warps together: d [64, n] += a [64, depth] @ b.
+// a comes from registers, each warp's 16 rows laid out as for mma. b lies in shared memory as n
+// rows of 128 bytes with the 128-byte swizzle, and a product takes 32 bytes of each. Needs sm_90a.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace trine::cuda::ptx {
+
+// Groups of eight rows are 1024 bytes apart. Adding to `address` steps along the rows.
+__device__ inline uint64_t describe_swizzled(uint32_t address) {
+  return (address & 0x3FFFFU) >> 4U | uint64_t{1} << 16U | uint64_t{1024 / 16} << 32U |
+         uint64_t{1} << 62U;
+}
+
+// Comes between writing registers and the products that read them.
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits until at most kPending committed groups are unfinished. Pin the sums before reading them.
+template <int kPending>
+__device__ inline void wait_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Moves registers between a block's warpgroups.
+template <int kRegisters>
+__device__ inline void keep_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Four 8 x 8 matrices of 16-bit results, each transposed. Lanes 8i to 8i + 7 give the rows of
+// matrix i.
+__device__ inline void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+// Assembly has no loops, so the lists of registers are spelled out.
+#define TRINE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TRINE_NAMES_16 TRINE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TRINE_NAMES_32                                                            \
+  TRINE_NAMES_16                                                                  \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+  "%31"
+#define TRINE_NAMES_64                                                                      \
+  TRINE_NAMES_32                                                                            \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TRINE_SUMS_8(kind, i)                                                                 \
+  kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3]), kind(d[i + 4]), kind(d[i + 5]), \
+      kind(d[i + 6]), kind(d[i + 7])
+#define TRINE_SUMS_16(kind, i) TRINE_SUMS_8(kind, i), TRINE_SUMS_8(kind, i + 8)
+#define TRINE_SUMS_32(kind, i) TRINE_SUMS_16(kind, i), TRINE_SUMS_16(kind, i + 16)
+#define TRINE_SUMS_64(kind, i) TRINE_SUMS_32(kind, i), TRINE_SUMS_32(kind, i + 32)
+#define TRINE_PRODUCT(n, count, inputs, flag, types, kind, options)                       \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag                                 \
+               ", 0; wgmma.mma_async.sync.aligned.m64n" #n types " {" TRINE_NAMES_##count \
+               "}, " inputs ", add" options "; }"                                         \
+               : TRINE_SUMS_##count(kind, 0)                                              \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}))
+#define TRINE_WGMMA(n, count, inputs, flag)                                                 \
+  template <class T, class Sum>                                                             \
+  __device__ __forceinline__ void wgmma(Sum(&d)[count], const uint32_t (&a)[4], uint64_t b, \
+                                        bool add) {                                         \
+    if constexpr (std::is_same_v<T, int8_t>) {                                              \
+      TRINE_PRODUCT(n, count, inputs, flag, "k32.s32.s8.s8", "+r", "");                     \
+    } else if constexpr (std::is_same_v<T, __half>) {                                       \
+      TRINE_PRODUCT(n, count, inputs, flag, "k16.f32.f16.f16", "+f", ", 1, 1, 0");          \
+    } else {                                                                                \
+      TRINE_PRODUCT(n, count, inputs, flag, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0");        \
+    }                                                                                       \
+  }
+
+// wgmma<T>(d, a, b, add) for T of int8_t, __half or __nv_bfloat16. Without `add` it overwrites d.
+TRINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20", "%21")
+TRINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36", "%37")
+TRINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68", "%69")
+
+}  // namespace trine::cuda::ptx

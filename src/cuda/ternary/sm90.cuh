@@ -1,0 +1,424 @@
+// The tiled ternary product on Hopper. wgmma takes only its left operand from registers, so the
+// product is transposed: weights are unpacked there, and the tokens are read from shared memory.
+//
+// A block stays on its multiprocessor and takes one tile after another. One thread feeds a ring of
+// stages through the copy engine, starting on the weights before the previous kernel has ended.
+// Warpgroups divide a tile's rows, or, when it is small, the chunks of each stage. Each unpacks the
+// next step while its last few products are still running.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/device/reduce.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/launch.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/runtime/tensor_map.h"
+#include "cuda/ternary/warp_product.cuh"
+
+namespace trine::cuda::sm90 {
+
+struct TernaryMaps {
+  CUtensorMap weights;
+  CUtensorMap scales;
+  CUtensorMap activations;
+  TernaryArguments arguments;
+  int stage_groups;  // The most scale groups that a stage touches.
+};
+
+template <class Traits>
+struct Ring : Traits {
+  using Base = Traits;
+  static constexpr int kConsumers = 128 * Base::kRowGroups * Base::kDepthGroups;
+  static constexpr int kSums = Base::kPanels * Base::kTokens / 2;  // Of one thread.
+  // Large tiles need the registers of a whole idle warpgroup.
+  static constexpr bool kLarge = kSums * (Base::kStepwise ? 2 : 1) >= 128;
+  static constexpr int kThreads = kConsumers + (kLarge ? 128 : 32);
+  // Steps whose products may be running at once, each with registers of its own.
+  static constexpr int kInFlight = 4 / Base::kPanels;
+  static constexpr int kChunks = Base::kDepthGroups;
+
+  // A stage: the activations of its chunks, which the swizzle wants aligned to 1024 bytes, then
+  // their weights, then their scales.
+  static constexpr int kWeightsAt = kChunks * Base::kActivationBytes;
+  static constexpr int kScalesAt = kWeightsAt + kChunks * Base::kWeightBytes;
+  static constexpr int kStageBytes =
+      round_up(kScalesAt + (Base::kStepwise ? 2 * kChunks * Base::kRows * 4 : 0), 1024);
+
+  struct Extras {
+    uint64_t full[32];
+    uint64_t empty[32];
+    float units[Base::kRowGroups][Base::kTokens];
+    uint4 turning[4 * Base::kRowGroups][8][5];  // Each warp's eight tokens on their way out.
+    uint32_t partial[(Base::kDepthGroups - 1) * kSums * 128 + 1];
+  };
+
+  static constexpr int kRoom = (226 << 10) - 1024 - sizeof(Extras);
+  static constexpr int kStages = std::min(kRoom / kStageBytes, 32);
+  static constexpr int kSharedBytes = 1024 + kStages * kStageBytes + sizeof(Extras);
+  static_assert(kStages >= 2);
+  static_assert(Base::kRowGroups == 1 || Base::kDepthGroups == 1);
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+struct Corner {
+  int row;
+  int token;
+};
+
+// Tiles go in bands of tokens that stay in the second-level cache while the weights pass by.
+template <class Ring>
+__device__ Corner corner_of(const TernaryPlan& plan, int tile) {
+  constexpr int kBand = 8;
+  const int band = tile / plan.row_blocks / kBand * kBand;
+  const int width = min(kBand, plan.token_blocks - band);
+  const int within = tile - band * plan.row_blocks;
+  return {within / width * Ring::kRows, (band + within % width) * Ring::kTokens};
+}
+
+// A place in the ring, and how often the ring has come round.
+template <class Ring>
+struct Turn {
+  __device__ void advance(int stages) {
+    stage += stages;
+    if (stage < Ring::kStages) return;
+    stage -= Ring::kStages;
+    parity ^= 1;
+  }
+
+  int stage = 0;
+  int parity = 0;
+};
+
+template <class Ring>
+__device__ void produce(const TernaryMaps& maps, uint32_t stages, typename Ring::Extras& extras) {
+  const TernaryArguments& arguments = maps.arguments;
+  const auto full = [&](int stage) { return ptx::shared_address(&extras.full[stage]); };
+  const int bytes = Ring::kScalesAt + (Ring::kStepwise ? maps.stage_groups * Ring::kRows * 4 : 0);
+  const auto copy_weights = [&](int stage, int row, int chunk) {
+    const uint32_t to = stages + stage * Ring::kStageBytes;
+    ptx::arrive_expecting(full(stage), bytes);
+    ptx::copy_box(to + Ring::kWeightsAt, &maps.weights, 0, row / kPanelRows, chunk, full(stage));
+    if constexpr (Ring::kStepwise) {
+      ptx::copy_box(to + Ring::kScalesAt, &maps.scales, row, group_of(arguments, 2 * chunk), 0,
+                    full(stage));
+    }
+  };
+  const auto copy_activations = [&](int stage, int token, int chunk) {
+    ptx::copy_box(stages + stage * Ring::kStageBytes, &maps.activations, 0, token,
+                  chunk * Ring::kBoxes, full(stage));
+  };
+
+  const Corner first = corner_of<Ring>(arguments.plan, blockIdx.x);
+  const int early = min(Ring::kStages, ceil_div(arguments.chunks, Ring::kChunks));
+  ptx::prefetch_map(&maps.activations);
+  // Without a kernel to wait for, only a few stages of weights may go ahead of the activations.
+  const int ahead = arguments.plan.prepares ? early : min(early, 4);
+  for (int stage = 0; stage < ahead; ++stage) copy_weights(stage, first.row, stage * Ring::kChunks);
+  ptx::wait_for_previous_kernel();
+  for (int stage = 0; stage < ahead; ++stage)
+    copy_activations(stage, first.token, stage * Ring::kChunks);
+
+  Turn<Ring> turn;
+  turn.advance(ahead);
+  int chunk = ahead * Ring::kChunks;
+  const int tiles = arguments.plan.row_blocks * arguments.plan.token_blocks;
+  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x, chunk = 0) {
+    const Corner corner = corner_of<Ring>(arguments.plan, tile);
+    for (; chunk < arguments.chunks; chunk += Ring::kChunks, turn.advance(1)) {
+      ptx::wait_barrier(ptx::shared_address(&extras.empty[turn.stage]), turn.parity ^ 1);
+      copy_weights(turn.stage, corner.row, chunk);
+      copy_activations(turn.stage, corner.token, chunk);
+    }
+  }
+}
+
+template <class Ring>
+__device__ __forceinline__ void finish_products(WarpSums<Ring>& sums) {
+  ptx::wait_products<0>();
+#pragma unroll
+  for (int i = 0; i < Ring::kSums; ++i) ptx::pin(sums.sums[i % Ring::kPanels][i / Ring::kPanels]);
+}
+
+// Halves of one group are summed together, except in f32.
+template <class Ring>
+__device__ __forceinline__ bool has_halves_apart(const TernaryArguments& arguments) {
+  return Ring::kStepwise && (Ring::kOperand == Operand::kSplitF32 ||
+                             arguments.params.weight.group_columns % kChunkColumns != 0);
+}
+
+// A warp's scales for one of the half chunks of a stage.
+template <class Ring>
+__device__ __forceinline__ const float* scales_of(const TernaryArguments& arguments,
+                                                  const std::byte* stage, int first_chunk, int half,
+                                                  int warp) {
+  const int group =
+      group_of(arguments, 2 * first_chunk + half) - group_of(arguments, 2 * first_chunk);
+  return reinterpret_cast<const float*>(stage + Ring::kScalesAt) + group * Ring::kRows +
+         warp * Ring::kPanels * kPanelRows;
+}
+
+// Chunk `depth` of a stage, with mma: a wgmma takes 32 cycles however few its tokens are.
+template <class Ring>
+__device__ __forceinline__ void multiply_narrow_chunk(const TernaryArguments& arguments,
+                                                      const std::byte* stage, int first_chunk,
+                                                      int depth, int warp, WarpSums<Ring>& sums) {
+  const std::byte* weights =
+      stage + Ring::kWeightsAt + depth * Ring::kWeightBytes + warp * Ring::kPanels * kChunkBytes;
+  constexpr int kUnrolled = Ring::kOperand == Operand::kSplitF32 ? 1 : 2;  // As registers allow.
+#pragma unroll kUnrolled
+  for (int half = 0; half < 2; ++half) {
+    multiply_half(weights, stage + depth * Ring::kActivationBytes, half, sums);
+    if (Ring::kStepwise && (half == 1 || has_halves_apart<Ring>(arguments))) {
+      sums.scale_step(scales_of<Ring>(arguments, stage, first_chunk, 2 * depth + half, warp));
+      memset(sums.sums, 0, sizeof(sums.sums));
+    }
+  }
+}
+
+// Starts the products of chunk `depth` of a stage. `warp` counts the warps that divide the rows.
+// Calls earlier_done() once those of the previous chunk have ended.
+template <class Ring, class EarlierDone>
+__device__ __forceinline__ void multiply_chunk(const TernaryArguments& arguments,
+                                               const std::byte* stage, int first_chunk, int depth,
+                                               int warp, WarpSums<Ring>& sums,
+                                               uint32_t (&a)[Ring::kInFlight][Ring::kPanels][4],
+                                               EarlierDone earlier_done) {
+  constexpr Operand kOperand = Ring::kOperand;
+  constexpr int kTerms = terms_of(kOperand);
+  constexpr int kHalf = kHalfSteps<kOperand>;
+  const uint64_t tokens =
+      ptx::describe_swizzled(ptx::shared_address(stage) + depth * Ring::kActivationBytes);
+  const auto* weights =
+      reinterpret_cast<const uint4*>(stage + Ring::kWeightsAt + depth * Ring::kWeightBytes);
+  uint4 packed[Ring::kPanels];
+#pragma unroll
+  for (int p = 0; p < Ring::kPanels; ++p)
+    packed[p] = weights[(warp * Ring::kPanels + p) * 32 + threadIdx.x % 32];
+  const bool halves_apart = has_halves_apart<Ring>(arguments);
+
+#pragma unroll
+  for (int step = 0; step < 2 * kHalf; ++step) {
+#pragma unroll
+    for (int p = 0; p < Ring::kPanels; ++p) {
+      unpack_step<kOperand>(packed[p], step, a[step % Ring::kInFlight][p]);
+#pragma unroll
+      for (uint32_t& word : a[step % Ring::kInFlight][p]) ptx::pin(word);
+    }
+    ptx::begin_products();
+#pragma unroll
+    for (int i = 0; i < kTerms * Ring::kPanels; ++i) {
+      const int term = i / Ring::kPanels;
+      const bool fresh =
+          Ring::kStepwise && term == 0 && (step == 0 || (step == kHalf && halves_apart));
+      ptx::wgmma<ElementOf<kOperand>>(
+          sums.sums[i % Ring::kPanels], a[step % Ring::kInFlight][i % Ring::kPanels],
+          tokens + ((step / 4 * kTerms + term) * Ring::kTokens * kBoxBytes + step % 4 * 32) / 16,
+          !fresh);
+    }
+    ptx::commit_products();
+    if (Ring::kStepwise && step == 0) earlier_done();
+    if (Ring::kStepwise && (step + 1 == 2 * kHalf || (step + 1 == kHalf && halves_apart))) {
+      finish_products(sums);
+      sums.scale_step(
+          scales_of<Ring>(arguments, stage, first_chunk, 2 * depth + step / kHalf, warp));
+    } else {
+      ptx::wait_products<Ring::kInFlight - 1>();
+    }
+    if (!Ring::kStepwise && step == Ring::kInFlight - 2) earlier_done();
+  }
+}
+
+// Leaves the sum over the depth groups in the first of them.
+template <class Ring>
+__device__ __forceinline__ void join_depths(int depth, uint32_t* partial, WarpSums<Ring>& sums) {
+  using Result = typename WarpSums<Ring>::Result;
+  Result* mine = reinterpret_cast<Result*>(partial) + threadIdx.x % 128;
+#pragma unroll
+  for (int i = 0; i < Ring::kSums; ++i) {
+    if (depth > 0)
+      mine[((depth - 1) * Ring::kSums + i) * 128] =
+          sums.result(i % Ring::kPanels, i / Ring::kPanels);
+  }
+  ptx::sync_threads(1, Ring::kConsumers);
+  if (depth > 0) return;
+#pragma unroll
+  for (int i = 0; i < (Ring::kDepthGroups - 1) * Ring::kSums; ++i) {
+    sums.result(i % Ring::kPanels, i % Ring::kSums / Ring::kPanels) += mine[i * 128];
+  }
+}
+
+// For 16-bit results of whole panels: turns eight tokens at a time, and writes 16 bytes a lane.
+template <class Ring, class T>
+__device__ __forceinline__ void store_turned(const TernaryLinearParams& params,
+                                             const WarpOutput<Ring>& output, WarpSums<Ring>& sums,
+                                             const float* units, uint4 (&turning)[8][5]) {
+  constexpr int kHalves = 2 * Ring::kPanels;
+  const int lane = threadIdx.x % 32;
+  const int tokens =
+      lane % 4 < kHalves ? static_cast<int>(params.x.count) - output.first_token - lane / 4 : 0;
+  T* to = static_cast<T*>(params.out.data) +
+          (output.first_token + lane / 4) * params.out.strides[0] + output.first_row + lane % 4 * 8;
+#pragma unroll
+  for (int j = 0; j < Ring::kTokens / 8; ++j, to += 8 * params.out.strides[0]) {
+    const float2 unit = Ring::kOperand == Operand::kInt8
+                            ? reinterpret_cast<const float2*>(units)[4 * j + lane % 4]
+                            : float2{};
+    uint32_t pairs[4] = {};
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      pairs[half] = pack_pair<T>(output.value(sums, half, 2 * j, unit.x),
+                                 output.value(sums, half, 2 * j + 1, unit.y));
+    }
+    __syncwarp();
+    ptx::store_matrices_transposed(ptx::shared_address(&turning[lane % 8][lane / 8]), pairs);
+    __syncwarp();
+    if (8 * j < tokens) *reinterpret_cast<uint4*>(to) = turning[lane / 4][lane % 4];
+  }
+}
+
+template <class Ring>
+__device__ __forceinline__ void consume(const TernaryArguments& arguments, const std::byte* stages,
+                                        typename Ring::Extras& extras) {
+  const TernaryLinearParams& params = arguments.params;
+  const int group = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0);
+  const int row_group = group % Ring::kRowGroups;
+  const int depth = group / Ring::kRowGroups;
+  const int warp = row_group * 4 + threadIdx.x / 32 % 4;
+  const int tiles = arguments.plan.row_blocks * arguments.plan.token_blocks;
+  float* units = extras.units[row_group];
+  Turn<Ring> turn;
+  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    const Corner corner = corner_of<Ring>(arguments.plan, tile);
+    ptx::wait_for_previous_kernel();
+    // Loaded now, needed only at the end.
+    const WarpOutput<Ring> output(params, corner.row + warp * Ring::kPanels * kPanelRows,
+                                  corner.token);
+    const int token = threadIdx.x % 128;
+    const bool has_unit = Ring::kOperand == Operand::kInt8 && depth == 0 && token < Ring::kTokens;
+    const float unit = has_unit && corner.token + token < params.x.count
+                           ? arguments.units[corner.token + token]
+                           : 0;
+
+    WarpSums<Ring> sums;
+    constexpr bool kNarrow = Ring::kTokens == 16;
+    [[maybe_unused]] uint32_t a[Ring::kInFlight][Ring::kPanels][4];
+    int held = -1;  // The stage that running products still read.
+    const auto release = [&] {
+      __syncwarp();
+      if (held >= 0 && threadIdx.x % 32 == 0) ptx::arrive(ptx::shared_address(&extras.empty[held]));
+    };
+    // Chunks past the last arrive as zeros.
+#pragma unroll 1
+    for (int chunk = 0; chunk < arguments.chunks; chunk += Ring::kChunks, turn.advance(1)) {
+      ptx::wait_barrier(ptx::shared_address(&extras.full[turn.stage]), turn.parity);
+      const std::byte* stage = stages + turn.stage * Ring::kStageBytes;
+      if constexpr (kNarrow) {
+        multiply_narrow_chunk(arguments, stage, chunk, depth, warp, sums);
+      } else {
+        multiply_chunk(arguments, stage, chunk, depth, warp, sums, a, release);
+      }
+      held = turn.stage;
+      if constexpr (kNarrow) release();
+    }
+    if constexpr (!kNarrow) {
+      finish_products(sums);
+      release();
+    }
+
+    // The first barrier says that the previous tile's units and partial sums have been read.
+    constexpr int kTeam = 128 * Ring::kDepthGroups;
+    if (tile != blockIdx.x) ptx::sync_threads(1 + row_group, kTeam);
+    if (has_unit) units[token] = unit;
+    if constexpr (Ring::kDepthGroups > 1) {
+      join_depths(depth, extras.partial, sums);
+    } else {
+      ptx::sync_threads(1 + row_group, kTeam);
+    }
+    if (depth > 0) continue;
+    const bool whole = arguments.aligned_out &&
+                       output.first_row + Ring::kPanels * kPanelRows <= params.weight.rows;
+    if (whole && params.out.dtype == DType::kBF16) {
+      store_turned<Ring, __nv_bfloat16>(params, output, sums, units, extras.turning[warp]);
+    } else if (whole && params.out.dtype == DType::kF16) {
+      store_turned<Ring, __half>(params, output, sums, units, extras.turning[warp]);
+    } else {
+      output.store(
+          params, sums, [&](int i) { return (corner.token + i) * params.out.strides[0]; },
+          [&](int i) { return units[i]; });
+    }
+  }
+}
+
+#endif
+
+template <class Ring>
+__global__ void __launch_bounds__(Ring::kThreads, 1)
+    ternary_product(const __grid_constant__ TernaryMaps maps) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(128) std::byte shared[];
+  ptx::let_next_kernel_start();
+  std::byte* stages = shared + (0 - ptx::shared_address(shared)) % 1024;
+  auto& extras =
+      *reinterpret_cast<typename Ring::Extras*>(stages + Ring::kStages * Ring::kStageBytes);
+  if (threadIdx.x < Ring::kStages) {
+    ptx::init_barrier(ptx::shared_address(&extras.full[threadIdx.x]), 1);
+    ptx::init_barrier(ptx::shared_address(&extras.empty[threadIdx.x]), Ring::kConsumers / 32);
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+  if (threadIdx.x >= Ring::kConsumers) {
+    if constexpr (Ring::kLarge) ptx::keep_registers<40>();
+    if (threadIdx.x == Ring::kConsumers) produce<Ring>(maps, ptx::shared_address(stages), extras);
+  } else {
+    if constexpr (Ring::kLarge) ptx::claim_registers<232>();
+    consume<Ring>(maps.arguments, stages, extras);
+  }
+#endif
+}
+
+}  // namespace trine::cuda::sm90
+
+namespace trine::cuda {
+
+template <Operand kOperand>
+void launch_sm90_ternary(const Gpu& gpu, const TernaryArguments& arguments) {
+  const TritPanels& weight = arguments.params.weight;
+  const TernaryTile& tile = kSm90Tiles[arguments.plan.tile];
+  sm90::TernaryMaps maps{.arguments = arguments};
+  const int chunks = tile.depth_groups;
+  maps.weights = make_tensor_map(
+      weight.data,
+      {{kChunkBytes / 4, kChunkBytes / 4},
+       {weight.padded_rows / kPanelRows, tile.rows / kPanelRows, weight.panel_bytes()},
+       {arguments.chunks, chunks, kChunkBytes}},
+      false);
+  maps.activations = make_tensor_map(
+      arguments.activations,
+      {{kBoxBytes / 4, kBoxBytes / 4},
+       {arguments.params.x.count, tile.tokens, arguments.row_stride},
+       {arguments.row_bytes / kBoxBytes, chunks * chunk_boxes(kOperand), kBoxBytes}},
+      true);
+  if (arguments.plan.stepwise) {
+    const int64_t columns = chunks * kChunkColumns;
+    const bool in_step = columns % weight.group_columns == 0;
+    maps.stage_groups =
+        static_cast<int>(ceil_div(columns, weight.group_columns)) + (in_step ? 0 : 1);
+    const int64_t group_bytes = weight.padded_rows * 4;
+    maps.scales = make_tensor_map(weight.scales,
+                                  {{weight.padded_rows, tile.rows},
+                                   {weight.groups, maps.stage_groups, group_bytes},
+                                   {1, 1, weight.groups * group_bytes}},
+                                  false);
+  }
+  visit_tile<kOperand, kSm90Tiles>(arguments.plan, [&]<class Traits>(Traits) {
+    using Ring = sm90::Ring<Traits>;
+    launch(gpu, sm90::ternary_product<Ring>,
+           {static_cast<unsigned>(arguments.plan.blocks), Ring::kThreads, Ring::kSharedBytes, true},
+           maps);
+  });
+}
+
+}  // namespace trine::cuda

@@ -1,0 +1,7 @@
+#include "cuda/ternary/sm90.cuh"
+
+namespace trine::cuda {
+
+template void launch_sm90_ternary<Operand::kBF16>(const Gpu&, const TernaryArguments&);
+
+}  // namespace trine::cuda

@@ -1,0 +1,48 @@
+// One warp's product with mma, from operands in shared memory. A token's box is stored as 16-byte
+// pieces, piece p of token r at place p ^ (r % 8), which is also the copy engine's swizzle.
+#pragma once
+
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ternary/sums.cuh"
+
+namespace trine::cuda {
+
+// Adds one half of a chunk. `weights` starts at the warp's first panel.
+template <class Traits>
+__device__ __forceinline__ void multiply_half(const std::byte* weights,
+                                              const std::byte* activations, int half,
+                                              WarpSums<Traits>& sums) {
+  constexpr Operand kOperand = Traits::kOperand;
+  constexpr int kTerms = terms_of(kOperand);
+  const unsigned lane = threadIdx.x % 32;
+  const uint2* packed = reinterpret_cast<const uint2*>(weights) + lane * 2 + half;
+  uint2 words[Traits::kPanels];
+#pragma unroll
+  for (int p = 0; p < Traits::kPanels; ++p) words[p] = packed[p * 64];
+#pragma unroll
+  for (int within = 0; within < kHalfSteps<kOperand>; within += 2) {
+    const int step = half * kHalfSteps<kOperand> + within;
+    uint32_t a[2][Traits::kPanels][4];
+#pragma unroll
+    for (int i = 0; i < 2 * Traits::kPanels; ++i) {
+      unpack_step<kOperand>({words[i / 2].x, words[i / 2].y}, within + i % 2, a[i % 2][i / 2]);
+    }
+    const uint32_t tokens = ptx::shared_address(activations) + lane % 8 * kBoxBytes +
+                            ((step % 4 * 2 + lane / 8) ^ lane % 8) * 16;
+#pragma unroll
+    for (int i = 0; i < kTerms * Traits::kTokens / 8; ++i) {
+      uint32_t b[4];
+      ptx::load_matrices(b, tokens + (step / 4 * kTerms * Traits::kTokens + 8 * i) * kBoxBytes);
+#pragma unroll
+      for (int j = 0; j < 2 * Traits::kPanels; ++j) {
+        const int k = j / Traits::kPanels;
+        const int p = j % Traits::kPanels;
+        ptx::mma<ElementOf<kOperand>>(sums.sums[p] + i % (Traits::kTokens / 8) * 4, a[k][p],
+                                      b[2 * k], b[2 * k + 1]);
+      }
+    }
+  }
+}
+
+}  // namespace trine::cuda
