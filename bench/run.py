@@ -35,7 +35,8 @@ def print_ceilings(bench: Bench) -> None:
     data = bench.random(2**28, dtype=torch.float32)
     size = 8192 if bench.on_gpu else 2048
     a, b, out = bench.random(3, size, size)
-    (read,) = bench.time([data.sum])
+    # A CPU core reads faster from several places at once, as a matrix-vector product does.
+    read = min(bench.time([data.sum], [lambda: torch.mv(data.view(-1, 4096), data[:4096])]))
     (product,) = bench.time([lambda: torch.matmul(a, b, out=out)])
     print(f"read {data.nbytes / read / 1e9:,.1f} GB/s", end=", ")
     print(f"matmul {2 * size**3 / product / 1e9:,.0f} GFLOP/s")

@@ -52,7 +52,7 @@ class CpuBackend final : public Backend {
 
   PanelCodec panel_codec() const override { return cpu::panel_codec(); }
   size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
-    return cpu::ternary_linear_scratch(params);
+    return cpu::ternary_linear_scratch(cpu_, params);
   }
   void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) override {
     cpu::ternary_linear(cpu_, params, scratch);

@@ -29,26 +29,28 @@ inline constexpr int64_t kPrefetchLines = 16;
 template <class Isa>
 concept NarrowSums = requires { Isa::kMostLines; };
 
-template <class Isa, int kPanels, int kTokens>
+template <class Isa, int kPanels, int kTokens, bool kSpread>
 [[gnu::target(TRINE_DOT_TARGET)]] void dot_lines(const Int8Block& block, int64_t first_panel,
                                                  int64_t begin, int64_t end) {
   using Sums = typename Isa::Sums;
   constexpr int kLineVectors = kLineBytes / sizeof(Sums);
   constexpr int kVectors = kPanels * kLineVectors;
+  constexpr int kStepBytes = kSpread ? 4 * kLineBytes : kLineBytes;
   const int64_t panel_bytes = block.panel_bytes;
   const int64_t x_stride = block.x_stride;
-  const uint8_t* codes = block.codes + first_panel * panel_bytes + begin * kLineBytes;
+  const uint8_t* codes = block.codes + first_panel * panel_bytes + begin * kStepBytes;
   const int8_t* x = block.x + begin * kLineColumns;
   Sums sums[kTokens][kVectors] = {};
-  for (int64_t line = begin; line < end; ++line, codes += kLineBytes, x += kLineColumns) {
+  for (int64_t line = begin; line < end; ++line, codes += kStepBytes, x += kLineColumns) {
     // Panels are too short for the hardware to get ahead on its own, so at the end of one its
     // stream goes on into the next block of rows.
     const int64_t ahead =
         kPrefetchLines * kLineBytes +
         (line + kPrefetchLines < block.lines_left ? 0 : (kBlockPanels - 1) * panel_bytes);
 #pragma GCC unroll 4
-    for (int panel = 0; panel < kPanels; ++panel)
+    for (int panel = 0; panel < (kSpread ? 0 : kPanels); ++panel) {
       __builtin_prefetch(codes + panel * panel_bytes + ahead);
+    }
 #pragma GCC unroll 4
     for (int field = 0; field < 4; ++field) {
 #pragma GCC unroll 24
@@ -60,7 +62,9 @@ template <class Isa, int kPanels, int kTokens>
             codes + v / kLineVectors * panel_bytes + v % kLineVectors * sizeof(Sums);
         int32_t four = 0;
         std::memcpy(&four, x + token * x_stride + field * sizeof(four), sizeof(four));
-        sums[token][v] = Isa::dot(sums[token][v], Isa::codes(words, field), Isa::broadcast(four));
+        auto operand = Isa::codes(words, field);
+        if constexpr (kSpread) std::memcpy(&operand, words + field * kLineBytes, sizeof(operand));
+        sums[token][v] = Isa::dot(sums[token][v], operand, Isa::broadcast(four));
       }
       // Makes the next field load its words again: there are no registers to keep them in.
       asm("" : "+r"(codes));
@@ -95,7 +99,12 @@ template <class Isa, int kTokens = kInt8Tokens>
   if constexpr (NarrowSums<Isa>) run = Isa::kMostLines;
   for (int64_t panel = 0; panel < kBlockPanels; panel += kPanels) {
     for (int64_t line = 0; line < block.lines; line += run) {
-      dot_lines<Isa, kPanels, kTokens>(block, panel, line, std::min(line + run, block.lines));
+      const int64_t end = std::min(line + run, block.lines);
+      if (block.spread) {
+        dot_lines<Isa, kPanels, kTokens, true>(block, panel, line, end);
+      } else {
+        dot_lines<Isa, kPanels, kTokens, false>(block, panel, line, end);
+      }
     }
   }
 }

@@ -28,7 +28,7 @@ size_t attention_scratch(const Cpu& cpu, int dim);
 void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch);
 
 PanelCodec panel_codec();
-size_t ternary_linear_scratch(const TernaryLinearParams& params);
+size_t ternary_linear_scratch(const Cpu& cpu, const TernaryLinearParams& params);
 void ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch);
 
 void run_fused(const Cpu& cpu, const BlockProgram& program, const FusedBuffers& buffers);

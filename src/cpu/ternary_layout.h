@@ -28,6 +28,13 @@ inline int64_t prepared_row_bytes(const TernaryLinearParams& params) {
   return (ceil_div(bytes, kLineBytes) | 1) * kLineBytes;
 }
 
+// Each thread's room for the spread codes of one block of rows, or 0 where spreading does not pay:
+// it takes many tokens to share the work, and the block must stay in the second-level cache.
+inline int64_t spread_bytes(const TernaryLinearParams& params) {
+  const bool pays = params.int8 && params.x.count >= 48 && params.weight.padded_columns <= 8192;
+  return pays ? kBlockRows * params.weight.padded_columns : 0;
+}
+
 // sums[token][row] = the sum of code * x over `lines` lines.
 struct Int8Block {
   const uint8_t* codes;
@@ -38,6 +45,8 @@ struct Int8Block {
   int64_t x_stride;
   int tokens;
   int32_t (*sums)[kBlockRows];
+  // Each field of a line has a line of its own, one code a byte. Not for the portable kernel.
+  bool spread;
 };
 
 void int8_block_portable(const Int8Block& block);

@@ -19,7 +19,7 @@ HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kTaskTokens = 192;
+constexpr int64_t kTaskTokens = 258;
 constexpr int64_t kPatchColumns = kScaleGroupMultiple;
 
 using Totals = float (*)[kBlockRows];
@@ -101,6 +101,7 @@ struct Block {
   int64_t row;
   int64_t token;
   int64_t tokens;
+  uint8_t* spread;  // Room for its codes, if they are to be spread.
 };
 
 auto* int8_kernel([[maybe_unused]] Int8Isa isa) {
@@ -114,10 +115,27 @@ auto* int8_kernel([[maybe_unused]] Int8Isa isa) {
   return int8_block_portable;
 }
 
+void spread_codes(const Block& block, uint8_t* to) {
+  const uint8_t* from = block.codes(0);
+  const uint8_t* end = from + kBlockPanels * block.weight.panel_bytes();
+  for (; from < end; from += kLineBytes, to += 4 * kLineBytes) {
+    __builtin_prefetch(from + 16 * kLineBytes);
+    for (int64_t byte = 0; byte < kLineBytes; byte += 4 * kLanes) {
+      auto words = hn::Load(kI32, reinterpret_cast<const int32_t*>(from + byte));
+      for (int field = 0; field < 4; ++field, words = hn::ShiftRight<2>(words)) {
+        hn::Store(hn::And(words, hn::Set(kI32, 0x03030303)), kI32,
+                  reinterpret_cast<int32_t*>(to + field * kLineBytes + byte));
+      }
+    }
+  }
+}
+
 void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const Block& block,
                    Int8Isa isa, Totals totals) {
   const TritPanels& weight = params.weight;
   const int64_t columns = round_up(weight.columns, kPatchColumns);
+  const bool spread = block.spread != nullptr;
+  if (spread) spread_codes(block, block.spread);
   HWY_ALIGN int32_t sums[kInt8Tokens][kBlockRows];
   for (int64_t first = 0; first < block.tokens; first += kInt8Tokens) {
     const auto tokens = static_cast<int>(std::min<int64_t>(kInt8Tokens, block.tokens - first));
@@ -125,9 +143,10 @@ void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const 
     for (int64_t begin = 0, end = 0; begin < columns; begin = end) {
       end =
           std::min({columns, round_up(begin + 1, weight.group_columns), begin + kMaxExactColumns});
-      int8_kernel(isa)({block.codes(begin), weight.panel_bytes(), (end - begin) / kLineColumns,
+      int8_kernel(isa)({spread ? block.spread + begin * kPanelRows : block.codes(begin),
+                        weight.panel_bytes() * (spread ? 4 : 1), (end - begin) / kLineColumns,
                         (weight.padded_columns - begin) / kLineColumns, x + begin,
-                        prepared_row_bytes(params), tokens, sums});
+                        prepared_row_bytes(params), tokens, sums, spread});
       const float* scales = block.scales(begin);
       for (int i = 0; i < tokens; ++i) {
         const QuantisedRow row(params, scratch, block.token + first + i);
@@ -230,10 +249,15 @@ void run_ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::
       round_up(ceil_div(tokens, ceil_div(tokens, kTaskTokens)), kInt8Tokens);
   const int64_t tasks = row_blocks * ceil_div(tokens, task_tokens);
   const int threads = threads_for(cpu.threads, inputs * row_blocks * 8);
-  const auto run_task = [&](int64_t task, int) HWY_ATTR {
+  // Only the dot-product instructions are fast enough for unpacking to hold them up.
+  const bool has_dot = cpu.target.int8 != Int8Isa::kPortable && cpu.target.int8 != Int8Isa::kAvx2;
+  const int64_t room = has_dot ? spread_bytes(params) : 0;
+  auto* rooms = reinterpret_cast<uint8_t*>(scratch) + tokens * prepared_row_bytes(params);
+  const auto run_task = [&](int64_t task, int thread) HWY_ATTR {
     const int64_t token = task / row_blocks * task_tokens;
     const Block block{params.weight, task % row_blocks * kBlockRows, token,
-                      std::min(task_tokens, tokens - token)};
+                      std::min(task_tokens, tokens - token),
+                      room > 0 ? rooms + thread * room : nullptr};
     run_block(params, scratch, block, cpu.target.int8);
   };
   if (params.int8 && tokens <= kInt8Tokens) {
@@ -249,8 +273,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace trine::cpu {
 
-size_t ternary_linear_scratch(const TernaryLinearParams& params) {
-  return params.x.count * prepared_row_bytes(params);
+size_t ternary_linear_scratch(const Cpu& cpu, const TernaryLinearParams& params) {
+  return params.x.count * prepared_row_bytes(params) + cpu.threads * spread_bytes(params);
 }
 
 void ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch) {

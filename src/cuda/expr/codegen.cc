@@ -67,8 +67,9 @@ class Generator {
         "constexpr int kVector = ", layout_.vector, ", kUnroll = ", layout_.unroll,
         ", kRowThreads = ", layout_.row_threads, ", kElementThreads = ", layout_.element_threads,
         ";\nconstexpr bool kAcrossRows = ", layout_.across_rows, ", kResident = ", layout_.resident,
-        ", kRagged = ", layout_.ragged, ";\ntypedef ", layout_.wide ? "long long" : "int",
-        " Offset;\ntypedef unsigned ", layout_.wide ? "long long" : "int", " Count;\n");
+        ", kOnePass = ", kernel_.passes == 1, ", kRagged = ", layout_.ragged, ";\ntypedef ",
+        layout_.wide ? "long long" : "int", " Offset;\ntypedef unsigned ",
+        layout_.wide ? "long long" : "int", " Count;\n");
     source_.body = concat("struct Words { long long at[", source_.words.size(),
                           "]; };\nextern \"C\" __global__ void __launch_bounds__(kThreads) ",
                           kFusedEntry, "(const Words words) {\n", source_.body, "}\n");

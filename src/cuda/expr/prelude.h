@@ -97,7 +97,7 @@ template <class Kind> struct Reduction {
   FN void add(int j, float value) { part[j % kWidth] = Kind::combine(part[j % kWidth], value); }
   FN void end_turn() { EACH(w, kWidth) total[w] = Kind::combine(total[w], part[w]), part[w] = Kind::neutral(); }
 
-  // Gives every thread of a row the row's result in this block, by a fixed tree.
+  // Gives the threads of a row the row's result in this block, by a fixed tree.
   FN void join_threads(float (&result)[kWidth]) const {
     constexpr int kNear = kAcrossRows ? kRowThreads : 1, kFar = kNear * kElementThreads;
     constexpr int kStep = kNear > 32 ? kNear : 32;
@@ -109,6 +109,7 @@ template <class Kind> struct Reduction {
     __syncthreads();
     if (threadIdx.x % kStep < kNear) EACH(w, kWidth) meeting_place()[w * kThreads + threadIdx.x] = result[w];
     __syncthreads();
+    if (kOnePass && element_thread() != 0) return;  // Only that thread stores.
     const float* first = meeting_place() + threadIdx.x / kFar * kFar + threadIdx.x % kNear;
     EACH(w, kWidth) {
       result[w] = first[w * kThreads];

@@ -12,13 +12,6 @@ __device__ inline float exp2(float x) {
   return result;
 }
 
-// (word & mask) ^ flip. With two constants the compiler emits two instructions.
-__device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flip) {
-  uint32_t result;
-  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
-  return result;
-}
-
 // Keeps the compiler from moving a register's uses and definition past this point.
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }

@@ -16,9 +16,12 @@ using ElementOf =
 template <Operand kOperand>
 using SumOf = std::conditional_t<kOperand == Operand::kInt8, int, float>;
 
-// An int8 trit keeps the top two bits of its byte, so that it is signed with no further work.
+// A trit in the top two bits of an element, with zeros below, needs no further work: as an int8 it
+// is 64 times the trit, and as either 16-bit float twice the trit.
 template <Operand kOperand>
-inline constexpr float kTritUnit = kOperand == Operand::kInt8 ? 1.0F / 64 : 1.0F;
+inline constexpr float kTritUnit = kOperand == Operand::kInt8       ? 1.0F / 64
+                                   : kOperand == Operand::kSplitF32 ? 1
+                                                                    : 0.5F;
 
 // All 32 columns of a word.
 __device__ __forceinline__ void unpack_int8(uint32_t word, uint32_t (&a)[4]) {
@@ -26,23 +29,18 @@ __device__ __forceinline__ void unpack_int8(uint32_t word, uint32_t (&a)[4]) {
   for (int i = 0; i < 4; ++i) a[i] = (word << (6 - 2 * i)) & 0xC0C0C0C0U;
 }
 
-// Columns [16 * half, 16 * half + 16) of a word. A field with its sign bit flipped is trit + 2.
-// Dropped into the mantissa of a power of two whose last places it fills, it makes an exact float.
-template <class T>
+// Columns [16 * half, 16 * half + 16) of a word.
+template <Operand kOperand>
 __device__ __forceinline__ void unpack_floats(uint32_t word, int half, uint32_t (&a)[4]) {
-  constexpr bool kHalf = std::is_same_v<T, __half>;
-  using Pair = std::conditional_t<kHalf, __half2, __nv_bfloat162>;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int shift = 2 * (i % 2);
-    const uint32_t power = kHalf ? 0x6400U - (shift << 10) : 0x4300U - (shift << 7);
-    const uint32_t zero = (power | (2U << shift)) * 0x10001U;
-    const uint32_t biased =
-        ptx::mask_and_flip(word >> (4 * half + 8 * (i / 2)), 0x30003U << shift, zero);
-    // A multiply-add, because sm_80 has no other bf16 arithmetic.
-    const uint32_t one = kHalf ? 0x3C003C00U : 0x3F803F80U;
-    a[i] = bits_as<uint32_t>(
-        __hfma2(bits_as<Pair>(biased), bits_as<Pair>(one), bits_as<Pair>(zero | 0x80008000U)));
+    a[i] = (word << (14 - 8 * (i / 2) - 4 * half - 2 * (i % 2))) & 0xC000C000U;
+    if constexpr (kOperand == Operand::kSplitF32) {
+      // Halved, so that f32 keeps its whole range. sm_80 has no bf16 arithmetic but this.
+      using Pair = __nv_bfloat162;
+      a[i] = bits_as<uint32_t>(
+          __hfma2(bits_as<Pair>(a[i]), bits_as<Pair>(0x3F003F00U), bits_as<Pair>(0U)));
+    }
   }
 }
 
@@ -53,7 +51,7 @@ __device__ __forceinline__ void unpack_step(uint4 packed, int step, uint32_t (&a
   if constexpr (kOperand == Operand::kInt8) {
     unpack_int8(words[step], a);
   } else {
-    unpack_floats<ElementOf<kOperand>>(words[step / 2], step % 2, a);
+    unpack_floats<kOperand>(words[step / 2], step % 2, a);
   }
 }
 
@@ -73,8 +71,8 @@ __device__ __forceinline__ int group_of(const TernaryArguments& arguments, unsig
 // Every kernel ends with this one formula, so that an int8 result has the same bits in all of them.
 template <Operand kOperand>
 __device__ __forceinline__ float scaled_result(float sum, float scale, float unit, float bias) {
-  return fmaf(
-      sum, kOperand == Operand::kInt8 ? __fmul_rn(scale * kTritUnit<kOperand>, unit) : scale, bias);
+  const float factor = scale * kTritUnit<kOperand>;
+  return fmaf(sum, kOperand == Operand::kInt8 ? __fmul_rn(factor, unit) : factor, bias);
 }
 
 __device__ __forceinline__ float bias_of(const TernaryLinearParams& params, int64_t row) {
