@@ -53,6 +53,10 @@ template <class Isa, int kPanels, int kTokens, bool kSpread>
     }
 #pragma GCC unroll 4
     for (int field = 0; field < 4; ++field) {
+#pragma GCC unroll 4
+      for (int panel = 0; panel < (kSpread ? kPanels : 0); ++panel) {
+        __builtin_prefetch(codes + panel * panel_bytes + 2 * kStepBytes + field * kLineBytes);
+      }
 #pragma GCC unroll 24
       for (int i = 0; i < kTokens * kVectors; ++i) {
         // The inner index's operands are the ones held in registers, so it is the shorter one.

@@ -47,8 +47,6 @@ HWY_INLINE Vector sqrt(Vector x) {
 #endif
 }
 
-HWY_INLINE Vector tanh(Vector x) { return keep_nan(x, hn::Tanh(kF32, x)); }
-
 HWY_INLINE Vector sigmoid(Vector x) {
   const Vector small = exp(hn::Neg(hn::Abs(x)));
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(splat(1), small));
@@ -60,6 +58,23 @@ HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
   Vector sum = splat(first);
   ((sum = hn::MulAdd(sum, x, splat(rest))), ...);
   return sum;
+}
+
+// e / (e + 2) with e = exp(2|x|) - 1 = 2^n * (exp(r) - 1) + (2^n - 1), which loses nothing near 0.
+// Past |x| = 10 the result is 1, so exp needs none of its usual care for range.
+HWY_INLINE Vector tanh(Vector x) {
+  const Vector twice = hn::Min(hn::Abs(hn::Add(x, x)), splat(20.0F));
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with f32's bias.
+  const Vector magic = splat(0x1.8p23F + 127);
+  const Vector shifted = hn::MulAdd(twice, splat(std::numbers::log2e_v<float>), magic);
+  const Vector n = hn::Sub(shifted, magic);
+  const Vector power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, shifted)));
+  const Vector r = hn::NegMulAdd(n, splat(std::numbers::ln2_v<float>), twice);
+  const Vector series =
+      polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F);
+  const Vector e =
+      hn::MulAdd(power, hn::MulAdd(hn::Mul(r, r), series, r), hn::Sub(power, splat(1)));
+  return keep_nan(x, hn::CopySign(hn::Div(e, hn::Add(e, splat(2))), x));
 }
 
 // Below 1 the Taylor series, which keeps the relative error small near 0. Above it, formula 7.1.26

@@ -39,10 +39,10 @@ struct TernaryTile {
 
 inline constexpr TernaryTile kSm80Tiles[] = {{64, 16, true}, {128, 32, true}, {256, 64}};
 
-inline constexpr TernaryTile kSm90Tiles[] = {{64, 16, true, 1, 4},   {128, 16, true, 1, 4},
-                                             {64, 32, false, 1, 4},  {64, 64, true, 1, 2},
-                                             {128, 64, false, 1, 2}, {256, 64, false, 2, 1},
-                                             {128, 128, true, 2, 1}, {256, 128, false, 2, 1}};
+inline constexpr TernaryTile kSm90Tiles[] = {
+    {64, 16, true, 1, 4},   {128, 16, true, 1, 4},  {64, 32, false, 1, 4},  {64, 64, true, 1, 2},
+    {128, 64, false, 1, 2}, {256, 64, false, 2, 1}, {128, 96, false, 2, 1}, {256, 96, false, 2, 1},
+    {128, 128, true, 2, 1}, {256, 128, false, 2, 1}};
 
 // The stream kernel's shared memory: each warp's ring of chunks, the activations, and sums.
 struct StreamLayout {

@@ -33,7 +33,7 @@ struct Ring : Traits {
   static constexpr int kConsumers = 128 * Base::kRowGroups * Base::kDepthGroups;
   static constexpr int kSums = Base::kPanels * Base::kTokens / 2;  // Of one thread.
   // Large tiles need the registers of a whole idle warpgroup.
-  static constexpr bool kLarge = kSums * (Base::kStepwise ? 2 : 1) >= 128;
+  static constexpr bool kLarge = kSums * (Base::kStepwise ? 2 : 1) >= 96;
   static constexpr int kThreads = kConsumers + (kLarge ? 128 : 32);
   // Steps whose products may be running at once, each with registers of its own.
   static constexpr int kInFlight = 4 / Base::kPanels;
