@@ -206,7 +206,12 @@ class Machine {
         const int64_t index = (across ? row_ : element_) + lane;
         run = last == 0 || count == 1 ? count
                                       : std::min(count - lane, sizes[last] - index % sizes[last]);
-        body(data + offset_of(index, sizes, strides), strides[last], lane, run);
+        T* first = data + offset_of(index, sizes, strides);
+        body(first, strides[last], lane, run);
+        // Asks for the next step's memory, which then arrives while this one is computed.
+        if (program_.prefetches && strides[last] == 1) {
+          for (int64_t i = run; i < 2 * run; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
+        }
       }
     });
   }

@@ -49,6 +49,7 @@ void split_work(BlockProgram& program) {
   // Gathering costs less than stepping through registers that are nearly empty.
   constexpr int64_t kFewLanes = 16;
   program.across_rows = rows >= kFewLanes && (program.kernel.kept_is_inner || length < kFewLanes);
+  program.prefetches = rows * length > 1 << 20;
   program.units = program.across_rows ? ceil_div(rows, kRegisterLanes) : rows;
   program.steps = program.across_rows ? length : ceil_div(length, kRegisterLanes);
 

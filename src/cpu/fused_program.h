@@ -41,6 +41,7 @@ struct BlockProgram final : FusedProgram {
   int registers = 0;
 
   bool across_rows = false;
+  bool prefetches = false;  // The data is too large to be in the caches.
   int64_t units = 0;
   int64_t steps = 0;  // Of one unit.
   int64_t splits = 1;

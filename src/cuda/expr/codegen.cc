@@ -71,8 +71,9 @@ class Generator {
         layout_.wide ? "long long" : "int", " Offset;\ntypedef unsigned ",
         layout_.wide ? "long long" : "int", " Count;\n");
     source_.body = concat("struct Words { long long at[", source_.words.size(),
-                          "]; };\nextern \"C\" __global__ void __launch_bounds__(kThreads) ",
-                          kFusedEntry, "(const Words words) {\n", source_.body, "}\n");
+                          "]; };\nextern \"C\" __global__ void __launch_bounds__(kThreads",
+                          layout_.resident_blocks > 0 ? concat(", ", layout_.resident_blocks) : "",
+                          ") ", kFusedEntry, "(const Words words) {\n", source_.body, "}\n");
     return std::move(source_);
   }
 

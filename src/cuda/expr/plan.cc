@@ -63,13 +63,14 @@ int unroll_for(const FusedKernel& kernel, const FusedLayout& layout) {
   const auto loads = std::ranges::count_if(kernel.code, [](const Instruction& instruction) {
     return instruction.op == Op::kLoad && !instruction.per_row;
   });
-  return power_of_two(
-      (layout.vector == 1 || layout.across_rows ? 8 : 4) / std::max<int64_t>(loads, 1), 8);
+  return power_of_two((layout.vector == 1 ? 8 : 4) / std::max<int64_t>(loads, 1), 8);
 }
 
 void choose_threads(const FusedKernel& kernel, const FusedGrid& grid, FusedLayout& layout) {
   layout.unroll = unroll_for(kernel, layout);
   if (layout.across_rows) {
+    // Left to choose, the compiler saves registers by keeping fewer loads in flight.
+    layout.resident_blocks = kBlocksAcrossRows;
     layout.element_threads =
         power_of_two(grid.element_items / layout.unroll,
                      kThreadsAcrossRows / power_of_two(grid.row_items, kMaxSplitRowThreads));
