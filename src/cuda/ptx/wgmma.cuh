@@ -55,14 +55,14 @@ __device__ inline void store_matrices_transposed(uint32_t row, const uint32_t (&
   TRINE_NAMES_16                                                                  \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
   "%31"
-#define TRINE_NAMES_48                                                                \
-  TRINE_NAMES_32                                                                      \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
-      "%47"
-#define TRINE_NAMES_64                                                                \
-  TRINE_NAMES_48                                                                      \
-      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
-      "%63"
+#define TRINE_NAMES_48                                                            \
+  TRINE_NAMES_32                                                                  \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
+  "%47"
+#define TRINE_NAMES_64                                                            \
+  TRINE_NAMES_48                                                                  \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
+  "%63"
 #define TRINE_SUMS_8(kind, i)                                                                 \
   kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3]), kind(d[i + 4]), kind(d[i + 5]), \
       kind(d[i + 6]), kind(d[i + 7])
