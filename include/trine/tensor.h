@@ -9,7 +9,8 @@
 
 namespace trine {
 
-enum class DType { kF32, kF16, kBF16, kI8, kU8, kI32, kI64 };
+// kF8E4M3 is the fp8 with no infinity, whose largest value is 448.
+enum class DType { kF32, kF16, kBF16, kI8, kU8, kI32, kI64, kF8E4M3 };
 
 // Bytes in one element.
 int64_t size_of(DType dtype);

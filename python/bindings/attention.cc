@@ -30,7 +30,7 @@ nb::object call_paged_attention(nb::handle q, nb::handle k_cache, nb::handle v_c
   const Tensor lengths = call.view("seq_lens", seq_lens);
   const PagedAttentionOptions options{call.optional_view("q_starts", q_starts), causal, scale};
   const Call::Output result = call.output(out, call.first().dtype(), call.first().shape());
-  const Scratch scratch = call.scratch(attention_scratch(call.context(), call.first()));
+  const Scratch scratch = call.scratch(paged_attention_scratch(call.context(), call.first()));
   call.run([&](const Context& context) {
     paged_attention(context, call.first(), keys, values, table, lengths, result.view, scratch,
                     options);

@@ -42,8 +42,9 @@ class Backend {
   virtual void synchronize() = 0;
 
   virtual void cache_write(const CacheWriteParams& params) = 0;
-  virtual size_t attention_scratch(int dim) const = 0;
+  virtual size_t attention_scratch(int dim, bool batch_invariant) const = 0;
   virtual void attention(const AttentionParams& params, std::byte* scratch) = 0;
+  virtual void merge_attention(const MergeParams& params) = 0;
 
   virtual PanelCodec panel_codec() const = 0;
   virtual size_t ternary_linear_scratch(const TernaryLinearParams& params) const = 0;

@@ -1,4 +1,4 @@
-// The 16-bit float types on the host, and dispatch from a DType to a C++ type.
+// The narrow float types on the host, and dispatch from a DType to a C++ type.
 #pragma once
 
 #include <bit>
@@ -53,6 +53,38 @@ struct BF16 {
   uint16_t bits;
 };
 
+// e4m3, which only a cache holds.
+struct F8 {
+  F8() = default;
+  // Rounds to nearest, ties to even, and saturates at 448.
+  explicit F8(float value) {
+    const auto word = std::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = word & 0x7FFFFFFFU;
+    uint32_t result = 0;
+    if (magnitude > 0x7F800000U) {
+      result = 0x7FU;
+    } else if (magnitude >= 0x43E00000U) {
+      result = 0x7EU;
+    } else if (magnitude < 0x3C800000U) {
+      // One unit in the last place of 2^14 is the smallest e4m3, so this sum does the rounding.
+      result = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) - 0x46800000U;
+    } else {
+      result = (magnitude - 0x3C000000U + 0x7FFFFU + ((magnitude >> 20U) & 1U)) >> 20U;
+    }
+    bits = static_cast<uint8_t>(result | ((word >> 24U) & 0x80U));
+  }
+
+  explicit operator float() const {
+    const uint32_t magnitude = bits & 0x7FU;
+    const uint32_t word = magnitude == 0x7FU ? 0x7FC00000U : (magnitude << 20U) + 0x3C000000U;
+    const float value =
+        magnitude < 8 ? static_cast<float>(magnitude) * 0x1p-9F : std::bit_cast<float>(word);
+    return (bits & 0x80U) != 0 ? -value : value;
+  }
+
+  uint8_t bits;
+};
+
 constexpr bool is_float(DType dtype) {
   return dtype == DType::kF32 || dtype == DType::kF16 || dtype == DType::kBF16;
 }
@@ -63,6 +95,13 @@ decltype(auto) visit_float(DType dtype, Body&& body) {
   if (dtype == DType::kF32) return body(float{});
   if (dtype == DType::kF16) return body(F16{});
   return body(BF16{});
+}
+
+// The same for the types that a cache may hold.
+template <class Body>
+decltype(auto) visit_cached(DType dtype, Body&& body) {
+  if (dtype == DType::kF8E4M3) return body(F8{});
+  return visit_float(dtype, body);
 }
 
 }  // namespace trine

@@ -16,6 +16,7 @@ inline constexpr int64_t kMaxAttentionLength = int64_t{1} << 30;
 struct CacheWriteParams {
   Heads k, v, k_cache, v_cache;
   Indices slots;
+  HeadScales k_scale, v_scale;  // 1 unless the cache is fp8.
   int64_t tokens = 0;
   int64_t pages = 0;
   int64_t page_size = 0;
@@ -23,12 +24,17 @@ struct CacheWriteParams {
   int64_t dim = 0;
 };
 
-// Serves both attentions. An unpaged batch is a cache in which sequence s fills page s.
+// Serves both attentions. An unpaged batch is a cache in which sequence s fills page s, and a packed
+// one has a single page, in which the keys of s begin at kv_starts[s].
 struct AttentionParams {
   Heads q, k, v, out;
-  Indices page_table;  // Absent: unpaged.
-  Indices seq_lens;    // Absent: each sequence has max_keys keys.
-  Indices q_starts;    // Absent: each sequence has `queries` queries, at its outer index of q.
+  Heads lse;           // May be absent. Its strides follow the same axes as those of out.
+  Indices page_table;  // Present if paged, like seq_lens.
+  Indices seq_lens;
+  Indices kv_starts;  // With neither this nor seq_lens, each sequence has max_keys keys.
+  Indices q_starts;   // Absent: each sequence has `queries` queries, at its outer index of q.
+  Floats sinks;
+  HeadScales k_scale, v_scale;  // 1 unless the cache is fp8.
   int seqs = 0;
   int queries = 0;  // With q_starts, the rows of q in all.
   int kv_heads = 0;
@@ -36,10 +42,29 @@ struct AttentionParams {
   int dim = 0;
   int page_size = 0;
   int max_keys = 0;
+  int window = kMaxAttentionLength;
   int64_t pages = 0;
   float scale = 1;
+  float softcap = 0;  // 0 for none.
   bool causal = false;
   bool paged = false;
+  bool batch_invariant = false;
+};
+
+inline constexpr int kMaxMergedParts = 32;
+
+// Every view is [rows / (tokens * heads), tokens, heads, dim]. dim may be 0.
+struct MergeParams {
+  TRINE_HOST_DEVICE int64_t offset(const Heads& view, int64_t row) const {
+    return view.offset(row / heads / tokens, row / heads % tokens, row % heads);
+  }
+
+  Heads outs[kMaxMergedParts], lses[kMaxMergedParts], out, lse;
+  int parts = 0;
+  int64_t rows = 0;
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  int64_t dim = 0;
 };
 
 // Ternary weights are padded with zeros to these multiples, and stored as panels of 16 rows. The

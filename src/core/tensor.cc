@@ -28,6 +28,7 @@ void check_axis(const char* op, const Dims& shape, int64_t axis) {
 
 int64_t size_of(DType dtype) {
   switch (dtype) {
+    case DType::kF8E4M3:
     case DType::kI8:
     case DType::kU8: return 1;
     case DType::kF16:
@@ -126,6 +127,7 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
     case DType::kU8: return stream << "uint8";
     case DType::kI32: return stream << "int32";
     case DType::kI64: return stream << "int64";
+    case DType::kF8E4M3: return stream << "fp8 e4m3";
   }
   return stream << "dtype " << static_cast<int>(dtype);
 }

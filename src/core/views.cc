@@ -1,6 +1,21 @@
 #include "core/views.h"
 
 namespace trine {
+namespace {
+
+Heads heads_before(const Tensor& tensor, int dim_axis) {
+  const auto stride = [&](int axis, int64_t unused) {
+    return axis >= 0 && axis < tensor.rank() && tensor.size(axis) > 1 ? tensor.stride(axis) : unused;
+  };
+  return {.data = tensor.data(),
+          .dtype = tensor.dtype(),
+          .outer_stride = stride(dim_axis - 3, 0),
+          .token_stride = stride(dim_axis - 2, 0),
+          .head_stride = stride(dim_axis - 1, 0),
+          .step = stride(dim_axis, 1)};
+}
+
+}  // namespace
 
 Rows rows_of(const Tensor& tensor) {
   const int last = tensor.rank() - 1;
@@ -32,18 +47,9 @@ Indices indices_of(const Tensor& tensor) {
           .column_stride = tensor.rank() > 1 ? tensor.stride(1) : 0};
 }
 
-Heads heads_of(const Tensor& tensor) {
-  const int last = tensor.rank() - 1;
-  const auto stride = [&](int axis) {
-    return axis >= 0 && tensor.size(axis) > 1 ? tensor.stride(axis) : 0;
-  };
-  return {.data = tensor.data(),
-          .dtype = tensor.dtype(),
-          .outer_stride = stride(last - 3),
-          .token_stride = stride(last - 2),
-          .head_stride = stride(last - 1),
-          .step = tensor.size(last) > 1 ? tensor.stride(last) : 1};
-}
+Heads heads_of(const Tensor& tensor) { return heads_before(tensor, tensor.rank() - 1); }
+
+Heads head_values_of(const Tensor& tensor) { return heads_before(tensor, tensor.rank()); }
 
 bool is_vectorizable(const Heads& view, int64_t dim, int64_t bytes) {
   const int64_t lanes = bytes / size_of(view.dtype);

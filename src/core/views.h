@@ -64,11 +64,24 @@ struct Heads {
   int64_t step = 1;
 };
 
+// One f32 for each KV head, or one number for all.
+struct HeadScales {
+  TRINE_HOST_DEVICE float at(int64_t head) const {
+    return data != nullptr ? data[head * step] : number;
+  }
+
+  const float* data = nullptr;
+  int64_t step = 0;
+  float number = 1;
+};
+
 Rows rows_of(const Tensor& tensor);
 Floats floats_of(const Tensor& vector);
 Indices indices_of(const Tensor& tensor);
-// Takes [outer, tokens, heads, dim] or [tokens, heads, dim].
+// Takes [outer, tokens, heads, dim], or the same with leading axes left out.
 Heads heads_of(const Tensor& tensor);
+// Takes the same without dim: one value for each head.
+Heads head_values_of(const Tensor& tensor);
 
 // Whether every row of `dim` elements is whole, aligned vectors of `bytes`.
 bool is_vectorizable(const Heads& view, int64_t dim, int64_t bytes);

@@ -44,11 +44,14 @@ class CpuBackend final : public Backend {
     check_indices(params);
     cpu::cache_write(cpu_, params);
   }
-  size_t attention_scratch(int dim) const override { return cpu::attention_scratch(cpu_, dim); }
+  size_t attention_scratch(int dim, bool /*batch_invariant*/) const override {
+    return cpu::attention_scratch(cpu_, dim);
+  }
   void attention(const AttentionParams& params, std::byte* scratch) override {
     check_indices(params);
     cpu::attention(cpu_, params, scratch);
   }
+  void merge_attention(const MergeParams& params) override { cpu::merge_attention(cpu_, params); }
 
   PanelCodec panel_codec() const override { return cpu::panel_codec(); }
   size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {

@@ -26,6 +26,7 @@ struct Cpu {
 void cache_write(const Cpu& cpu, const CacheWriteParams& params);
 size_t attention_scratch(const Cpu& cpu, int dim);
 void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch);
+void merge_attention(const Cpu& cpu, const MergeParams& params);
 
 PanelCodec panel_codec();
 size_t ternary_linear_scratch(const Cpu& cpu, const TernaryLinearParams& params);

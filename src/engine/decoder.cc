@@ -53,7 +53,7 @@ Decoder::Decoder(const Context& context, const Config& config, Weights weights,
 size_t Decoder::scratch_bytes() const {
   size_t bytes =
       std::max({sample_scratch(logits_.view), dense_linear_scratch(context_, normed_.view),
-                attention_scratch(context_, view_of(normed_, {1, 1, config_.dim}))});
+                paged_attention_scratch(context_, view_of(normed_, {1, 1, config_.dim}))});
   const auto cover = [&](const Projection& projection) {
     for (const Linear& linear : projection) {
       if (const auto* weight = std::get_if<TernaryWeight>(&linear.weight)) {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "core/backend.h"
-#include "core/check.h"
+#include "ops/cache_checks.h"
 
 namespace trine {
 namespace {
@@ -23,37 +23,107 @@ int checked_length(const OpCheck& check, const char* what, int64_t length) {
   return static_cast<int>(length);
 }
 
-// What the two ops share, once q, k and v are known to be floats of matching shapes.
+template <class Options>
+void set_softmax(OpCheck& check, const Options& options, int64_t heads, AttentionParams& params) {
+  params.causal = options.causal;
+  params.batch_invariant = options.batch_invariant;
+  params.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(params.dim)));
+  if (!std::isfinite(params.scale)) check.fail("scale must be finite, got ", params.scale);
+  if (options.window) {
+    if (*options.window < 1) check.fail("window must be at least 1, got ", *options.window);
+    if (!options.causal) check.fail("window ends at each query's own key, so causal must be true");
+    params.window = static_cast<int>(std::min(*options.window, kMaxAttentionLength));
+  }
+  if (options.softcap) {
+    params.softcap = *options.softcap;
+    if (!std::isnormal(params.softcap) || params.softcap < 0) {
+      check.fail("softcap must be positive and finite, got ", params.softcap);
+    }
+  }
+  if (options.sinks) {
+    check.floats("sinks", *options.sinks);
+    check.shape("sinks", *options.sinks, {heads}, "[heads]");
+    params.sinks = floats_of(*options.sinks);
+  }
+}
+
+// What the two ops share, once q, k, v and the indices are declared and their shapes match.
+template <class Options>
 AttentionParams common_params(OpCheck& check, const Tensor& q, const Tensor& k, const Tensor& v,
-                              const Tensor& out, std::optional<float> scale) {
-  const int dim = checked_dim(check, q);
+                              const Tensor& out, const Options& options) {
+  AttentionParams params;
+  params.dim = checked_dim(check, q);
   const int64_t heads = q.size(q.rank() - 2);
-  const int64_t kv_heads = k.size(2);
+  const int64_t kv_heads = k.size(k.rank() - 2);
   if (kv_heads == 0 || heads % kv_heads != 0) {
     check.fail("the heads of q must be a multiple of the KV heads, got ", heads, " and ", kv_heads);
   }
-  if (scale && !std::isfinite(*scale)) check.fail("scale must be finite, got ", *scale);
-  checked_length(check, "queries times heads", q.elements() / dim);
+  set_softmax(check, options, heads, params);
+  checked_length(check, "queries times heads", q.elements() / params.dim);
   check.shape("out", out, q.shape(), "the shape of q");
   check.float_output("out", out);
+  if (options.lse) {
+    check.shape("lse", *options.lse, Dims(std::span(q.shape().begin(), q.shape().end() - 1)),
+                "the shape of q without its last axis");
+    check.typed_output("lse", *options.lse, DType::kF32);
+    params.lse = head_values_of(*options.lse);
+  }
 
-  AttentionParams params;
   params.q = heads_of(q);
   params.k = heads_of(k);
   params.v = heads_of(v);
   params.out = heads_of(out);
+  if (options.q_starts) params.q_starts = indices_of(*options.q_starts);
+  params.queries = static_cast<int>(q.size(q.rank() - 3));
   params.kv_heads = static_cast<int>(kv_heads);
   params.group = static_cast<int>(heads / kv_heads);
-  params.dim = dim;
-  params.pages = k.size(0);
-  params.page_size = checked_length(check, "axis 1 of the keys", k.size(1));
-  params.scale = scale.value_or(static_cast<float>(1 / std::sqrt(dim)));
+  params.pages = k.rank() == 4 ? k.size(0) : 1;
+  params.page_size = checked_length(check, "the token axis of the keys", k.size(k.rank() - 3));
+  params.max_keys = params.page_size;
   return params;
 }
 
-void run(const Context& context, OpCheck& check, const AttentionParams& params, Scratch scratch) {
+void run(const Context& context, OpCheck& check, AttentionParams params, int64_t seqs,
+         Scratch scratch) {
+  checked_length(check, "sequences times heads", seqs * params.kv_heads * params.group);
+  params.seqs = static_cast<int>(seqs);
   Backend& backend = Backend::of(context);
-  backend.attention(params, check.scratch(scratch, backend.attention_scratch(params.dim)));
+  const size_t needed = backend.attention_scratch(params.dim, params.batch_invariant);
+  backend.attention(params, check.scratch(scratch, needed));
+}
+
+size_t scratch_for(const char* op, const Context& context, const Tensor& q, bool batch_invariant) {
+  const int dim = checked_dim(OpCheck(op, context.device()), q);
+  return with_alignment_slack(Backend::of(context).attention_scratch(dim, batch_invariant));
+}
+
+// Returns the number of sequences.
+int64_t check_packed(OpCheck& check, const Tensor& q, const Tensor& k,
+                     const AttentionOptions& options) {
+  if (!options.q_starts || !options.kv_starts) {
+    check.fail("a packed batch needs both q_starts and kv_starts, got only ",
+               options.q_starts ? "q_starts" : "kv_starts");
+  }
+  constexpr const char* kKeyAxes = "packed as [tokens, kv_heads, dim]";
+  const Tensor& starts = *options.q_starts;
+  check.indices("q_starts", starts);
+  check.indices("kv_starts", *options.kv_starts);
+  check.rank("q", q, 3, "packed as [tokens, heads, dim]");
+  check.rank("k", k, 3, kKeyAxes);
+  check.shape("k", k, {k.size(0), k.size(1), q.size(2)}, kKeyAxes);
+  if (starts.rank() != 1 || starts.size(0) == 0) {
+    check.fail("q_starts must be [seqs + 1], got shape ", starts.shape());
+  }
+  check.shape("kv_starts", *options.kv_starts, starts.shape(), "[seqs + 1]");
+  return starts.size(0) - 1;
+}
+
+int64_t check_batched(const OpCheck& check, const Tensor& q, const Tensor& k) {
+  constexpr const char* kKeyAxes = "[batch, keys, kv_heads, dim]";
+  check.rank("q", q, 4, "[batch, queries, heads, dim]");
+  check.rank("k", k, 4, kKeyAxes);
+  check.shape("k", k, {q.size(0), k.size(1), k.size(2), q.size(3)}, kKeyAxes);
+  return q.size(0);
 }
 
 }  // namespace
@@ -61,19 +131,17 @@ void run(const Context& context, OpCheck& check, const AttentionParams& params, 
 void paged_attention(const Context& context, const Tensor& q, const Tensor& k_cache,
                      const Tensor& v_cache, const Tensor& page_table, const Tensor& seq_lens,
                      const Tensor& out, Scratch scratch, const PagedAttentionOptions& options) {
-  constexpr const char* kCacheAxes = "[pages, page_size, kv_heads, dim]";
   OpCheck check("paged_attention", context.device());
   check.floats("q", q);
-  check.floats("k_cache", k_cache);
+  check_caches(check, k_cache, v_cache);
+  check.typed("k_cache", k_cache, k_cache.dtype());
   check.typed("v_cache", v_cache, k_cache.dtype());
   check.indices("page_table", page_table);
   check.indices("seq_lens", seq_lens);
   check.rank("q", q, 3, "[tokens, heads, dim]");
-  check.rank("k_cache", k_cache, 4, kCacheAxes);
   check.rank("page_table", page_table, 2, "[seqs, max_pages]");
   check.shape("k_cache", k_cache, {k_cache.size(0), k_cache.size(1), k_cache.size(2), q.size(2)},
               kCacheAxes);
-  check.shape("v_cache", v_cache, k_cache.shape(), kCacheAxes);
   const int64_t seqs = page_table.size(0);
   check.shape("seq_lens", seq_lens, {seqs}, "[seqs]");
   if (options.q_starts) {
@@ -83,52 +151,50 @@ void paged_attention(const Context& context, const Tensor& q, const Tensor& k_ca
     check.fail("without q_starts, q must have one row for each of the ", seqs, " sequences, got ",
                q.size(0));
   }
+  const HeadScales k_scale = checked_scales(check, "k_scale", options.k_scale, k_cache);
+  const HeadScales v_scale = checked_scales(check, "v_scale", options.v_scale, k_cache);
 
-  AttentionParams params = common_params(check, q, k_cache, v_cache, out, options.scale);
+  AttentionParams params = common_params(check, q, k_cache, v_cache, out, options);
   if (out.elements() == 0) return;
   params.paged = true;
-  params.causal = options.causal;
   params.page_table = indices_of(page_table);
   params.seq_lens = indices_of(seq_lens);
-  checked_length(check, "sequences times heads", seqs * q.size(1));
-  params.seqs = static_cast<int>(seqs);
+  params.k_scale = k_scale;
+  params.v_scale = v_scale;
   const int64_t max_pages = std::min(page_table.size(1), kMaxAttentionLength);
   params.max_keys = static_cast<int>(std::min(max_pages * params.page_size, kMaxAttentionLength));
-  if (options.q_starts) {
-    params.q_starts = indices_of(*options.q_starts);
-    params.queries = static_cast<int>(q.size(0));
-  } else {
+  if (!options.q_starts) {
     params.queries = 1;
-    params.q.outer_stride = params.q.token_stride;
-    params.out.outer_stride = params.out.token_stride;
+    for (Heads* view : {&params.q, &params.out, &params.lse}) {
+      view->outer_stride = view->token_stride;
+    }
   }
-  run(context, check, params, scratch);
+  run(context, check, params, seqs, scratch);
 }
 
 void attention(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
                const Tensor& out, Scratch scratch, const AttentionOptions& options) {
-  constexpr const char* kKeyAxes = "[batch, keys, kv_heads, dim]";
   OpCheck check("attention", context.device());
   check.floats("q", q);
   check.floats("k", k);
   check.typed("v", v, k.dtype());
-  check.rank("q", q, 4, "[batch, queries, heads, dim]");
-  check.rank("k", k, 4, kKeyAxes);
-  check.shape("k", k, {q.size(0), k.size(1), k.size(2), q.size(3)}, kKeyAxes);
-  check.shape("v", v, k.shape(), kKeyAxes);
+  const int64_t seqs = options.q_starts || options.kv_starts ? check_packed(check, q, k, options)
+                                                             : check_batched(check, q, k);
+  check.shape("v", v, k.shape(), "the shape of k");
 
-  AttentionParams params = common_params(check, q, k, v, out, options.scale);
+  AttentionParams params = common_params(check, q, k, v, out, options);
   if (out.elements() == 0) return;
-  params.causal = options.causal;
-  params.seqs = static_cast<int>(q.size(0));
-  params.queries = static_cast<int>(q.size(1));
-  params.max_keys = params.page_size;
-  run(context, check, params, scratch);
+  if (options.kv_starts) params.kv_starts = indices_of(*options.kv_starts);
+  run(context, check, params, seqs, scratch);
 }
 
-size_t attention_scratch(const Context& context, const Tensor& q) {
-  const int dim = checked_dim(OpCheck("attention", context.device()), q);
-  return with_alignment_slack(Backend::of(context).attention_scratch(dim));
+size_t attention_scratch(const Context& context, const Tensor& q, const AttentionOptions& options) {
+  return scratch_for("attention", context, q, options.batch_invariant);
+}
+
+size_t paged_attention_scratch(const Context& context, const Tensor& q,
+                               const PagedAttentionOptions& options) {
+  return scratch_for("paged_attention", context, q, options.batch_invariant);
 }
 
 }  // namespace trine

@@ -1,22 +1,23 @@
 #include "core/backend.h"
-#include "core/check.h"
+#include "ops/cache_checks.h"
 #include "trine/attention.h"
 
 namespace trine {
 
 void cache_write(const Context& context, const Tensor& k, const Tensor& v, const Tensor& k_cache,
-                 const Tensor& v_cache, const Tensor& slots) {
+                 const Tensor& v_cache, const Tensor& slots, const CacheWriteOptions& options) {
   OpCheck check("cache_write", context.device());
   check.floats("k", k);
   check.typed("v", v, k.dtype());
   check.indices("slots", slots);
   check.rank("k", k, 3, "[tokens, kv_heads, dim]");
-  check.rank("k_cache", k_cache, 4, "[pages, page_size, kv_heads, dim]");
+  check_caches(check, k_cache, v_cache);
   check.shape("k", k, {k.size(0), k_cache.size(2), k_cache.size(3)}, "[tokens, kv_heads, dim]");
   check.shape("v", v, k.shape(), "[tokens, kv_heads, dim]");
-  check.shape("v_cache", v_cache, k_cache.shape(), "[pages, page_size, kv_heads, dim]");
   check.shape("slots", slots, {k.size(0)}, "[tokens]");
-  check.float_output("k_cache", k_cache);
+  const HeadScales k_scale = checked_scales(check, "k_scale", options.k_scale, k_cache);
+  const HeadScales v_scale = checked_scales(check, "v_scale", options.v_scale, k_cache);
+  check.typed_output("k_cache", k_cache, k_cache.dtype());
   check.typed_output("v_cache", v_cache, k_cache.dtype());
   if (k.elements() == 0) return;
 
@@ -25,6 +26,8 @@ void cache_write(const Context& context, const Tensor& k, const Tensor& v, const
                                     .k_cache = heads_of(k_cache),
                                     .v_cache = heads_of(v_cache),
                                     .slots = indices_of(slots),
+                                    .k_scale = k_scale,
+                                    .v_scale = v_scale,
                                     .tokens = k.size(0),
                                     .pages = k_cache.size(0),
                                     .page_size = k_cache.size(1),

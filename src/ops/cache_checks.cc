@@ -1,0 +1,37 @@
+#include "ops/cache_checks.h"
+
+#include <cmath>
+
+#include "core/floats.h"
+
+namespace trine {
+
+void check_caches(const OpCheck& check, const Tensor& k_cache, const Tensor& v_cache) {
+  if (!is_float(k_cache.dtype()) && k_cache.dtype() != DType::kF8E4M3) {
+    check.fail<Error::Kind::kType>("k_cache must be f32, f16, bf16 or ", DType::kF8E4M3, ", got ",
+                                   k_cache.dtype());
+  }
+  check.rank("k_cache", k_cache, 4, kCacheAxes);
+  check.shape("v_cache", v_cache, k_cache.shape(), kCacheAxes);
+}
+
+HeadScales checked_scales(OpCheck& check, const char* name, const CacheScale& scale,
+                          const Tensor& cache) {
+  const auto* number = std::get_if<float>(&scale);
+  if (cache.dtype() != DType::kF8E4M3 && (number == nullptr || *number != 1)) {
+    check.fail(name, " is only for an fp8 cache, got a cache of ", cache.dtype());
+  }
+  if (number != nullptr) {
+    if (!std::isfinite(*number) || *number <= 0) {
+      check.fail(name, " must be positive and finite, got ", *number);
+    }
+    return {.number = *number};
+  }
+  const auto& tensor = std::get<Tensor>(scale);
+  check.typed(name, tensor, DType::kF32);
+  if (tensor.rank() > 0) check.shape(name, tensor, {cache.size(2)}, "[] or [kv_heads]");
+  return {.data = static_cast<const float*>(tensor.data()),
+          .step = tensor.rank() > 0 ? tensor.stride(0) : 0};
+}
+
+}  // namespace trine
