@@ -60,16 +60,25 @@ void transpose_keys(Matrix rows, int dim, float* to) {
 
 int64_t padded_dim(const AttentionParams& params) { return round_up(params.dim, kMatmulColumns); }
 
+void read_key(const Heads& view, int64_t offset, int64_t count, int64_t padded, float* to) {
+  visit_cached(view.dtype, [&]<class T>(T) HWY_ATTR {
+    convert(static_cast<const T*>(view.data) + offset, view.step, count, to, 1);
+  });
+  std::fill(to + count, to + padded, 0.0F);
+}
+
 // Fills work.keys and work.values with keys [first, first + count), and zeros for the missing keys.
 void load_block(const AttentionParams& params, const AttentionTile& tile, int first, int count,
                 const AttentionWorkspace& work) {
   const int64_t width = padded_dim(params);
   int64_t k_offsets[kBlockKeys];
   int64_t v_offsets[kBlockKeys];
-  int entry = first / params.page_size;
-  int slot = first % params.page_size;
-  for (int key = 0; key < count; ++key) {
-    const int64_t page = params.paged ? params.page_table.at(tile.seq, entry) : tile.seq;
+  const int skipped = std::max(tile.window_start(params, 0) - first, 0);
+  int entry = (tile.first_key + first + skipped) / params.page_size;
+  int slot = (tile.first_key + first + skipped) % params.page_size;
+  const int64_t own_page = params.kv_starts.data != nullptr ? 0 : tile.seq;
+  for (int key = skipped; key < count; ++key) {
+    const int64_t page = params.paged ? params.page_table.at(tile.seq, entry) : own_page;
     k_offsets[key] = params.k.offset(page, slot, tile.kv_head);
     v_offsets[key] = params.v.offset(page, slot, tile.kv_head);
     if (++slot == params.page_size) {
@@ -80,19 +89,22 @@ void load_block(const AttentionParams& params, const AttentionTile& tile, int fi
   // The buffer of the values stages the keys on their way to being transposed.
   for (int key = 0; key < kBlockKeys; key += kLanes) {
     for (int lane = 0; lane < kLanes; ++lane) {
-      const bool present = key + lane < count;
-      read_padded(params.k, present ? k_offsets[key + lane] : 0, present ? params.dim : 0, width,
-                  work.values + lane * work.stride);
+      const bool present = key + lane >= skipped && key + lane < count;
+      read_key(params.k, present ? k_offsets[key + lane] : 0, present ? params.dim : 0, width,
+               work.values + lane * work.stride);
     }
     transpose_keys({work.values, work.stride}, params.dim, work.keys + key);
   }
   for (int key = 0; key < count; ++key) {
-    read_padded(params.v, v_offsets[key], params.dim, width, work.values + key * work.stride);
+    const bool present = key >= skipped;
+    read_key(params.v, present ? v_offsets[key] : 0, present ? params.dim : 0, width,
+             work.values + key * work.stride);
   }
 }
 
 // Turns one row's scores into weights, and returns the factor that its older weights shrink by.
-HWY_INLINE float update_softmax(float* scores, int visible, float& max, float& sum) {
+HWY_INLINE float update_softmax(float* scores, int start, int visible, float& max, float& sum) {
+  std::fill(scores, scores + start, -kInfinity);
   std::fill(scores + visible, scores + kBlockKeys, -kInfinity);
   Vector largest = splat(max);
   for (int key = 0; key < kBlockKeys; key += kLanes) largest = hn::Max(load(scores + key), largest);
@@ -123,12 +135,20 @@ void attend_rows(const AttentionParams& params, const AttentionTile& tile, int f
   HWY_ALIGN float scores[kMatmulRows][kBlockKeys];
   multiply({work.queries + row * work.stride, work.stride}, {work.keys, kBlockKeys}, rows,
            params.dim, round_up(keys, kMatmulColumns),
-           [to = &scores[0][0], scale = params.scale](int i, int64_t key, Vector sum)
+           [to = &scores[0][0], scale = params.scale * params.k_scale.at(tile.kv_head)](
+               int i, int64_t key, Vector sum)
                HWY_ATTR { store(hn::Mul(sum, splat(scale)), to + int64_t{i} * kBlockKeys + key); });
   const bool whole = visible(0) == kBlockKeys;
   float shrink[kMatmulRows];
   for (int i = 0; i < rows; ++i) {
-    shrink[i] = update_softmax(scores[i], whole ? kBlockKeys : visible(i),
+    if (params.softcap != 0) {
+      const Vector cap = splat(params.softcap);
+      for (int key = 0; key < keys; key += kLanes) {
+        store(hn::Mul(tanh(hn::Div(load(scores[i] + key), cap)), cap), scores[i] + key);
+      }
+    }
+    const int start = std::clamp(tile.window_start(params, row + i) - first, 0, kBlockKeys);
+    shrink[i] = update_softmax(scores[i], start, whole ? kBlockKeys : visible(i),
                                work.segment.max[row + i], work.segment.sum[row + i]);
   }
   multiply({&scores[0][0], kBlockKeys}, {work.values, work.stride}, rows, keys, padded_dim(params),
@@ -156,7 +176,8 @@ void attend_segment(const AttentionParams& params, const AttentionTile& tile, in
   std::fill_n(work.segment.sum, tile.rows, 0.0F);
   std::fill_n(work.segment.values, tile.rows * work.stride, 0.0F);
   const int end = std::min((segment + 1) * kSegmentKeys, tile.visible(params, tile.rows - 1));
-  for (int first = segment * kSegmentKeys; first < end; first += kBlockKeys) {
+  const int start = tile.window_start(params, 0) / kBlockKeys * kBlockKeys;
+  for (int first = std::max(segment * kSegmentKeys, start); first < end; first += kBlockKeys) {
     load_block(params, tile, first, std::min(kBlockKeys, end - first), work);
     for (int row = 0; row < tile.rows; row += kMatmulRows) {
       attend_rows(params, tile, first, row, work);
@@ -172,7 +193,7 @@ void merge_segment(const AttentionParams& params, const AttentionTile& tile, int
   for (int row = 0; row < tile.rows; ++row) {
     const float* from = work.segment.values + row * work.stride;
     float* to = total.values + row * work.stride;
-    if (segment == 0) {
+    if (segment == tile.first_segment(params)) {
       total.max[row] = work.segment.max[row];
       total.sum[row] = work.segment.sum[row];
       std::copy_n(from, width, to);
@@ -188,8 +209,27 @@ void merge_segment(const AttentionParams& params, const AttentionTile& tile, int
       }
     }
     if (!last) continue;
+    float max = total.max[row];
+    float sum = total.sum[row];
+    float factor = params.v_scale.at(tile.kv_head);
+    float sink = -kInfinity;
+    if (params.sinks.data != nullptr && tile.seq < params.seqs) {
+      const int head = tile.kv_head * params.group + (tile.first_row + row) % params.group;
+      read(params.sinks, head * params.sinks.step, 1, &sink);
+    }
+    if (sink != -kInfinity) {
+      max = std::max(max, sink);
+      const float shrink = std::exp(total.max[row] - max);
+      sum = sum * shrink + std::exp(sink - max);
+      factor *= shrink;
+    }
+    if (params.lse.data != nullptr) {
+      static_cast<float*>(params.lse.data)[tile.offset(params, params.lse, row)] =
+          max + std::log(sum);
+    }
     for (int64_t i = 0; i < width; i += kLanes) {
-      store(total.sum[row] == 0 ? splat(0) : hn::Div(load(to + i), splat(total.sum[row])), to + i);
+      store(sum == 0 ? splat(0) : hn::Mul(hn::Div(load(to + i), splat(sum)), splat(factor)),
+            to + i);
     }
     write(to, params.dim, params.out, tile.offset(params, params.out, row));
   }
@@ -215,7 +255,10 @@ std::vector<AttentionTile> list_tiles(const AttentionParams& params) {
       if (!padding) tile.queries = static_cast<int>(params.q_starts.at(seq + 1));
       tile.queries -= tile.first_query;
     }
-    if (!padding) {
+    if (!padding && params.kv_starts.data != nullptr) {
+      tile.first_key = static_cast<int>(params.kv_starts.at(seq));
+      tile.keys = static_cast<int>(params.kv_starts.at(seq + 1)) - tile.first_key;
+    } else if (!padding) {
       tile.keys = params.paged ? static_cast<int>(params.seq_lens.at(seq)) : params.max_keys;
     }
     const int rows = tile.queries * params.group;
@@ -248,7 +291,8 @@ void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch
   std::vector<AttentionTile> tiles = list_tiles(params);
   const auto cost = [&](const AttentionTile& tile) {
     constexpr int kLoadCostInRows = 6;
-    return int64_t{tile.visible(params, tile.rows - 1)} * (tile.rows + kLoadCostInRows);
+    return int64_t{tile.visible(params, tile.rows - 1) - tile.window_start(params, 0)} *
+           (tile.rows + kLoadCostInRows);
   };
   int64_t total_cost = 0;
   for (const AttentionTile& tile : tiles) total_cost += cost(tile);
@@ -256,13 +300,14 @@ void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch
 
   // A tile that is a large part of one thread's share is spread over all of them, by segment.
   const auto shared = std::ranges::stable_partition(tiles, [&](const AttentionTile& tile) {
-    return tile.segments(params) == 1 || cost(tile) * threads * 4 <= total_cost;
+    return tile.segments(params) == tile.first_segment(params) + 1 ||
+           cost(tile) * threads * 4 <= total_cost;
   });
   parallel_for(threads, shared.begin() - tiles.begin(), [&](int64_t index, int thread) {
     const AttentionTile& tile = tiles[index];
     const AttentionWorkspace work = workspace(thread);
     load(params, tile, work);
-    for (int segment = 0; segment < tile.segments(params); ++segment) {
+    for (int segment = tile.first_segment(params); segment < tile.segments(params); ++segment) {
       attend(params, tile, segment, work);
       merge(params, tile, segment, work, work.total);
     }
@@ -270,7 +315,7 @@ void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch
 
   std::vector<std::pair<const AttentionTile*, int>> segments;
   for (const AttentionTile& tile : shared) {
-    for (int segment = 0; segment < tile.segments(params); ++segment) {
+    for (int segment = tile.first_segment(params); segment < tile.segments(params); ++segment) {
       segments.emplace_back(&tile, segment);
     }
   }

@@ -21,6 +21,7 @@ struct AttentionTile {
   int kv_head = 0;
   int first_query = 0;  // The sequence's first row in q.
   int queries = 0;      // Of the whole sequence.
+  int first_key = 0;    // The sequence's first row in a packed k.
   int keys = 0;         // Of the whole sequence.
   int first_row = 0;    // Counts (query, head) pairs, heads innermost.
   int rows = 0;
@@ -32,6 +33,17 @@ struct AttentionTile {
     return count > 0 ? count : 0;
   }
 
+  // The first of them that lies in its window.
+  int window_start(const AttentionParams& params, int row) const {
+    const int start = visible(params, row) - params.window;
+    return start > 0 ? start : 0;
+  }
+
+  int first_segment(const AttentionParams& params) const {
+    return window_start(params, 0) / kSegmentKeys;
+  }
+
+  // One past the last segment.
   int segments(const AttentionParams& params) const {
     const int count = ceil_div(visible(params, rows - 1), kSegmentKeys);
     return count > 0 ? count : 1;

@@ -12,16 +12,40 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class From>
+HWY_INLINE void quantize(const From* from, int64_t from_step, int64_t count, float scale, F8* to,
+                         int64_t to_step) {
+  int64_t i = 0;
+  if (from_step == 1) {
+    for (; i + kLanes <= count; i += kLanes) {
+      const Vector scaled = hn::Div(load(from + i), splat(scale));
+      if (to_step == 1) {
+        store(scaled, to + i);
+      } else {
+        F8 lanes[kLanes];
+        store(scaled, lanes);
+        for (int64_t lane = 0; lane < kLanes; ++lane) to[(i + lane) * to_step] = lanes[lane];
+      }
+    }
+  }
+  for (; i < count; ++i) to[i * to_step] = F8(static_cast<float>(from[i * from_step]) / scale);
+}
+
+}  // namespace
 
 void write_token(const CacheWriteParams& params, const Heads& source, const Heads& cache,
-                 int64_t token, int64_t slot) {
+                 const HeadScales& scales, int64_t token, int64_t slot) {
+  const int64_t place = cache.offset(slot / params.page_size, slot % params.page_size, 0);
   visit_float(source.dtype, [&]<class From>(From) HWY_ATTR {
-    visit_float(cache.dtype, [&]<class To>(To) HWY_ATTR {
+    visit_cached(cache.dtype, [&]<class To>(To) HWY_ATTR {
       for (int64_t head = 0; head < params.kv_heads; ++head) {
         const From* from = static_cast<const From*>(source.data) + source.offset(0, token, head);
-        To* to = static_cast<To*>(cache.data) +
-                 cache.offset(slot / params.page_size, slot % params.page_size, head);
-        if constexpr (!std::is_same_v<From, To>) {
+        To* to = static_cast<To*>(cache.data) + place + head * cache.head_stride;
+        if constexpr (std::is_same_v<To, F8>) {
+          quantize(from, source.step, params.dim, scales.at(head), to, cache.step);
+        } else if constexpr (!std::is_same_v<From, To>) {
           convert(from, source.step, params.dim, to, cache.step);
         } else if (source.step == 1 && cache.step == 1) {
           std::memcpy(to, from, params.dim * sizeof(To));
@@ -45,8 +69,8 @@ void cache_write(const Cpu& cpu, const CacheWriteParams& params) {
   parallel_for(threads, params.tokens, [&](int64_t token, int) {
     const int64_t slot = params.slots.at(token);
     if (slot < 0) return;
-    write(params, params.k, params.k_cache, token, slot);
-    write(params, params.v, params.v_cache, token, slot);
+    write(params, params.k, params.k_cache, params.k_scale, token, slot);
+    write(params, params.v, params.v_cache, params.v_scale, token, slot);
   });
 }
 

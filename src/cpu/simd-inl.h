@@ -27,6 +27,7 @@ inline constexpr hn::ScalableTag<float> kF32;
 inline constexpr hn::ScalableTag<int32_t> kI32;
 inline constexpr hn::ScalableTag<uint32_t> kU32;
 inline constexpr hn::Rebind<uint16_t, hn::ScalableTag<float>> kU16;
+inline constexpr hn::Rebind<uint8_t, hn::ScalableTag<float>> kU8;
 using Vector = hn::Vec<hn::ScalableTag<float>>;
 inline constexpr int64_t kLanes = hn::MaxLanes(hn::ScalableTag<float>());
 inline constexpr bool kHas32Registers = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
@@ -61,6 +62,17 @@ HWY_INLINE Vector load(const F16* from) {
   }
 }
 
+HWY_INLINE Vector load(const F8* from) {
+  const auto bits = hn::PromoteTo(kI32, hn::LoadU(kU8, &from->bits));
+  const auto magnitude = hn::And(bits, hn::Set(kI32, 0x7F));
+  const auto rebias = hn::IfThenElse(hn::Eq(magnitude, hn::Set(kI32, 0x7F)),
+                                     hn::Set(kI32, 0x78000000), hn::Set(kI32, 0x3C000000));
+  const auto normal = hn::Add(hn::ShiftLeft<20>(magnitude), rebias);
+  const auto tiny = hn::BitCast(kI32, hn::Mul(hn::ConvertTo(kF32, magnitude), splat(0x1p-9F)));
+  const auto value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(kI32, 8)), tiny, normal);
+  return hn::BitCast(kF32, hn::Or(value, hn::ShiftLeft<24>(hn::Xor(bits, magnitude))));
+}
+
 HWY_INLINE void store(Vector v, float* to) { hn::StoreU(v, kF32, to); }
 
 // Highway's own demotion truncates; this rounds to nearest, ties to even.
@@ -82,6 +94,23 @@ HWY_INLINE void store(Vector v, F16* to) {
     store(v, lanes);
     for (int64_t lane = 0; lane < kLanes; ++lane) to[lane] = F16(lanes[lane]);
   }
+}
+
+// Gives the bits of F8's constructor.
+HWY_INLINE void store(Vector v, F8* to) {
+  const auto magnitude = hn::BitCast(kI32, hn::Abs(v));
+  const auto held = hn::Min(magnitude, hn::BitCast(kI32, splat(448.0F)));
+  const auto odd = hn::And(hn::ShiftRight<20>(held), hn::Set(kI32, 1));
+  const auto normal =
+      hn::ShiftRight<20>(hn::Add(hn::Add(held, odd), hn::Set(kI32, 0x7FFFF - 0x3C000000)));
+  const auto tiny = hn::Sub(hn::BitCast(kI32, hn::Add(hn::Abs(v), splat(0x1p14F))),
+                            hn::BitCast(kI32, splat(0x1p14F)));
+  const auto finite =
+      hn::IfThenElse(hn::Lt(magnitude, hn::BitCast(kI32, splat(0x1p-6F))), tiny, normal);
+  const auto result =
+      hn::IfThenElse(hn::RebindMask(kI32, hn::IsNaN(v)), hn::Set(kI32, 0x7F), finite);
+  const auto sign = hn::And(hn::ShiftRight<24>(hn::BitCast(kI32, v)), hn::Set(kI32, 0x80));
+  hn::StoreU(hn::DemoteTo(kU8, hn::Or(result, sign)), kU8, &to->bits);
 }
 
 // Converts `count` elements, and touches no others.
