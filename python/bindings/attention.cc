@@ -1,54 +1,148 @@
 #include "trine/attention.h"
 
-#include <nanobind/stl/optional.h>
+#include <algorithm>
+#include <string>
 
 #include "bindings.h"
 #include "call.h"
+#include "core/fail.h"
 
 namespace trine::python {
 namespace {
 
+// A copy of a list, so that its arrays outlive the call whatever another thread does to it.
+nb::tuple as_tuple(const char* op, const char* name, const char* expected, nb::handle arrays) {
+  if (!nb::isinstance<nb::tuple>(arrays) && !nb::isinstance<nb::list>(arrays)) {
+    refuse_type(op, name, expected, arrays);
+  }
+  return nb::tuple(arrays);
+}
+
+// A result like the call's first array, and its LSE if that is wanted.
+class Results {
+ public:
+  Results(Call& call, nb::handle given, bool with_lse) {
+    const DType dtype = call.first().dtype();
+    const Dims& shape = call.first().shape();
+    if (!with_lse) {
+      out_ = call.output(given, dtype, shape);
+      return;
+    }
+    const nb::tuple pair = given.is_none()
+                               ? nb::make_tuple(given, given)
+                               : as_tuple(call.op(), "out", "a tuple (out, lse)", given);
+    if (pair.size() != 2) {
+      fail(call.op(), ": out must be a tuple (out, lse), got a length of ", pair.size());
+    }
+    const Dims rows(std::span(shape.begin(), std::max(shape.size() - 1, 0)));
+    out_ = call.output(pair[0], dtype, shape);
+    lse_ = call.output(pair[1], DType::kF32, rows);
+  }
+
+  const Tensor& out() const { return out_.view; }
+  const Tensor& lse() const { return lse_.view; }
+  bool has_lse() const { return lse_.object.is_valid(); }
+
+  nb::object to_python(const Call& call) const {
+    if (!has_lse()) return call.result(out_);
+    return nb::make_tuple(call.result(out_), call.result(lse_));
+  }
+
+ private:
+  Call::Output out_;
+  Call::Output lse_;
+};
+
+// The options that both kinds of attention have. `softmax` is a _Softmax of _core.pyi.
+template <class Options>
+Options shared_options(Call& call, const nb::tuple& softmax, const Results& results) {
+  Options options;
+  options.causal = call.flag("causal", softmax[0]);
+  options.scale = call.optional_number("scale", softmax[1]);
+  options.window = call.optional_integer("window", softmax[2]);
+  options.softcap = call.optional_number("softcap", softmax[3]);
+  options.sinks = call.optional_view("sinks", softmax[4]);
+  options.batch_invariant = call.flag("batch_invariant", softmax[5]);
+  if (results.has_lse()) options.lse = results.lse();
+  return options;
+}
+
 void call_cache_write(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache,
-                      nb::handle slots) {
+                      nb::handle slots, nb::handle k_scale, nb::handle v_scale) {
   Call call("cache_write", "k", k);
   const Tensor values = call.view("v", v);
   const Tensor keys_to = call.view("k_cache", k_cache);
   const Tensor values_to = call.view("v_cache", v_cache);
   const Tensor indices = call.view("slots", slots);
+  const CacheWriteOptions options{.k_scale = call.number_or_view("k_scale", k_scale),
+                                  .v_scale = call.number_or_view("v_scale", v_scale)};
   call.run([&](const Context& context) {
-    cache_write(context, call.first(), values, keys_to, values_to, indices);
+    cache_write(context, call.first(), values, keys_to, values_to, indices, options);
   });
 }
 
 nb::object call_paged_attention(nb::handle q, nb::handle k_cache, nb::handle v_cache,
                                 nb::handle page_table, nb::handle seq_lens, nb::handle q_starts,
-                                bool causal, std::optional<float> scale, nb::handle out) {
+                                nb::handle k_scale, nb::handle v_scale, const nb::tuple& softmax,
+                                nb::handle return_lse, nb::handle out) {
   Call call("paged_attention", "q", q);
   const Tensor keys = call.view("k_cache", k_cache);
   const Tensor values = call.view("v_cache", v_cache);
   const Tensor table = call.view("page_table", page_table);
   const Tensor lengths = call.view("seq_lens", seq_lens);
-  const PagedAttentionOptions options{call.optional_view("q_starts", q_starts), causal, scale};
-  const Call::Output result = call.output(out, call.first().dtype(), call.first().shape());
-  const Scratch scratch = call.scratch(paged_attention_scratch(call.context(), call.first()));
+  const Results results(call, out, call.flag("return_lse", return_lse));
+  auto options = shared_options<PagedAttentionOptions>(call, softmax, results);
+  options.q_starts = call.optional_view("q_starts", q_starts);
+  options.k_scale = call.number_or_view("k_scale", k_scale);
+  options.v_scale = call.number_or_view("v_scale", v_scale);
+  const Scratch scratch =
+      call.scratch(paged_attention_scratch(call.context(), call.first(), options));
   call.run([&](const Context& context) {
-    paged_attention(context, call.first(), keys, values, table, lengths, result.view, scratch,
+    paged_attention(context, call.first(), keys, values, table, lengths, results.out(), scratch,
                     options);
   });
-  return call.result(result);
+  return results.to_python(call);
 }
 
-nb::object call_attention(nb::handle q, nb::handle k, nb::handle v, bool causal,
-                          std::optional<float> scale, nb::handle out) {
+nb::object call_attention(nb::handle q, nb::handle k, nb::handle v, nb::handle q_starts,
+                          nb::handle kv_starts, const nb::tuple& softmax, nb::handle return_lse,
+                          nb::handle out) {
   Call call("attention", "q", q);
   const Tensor keys = call.view("k", k);
   const Tensor values = call.view("v", v);
-  const Call::Output result = call.output(out, call.first().dtype(), call.first().shape());
-  const Scratch scratch = call.scratch(attention_scratch(call.context(), call.first()));
+  const Results results(call, out, call.flag("return_lse", return_lse));
+  auto options = shared_options<AttentionOptions>(call, softmax, results);
+  options.q_starts = call.optional_view("q_starts", q_starts);
+  options.kv_starts = call.optional_view("kv_starts", kv_starts);
+  const Scratch scratch = call.scratch(attention_scratch(call.context(), call.first(), options));
   call.run([&](const Context& context) {
-    attention(context, call.first(), keys, values, result.view, scratch, {causal, scale});
+    attention(context, call.first(), keys, values, results.out(), scratch, options);
   });
-  return call.result(result);
+  return results.to_python(call);
+}
+
+std::vector<Tensor> view_each(Call& call, const std::string& name, const nb::tuple& arrays) {
+  std::vector<Tensor> views;
+  views.reserve(arrays.size());
+  for (const nb::handle array : arrays) {
+    views.push_back(call.view((name + '[' + std::to_string(views.size()) + ']').c_str(), array));
+  }
+  return views;
+}
+
+nb::object call_merge_attention(nb::handle outs, nb::handle lses, nb::handle out) {
+  constexpr const char* kOp = "merge_attention";
+  const nb::tuple out_arrays = as_tuple(kOp, "outs", "a list of arrays", outs);
+  const nb::tuple lse_arrays = as_tuple(kOp, "lses", "a list of arrays", lses);
+  if (out_arrays.size() == 0) fail(kOp, ": outs must hold at least one result, got none");
+  Call call(kOp, "outs[0]", out_arrays[0]);
+  const std::vector<Tensor> out_parts = view_each(call, "outs", out_arrays);
+  const std::vector<Tensor> lse_parts = view_each(call, "lses", lse_arrays);
+  const Results results(call, out, true);
+  call.run([&](const Context& context) {
+    merge_attention(context, out_parts, lse_parts, results.out(), results.lse());
+  });
+  return results.to_python(call);
 }
 
 }  // namespace
@@ -57,6 +151,7 @@ void bind_attention(nb::module_& module) {
   define(module, "cache_write", call_cache_write);
   define(module, "paged_attention", call_paged_attention);
   define(module, "attention", call_attention);
+  define(module, "merge_attention", call_merge_attention);
 }
 
 }  // namespace trine::python

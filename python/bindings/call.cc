@@ -33,17 +33,32 @@ const Framework& framework_of(const char* op, const char* name, nb::handle array
   const nb::handle type = array.type();
   if (const auto found = by_type.find(type.ptr()); found != by_type.end()) return found->second;
   nb::object self = nb::module_::import_("trine._frameworks").attr("framework_for")(type);
-  if (self.is_none()) {
-    fail<Error::Kind::kType>(op, ": ", name, " must be an array with DLPack, got ",
-                             nb::type_name(type).c_str());
-  }
+  if (self.is_none()) refuse_type(op, name, "an array with DLPack", array);
   const auto part = [&](const char* attribute) { return nb::getattr(self, attribute).release(); };
   const Framework framework{self.inc_ref(), part("export"), part("current_stream"), part("empty"),
                             nb::cast<bool>(self.attr("immutable"))};
   return by_type.emplace(type.inc_ref().ptr(), framework).first->second;
 }
 
+bool is_scalar(nb::handle value) {
+  if (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr())) return true;
+  static const nb::handle kTypes =
+      nb::getattr(nb::module_::import_("trine._frameworks"), "SCALAR_TYPES").release();
+  return nb::isinstance(value, kTypes);
+}
+
+bool is_number(nb::handle value) { return !PyBool_Check(value.ptr()) && is_scalar(value); }
+
+float to_float(nb::handle number) {
+  return static_cast<float>(static_cast<double>(nb::float_(number)));
+}
+
 }  // namespace
+
+void refuse_type(const char* op, const char* name, const char* expected, nb::handle got) {
+  fail<Error::Kind::kType>(op, ": ", name, " must be ", expected, ", got ",
+                           nb::inst_name(got).c_str());
+}
 
 const Context& context_for(Device device, void* stream) {
   return contexts()
@@ -93,6 +108,33 @@ Tensor Call::view(const char* name, nb::handle array) {
 
 std::optional<Tensor> Call::optional_view(const char* name, nb::handle array) {
   return array.is_none() ? std::nullopt : std::optional(view(name, array));
+}
+
+bool Call::flag(const char* name, nb::handle value) const {
+  if (!is_scalar(value)) refuse_type(op_, name, "a bool", value);
+  return PyObject_IsTrue(value.ptr()) == 1;
+}
+
+std::optional<float> Call::optional_number(const char* name, nb::handle value) const {
+  if (value.is_none()) return std::nullopt;
+  if (!is_number(value)) refuse_type(op_, name, "a number or None", value);
+  return to_float(value);
+}
+
+std::optional<int64_t> Call::optional_integer(const char* name, nb::handle value) const {
+  if (value.is_none()) return std::nullopt;
+  if (!is_number(value) || PyIndex_Check(value.ptr()) == 0) {
+    refuse_type(op_, name, "an integer or None", value);
+  }
+  const int64_t clamped = PyNumber_AsSsize_t(value.ptr(), nullptr);
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return clamped;
+}
+
+std::variant<float, Tensor> Call::number_or_view(const char* name, nb::handle value) {
+  if (is_number(value)) return to_float(value);
+  if (!nb::hasattr(value, "__dlpack__")) refuse_type(op_, name, "a number or an array", value);
+  return view(name, value);
 }
 
 Call::Output Call::output(nb::handle given, DType dtype, const Dims& shape) {

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <optional>
+#include <variant>
 #include <vector>
 
 #include "dlpack.h"
@@ -21,6 +22,9 @@ const Context& context_for(Device device, void* stream = nullptr);
 // Throws if any of the device's contexts has met a bad index.
 void check_contexts(Device device);
 
+[[noreturn]] void refuse_type(const char* op, const char* name, const char* expected,
+                              nb::handle got);
+
 struct Framework;
 
 class Call {
@@ -34,12 +38,18 @@ class Call {
   // The first array decides the framework, the device and the stream.
   Call(const char* op, const char* name, nb::handle first);
 
+  const char* op() const { return op_; }
   const Tensor& first() const { return first_; }
   const Context& context() const { return *context_; }
 
   // Views stay valid while the call lives.
   Tensor view(const char* name, nb::handle array);
   std::optional<Tensor> optional_view(const char* name, nb::handle array);
+  // Options from Python's or NumPy's scalars. An array is refused, since it may be on a GPU.
+  bool flag(const char* name, nb::handle value) const;
+  std::optional<float> optional_number(const char* name, nb::handle value) const;
+  std::optional<int64_t> optional_integer(const char* name, nb::handle value) const;
+  std::variant<float, Tensor> number_or_view(const char* name, nb::handle value);
   // `given` itself, or a new array if that is None.
   Output output(nb::handle given, DType dtype, const Dims& shape);
   Scratch scratch(size_t bytes);

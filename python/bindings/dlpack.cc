@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "core/fail.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 // The binary layouts that DLPack 1.x and NumPy's __array_struct__ specify.
 enum DlDeviceType : int32_t { kDlCpu = 1, kDlCuda = 2, kDlCudaHost = 3, kDlCudaManaged = 13 };
-enum DlTypeCode : uint8_t { kDlInt = 0, kDlUint = 1, kDlFloat = 2, kDlBfloat = 4 };
+enum DlTypeCode : uint8_t { kDlInt = 0, kDlUint = 1, kDlFloat = 2, kDlBfloat = 4, kDlE4M3Fn = 10 };
 
 struct DlTensor {
   void* data;
@@ -67,7 +68,7 @@ constexpr TypeNames kTypes[] = {
     {DType::kF32, "float32", kDlFloat, 'f'},  {DType::kF16, "float16", kDlFloat, 'f'},
     {DType::kBF16, "bfloat16", kDlBfloat, 0}, {DType::kI8, "int8", kDlInt, 'i'},
     {DType::kU8, "uint8", kDlUint, 'u'},      {DType::kI32, "int32", kDlInt, 'i'},
-    {DType::kI64, "int64", kDlInt, 'i'},
+    {DType::kI64, "int64", kDlInt, 'i'},      {DType::kF8E4M3, "float8_e4m3fn", kDlE4M3Fn, 0},
 };
 
 template <class Matches>
@@ -84,7 +85,20 @@ const TypeNames& names_of(DType dtype) {
 
 [[noreturn]] void refuse_dtype(const char* op, const char* name, std::string_view got) {
   fail<Error::Kind::kType>(op, ": ", name, " has the dtype ", got, ", which is not supported; ",
-                           "floats are float32, float16 or bfloat16, indices int32 or int64");
+                           "floats are float32, float16 or bfloat16, indices int32 or int64, ",
+                           "and an fp8 KV cache is float8_e4m3fn");
+}
+
+std::string dlpack_type_name(const DlTensor& source) {
+  // Both are in the order of DLPack's codes.
+  constexpr const char* kKinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  constexpr const char* kFp8Formats[] = {"e3m4",     "e4m3", "e4m3b11fnuz", "e4m3fn",
+                                         "e4m3fnuz", "e5m2", "e5m2fnuz",    "e8m0fnu"};
+  if (source.type_code < std::size(kKinds))
+    return concat(kKinds[source.type_code], int{source.bits});
+  const size_t format = source.type_code - std::size(kKinds);
+  return format < std::size(kFp8Formats) ? concat("float8_", kFp8Formats[format])
+                                         : concat("float", int{source.bits});
 }
 
 void check_rank(const char* op, const char* name, int rank) {
@@ -99,13 +113,7 @@ Tensor from_dlpack(const DlTensor& source, bool read_only, const char* op, const
   const TypeNames* type = find_type([&](const TypeNames& candidate) {
     return candidate.code == source.type_code && size_of(candidate.dtype) * 8 == source.bits;
   });
-  if (type == nullptr || source.lanes != 1) {
-    constexpr const char* kKinds[] = {"int",    "uint",    "float", "handle",
-                                      "bfloat", "complex", "bool"};
-    refuse_dtype(op, name,
-                 concat(source.type_code < std::size(kKinds) ? kKinds[source.type_code] : "float",
-                        int{source.bits}));
-  }
+  if (type == nullptr || source.lanes != 1) refuse_dtype(op, name, dlpack_type_name(source));
   Device device;
   if (source.device_type == kDlCuda || source.device_type == kDlCudaManaged) {
     device = Device::cuda(source.device_index);
@@ -153,10 +161,10 @@ Tensor from_numpy(nb::handle array, const char* op, const char* name) {
   if (type == nullptr || (source.flags & NumpyStruct::kNativeOrder) == 0) {
     const nb::object dtype = array.attr("dtype");
     const nb::str type_name(dtype.attr("type").attr("__name__"));
-    if (std::string_view(type_name.c_str()) != name_of(DType::kBF16)) {
-      refuse_dtype(op, name, nb::str(dtype).c_str());
-    }
-    type = &names_of(DType::kBF16);
+    type = find_type([&](const TypeNames& candidate) {
+      return candidate.numpy_kind == 0 && std::string_view(candidate.name) == type_name.c_str();
+    });
+    if (type == nullptr) refuse_dtype(op, name, nb::str(dtype).c_str());
   }
   check_rank(op, name, source.rank);
   Dims shape;

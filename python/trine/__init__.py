@@ -1,6 +1,6 @@
 """Inference kernels with one API on NVIDIA GPUs and SIMD CPUs, and a small engine on top."""
 
-from trine._attention import attention, cache_write, paged_attention
+from trine._attention import attention, cache_write, merge_attention, paged_attention
 from trine._device import check
 from trine._fuse import add, fuse, lsgan, tanh_l1
 from trine._model import Model
@@ -24,6 +24,7 @@ __all__ = [
     "log",
     "lsgan",
     "maximum",
+    "merge_attention",
     "minimum",
     "paged_attention",
     "rsqrt",

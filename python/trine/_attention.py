@@ -1,10 +1,21 @@
 """The paged KV cache and attention."""
 
+from collections.abc import Sequence
+
 from trine import _core
 from trine._frameworks import Array
 
 
-def cache_write(k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array) -> None:
+def cache_write(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    slots: Array,
+    *,
+    k_scale: float | Array = 1.0,
+    v_scale: float | Array = 1.0,
+) -> None:
     """Stores keys and values in a paged cache, converting them to its dtype.
 
     Args:
@@ -12,8 +23,10 @@ def cache_write(k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array
         k_cache, v_cache: `[pages, page_size, kv_heads, dim]`, with any strides.
         slots: `[tokens]`, int32 or int64: `page * page_size + offset`. A negative slot is skipped;
             the others must be distinct.
+        k_scale, v_scale: Only for a float8_e4m3fn cache, which holds `saturate(x / scale)`. Each is
+            a positive number, or an f32 array of shape `[]` or `[kv_heads]`.
     """
-    _core.cache_write(k, v, k_cache, v_cache, slots)
+    _core.cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
 
 
 def paged_attention(
@@ -25,23 +38,43 @@ def paged_attention(
     *,
     q_starts: Array | None = None,
     causal: bool = True,
+    k_scale: float | Array = 1.0,
+    v_scale: float | Array = 1.0,
     scale: float | None = None,
-    out: Array | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Array | tuple[Array, Array] | None = None,
 ) -> Array:
     """Attention over a paged cache, for decode and chunks of prefill. Returns the shape of `q`.
+
+    The other options are those of `attention`.
 
     Args:
         q: `[tokens, heads, dim]`. Head `h` reads KV head `h // (heads // kv_heads)`.
         k_cache, v_cache: `[pages, page_size, kv_heads, dim]`, with any strides.
-        page_table: `[seqs, max_pages]`. Entries past a sequence's length are never read.
+        page_table: `[seqs, max_pages]`. Entries past a sequence's length, or wholly before its
+            window, are never read.
         seq_lens: `[seqs]`, with the new tokens counted.
         q_starts: `[seqs + 1]` offsets into `q`; without it each sequence has one query. Rows past
             the last offset give 0.
-        causal: Aligned bottom-right, so the last query sees every key.
-        scale: `1 / sqrt(dim)` by default.
+        k_scale, v_scale: Those that `cache_write` was given for an fp8 cache.
     """
+    softmax = causal, scale, window, softcap, sinks, batch_invariant
     return _core.paged_attention(
-        q, k_cache, v_cache, page_table, seq_lens, q_starts, bool(causal), scale, out
+        q,
+        k_cache,
+        v_cache,
+        page_table,
+        seq_lens,
+        q_starts,
+        k_scale,
+        v_scale,
+        softmax,
+        return_lse,
+        out,
     )
 
 
@@ -51,8 +84,15 @@ def attention(
     v: Array,
     *,
     causal: bool = False,
+    q_starts: Array | None = None,
+    kv_starts: Array | None = None,
     scale: float | None = None,
-    out: Array | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Array | tuple[Array, Array] | None = None,
 ) -> Array:
     """Attention over an unpaged batch, in memory linear in its length. Returns the shape of `q`.
 
@@ -61,6 +101,28 @@ def attention(
         k, v: `[batch, keys, kv_heads, dim]`.
         causal: Aligned bottom-right, so the last query sees every key. A query that sees no key
             gives 0.
-        scale: `1 / sqrt(dim)` by default.
+        q_starts, kv_starts: For a packed batch, which has no batch axis: `[seqs + 1]` offsets into
+            the rows of `q`, and into those of `k` and `v`.
+        scale: Multiplies `q·k`; `1 / sqrt(dim)` by default.
+        window: Each query sees this many keys, its own included. Needs `causal`.
+        softcap: Turns each scaled score `s` into `softcap * tanh(s / softcap)`.
+        sinks: `[heads]`: one more logit in each softmax, with no value.
+        batch_invariant: Gives a sequence the same bits whatever else is in the batch, as the CPU
+            always does.
+        return_lse: Returns `(out, lse)`, and `out` is then such a pair too. The LSE is the natural
+            log of each row's sum of `exp(score)`: f32, shaped like `q` without its last axis.
     """
-    return _core.attention(q, k, v, bool(causal), scale, out)
+    softmax = causal, scale, window, softcap, sinks, batch_invariant
+    return _core.attention(q, k, v, q_starts, kv_starts, softmax, return_lse, out)
+
+
+def merge_attention(
+    outs: Sequence[Array], lses: Sequence[Array], *, out: tuple[Array, Array] | None = None
+) -> tuple[Array, Array]:
+    """Joins results over disjoint keys into the `(out, lse)` over all of them.
+
+    Args:
+        outs: A list or tuple of 1 to 32 results `[..., dim]`. The first decides the dtype.
+        lses: The LSE of each. An LSE includes the sink, so give `sinks` to one part only.
+    """
+    return _core.merge_attention(outs, lses, out)

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 # A device is its CUDA index, or -1 for the CPU.
 
@@ -11,7 +11,12 @@ def check(device: int, /) -> None: ...
 class Buffer:
     def __init__(self, shape: Sequence[int], dtype: str, device: int, /) -> None: ...
 
-def cache_write(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, /) -> None: ...
+# causal, scale, window, softcap, sinks, batch_invariant
+_Softmax: TypeAlias = tuple[bool, float | None, int | None, float | None, Any, bool]
+
+def cache_write(
+    k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: Any, v_scale: Any, /
+) -> None: ...
 def paged_attention(
     q: Any,
     k_cache: Any,
@@ -19,12 +24,25 @@ def paged_attention(
     page_table: Any,
     seq_lens: Any,
     q_starts: Any,
-    causal: bool,
-    scale: float | None,
+    k_scale: Any,
+    v_scale: Any,
+    softmax: _Softmax,
+    return_lse: bool,
     out: Any,
     /,
 ) -> Any: ...
-def attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, out: Any, /) -> Any: ...
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    q_starts: Any,
+    kv_starts: Any,
+    softmax: _Softmax,
+    return_lse: bool,
+    out: Any,
+    /,
+) -> Any: ...
+def merge_attention(outs: Sequence[Any], lses: Sequence[Any], out: Any, /) -> tuple[Any, Any]: ...
 
 class Weight:
     def shape(self) -> list[int]: ...

@@ -7,6 +7,7 @@ arrays has been passed in, so trine depends on none of them.
 import functools
 import sys
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -18,12 +19,16 @@ from trine._device import CPU
 Array: TypeAlias = Any
 """Anything with DLPack: NumPy, PyTorch, CuPy, JAX."""
 
+SCALAR_TYPES = (Real, np.bool_, ml_dtypes.bfloat16)
+"""What the native module takes as a number or a flag."""
+
+_ML_DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float8_e4m3fn": ml_dtypes.float8_e4m3fn}
 _DLPACK_CUDA = 2
 _DLPACK_DEFAULT_STREAM = 1
 
 
 def _numpy_dtype(name: str) -> Any:
-    return ml_dtypes.bfloat16 if name == "bfloat16" else name
+    return _ML_DTYPES.get(name, name)
 
 
 def _dlpack(array: Array, stream: int | None = None) -> object:
