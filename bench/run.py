@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 
-import attention_suite
+import cache_suite
+import causal_suite
+import decode_suite
 import decoder_suite
 import fused_suite
 import model_suite
@@ -15,9 +17,18 @@ from timing import Bench
 from trine import _core
 
 SUITES = {
-    "cache": attention_suite.cache_write,
-    "decode": attention_suite.decode,
-    "causal": attention_suite.causal,
+    "cache": cache_suite.cache_write,
+    "decode": decode_suite.decode,
+    "decode-skewed": decode_suite.skewed,
+    "decode-fp8": decode_suite.fp8,
+    "decode-f32": decode_suite.f32_layouts,
+    "decode-invariant": decode_suite.batch_invariant,
+    "causal": causal_suite.causal,
+    "causal-paged": causal_suite.paged,
+    "causal-sm80": causal_suite.sm80,
+    "causal-f32": causal_suite.f32,
+    "causal-gqa": causal_suite.grouped_heads,
+    "causal-256": causal_suite.dim_256,
     "ternary": ternary_suite.ternary,
     "ternary-f32": ternary_suite.ternary_f32,
     "ternary-groups": ternary_suite.ternary_groups,
@@ -27,6 +38,15 @@ SUITES = {
     "decoder": decoder_suite.decoder,
     "demo": model_suite.demo_model,
     "bitnet": model_suite.bitnet,
+}
+# Without a GPU these run only when named.
+FOR_GPU = {
+    "bitnet",
+    "causal-f32",
+    "causal-sm80",
+    "decode-invariant",
+    "ternary-f32",
+    "ternary-sweep",
 }
 
 
@@ -54,7 +74,7 @@ def main() -> None:
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
 
     bench = Bench(arguments.device)
-    skipped = set() if bench.on_gpu else {"bitnet", "ternary-f32", "ternary-sweep"}
+    skipped = set() if bench.on_gpu else set(FOR_GPU)
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         skipped.add("demo")
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"

@@ -25,7 +25,7 @@ class Result:
     def line(self) -> str:
         error = "" if self.error is None else f"  differs by {self.error:.0e}"
         return (
-            f"{self.name:<50}{self.microseconds:>11.1f} us {self.rate:>15}  "
+            f"{self.name:<54}{self.microseconds:>11.1f} us {self.rate:>15}  "
             f"{self.peer:<14}{self.peer_microseconds:>11.1f} us "
             f"{self.peer_microseconds / self.microseconds:>6.2f}x{error}"
         )
@@ -46,7 +46,9 @@ def _graph_timer(calls: Sequence[Call]) -> Callable[[], float]:
 
     count = len(calls) * max(1, min(100 // len(calls), int(4e-3 / len(calls) / seconds(calls[0]))))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # A stream that the caller chose has its own trine context. The default one cannot be captured.
+    stream = torch.cuda.current_stream()
+    with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         for call in itertools.islice(itertools.cycle(calls), count):
             call()
     graph.replay()
