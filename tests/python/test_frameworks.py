@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import trine
+from references import assert_paged
 from trine import TernaryWeight
 
 TRITS = np.array([[1, 1, 1, 1], [1, 0, -1, 0]], np.int8)
@@ -52,6 +53,20 @@ def test_numpy_in_numpy_out(w, dtype):
     x.flags.writeable = False
     y = trine.ternary_linear(x, w)
     assert (type(y), y.dtype, y.tolist()) == (np.ndarray, dtype, Y)
+
+
+def test_numpy_fp8_cache():
+    rows = np.array([[[1, -3]], [[2000, 0.53]]], np.float32)
+    k, v = np.zeros((2, 1, 2, 1, 2), ml_dtypes.float8_e4m3fn)
+    scales = {"k_scale": np.float32(1), "v_scale": np.array([2], np.float32)}
+    trine.cache_write(rows, rows, k, v, np.arange(2), **scales)
+    assert v.astype(np.float32).ravel().tolist() == [0.5, -1.5, 448, 0.25]
+    q = np.zeros((1, 1, 2), np.float16)
+    out, lse = trine.paged_attention(
+        q, k, v, np.array([[0]]), np.array([2]), return_lse=True, **scales
+    )
+    assert (type(out), out.dtype, out.tolist()) == (np.ndarray, np.float16, [[[448.5, -1.25]]])
+    assert (type(lse), lse.item()) == (np.ndarray, pytest.approx(np.log(2)))
 
 
 def test_the_first_array_decides_the_result(w):
@@ -114,3 +129,54 @@ def test_a_graph_replays_with_new_lengths(gpu):
     for _ in range(2):
         graph.replay()
         assert out[:, 0, 0].tolist() == pytest.approx([0.2, 1 / 9], rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("chunked", [False, True])
+def test_one_graph_serves_any_batch(gpu, dtype, batch_invariant, chunked):
+    torch.manual_seed(0)
+    q = torch.randn(300 if chunked else 8, 8, 128, device=gpu, dtype=dtype)
+    k, v = torch.randn(2, 2048, 16, 2, 128, device=gpu, dtype=dtype)
+    table = torch.randint(2048, (8, 1280), device=gpu)
+    lengths = torch.full((8,), 4, device=gpu)
+    starts = torch.arange(9, device=gpu) if chunked else None
+    options = {"q_starts": starts, "batch_invariant": batch_invariant, "return_lse": True}
+    trine.paged_attention(q, k, v, table, lengths, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out, lse = trine.paged_attention(q, k, v, table, lengths, **options)
+    for new_lengths, new_starts in [
+        ([20480, 1, 17, 0, 256, 3, 40, 2], [0, 1, 2, 3, 4, 5, 6, 7, 8]),
+        ([5, 300, 0, 16, 1, 33, 2, 20001], [0, 5, 285, 285, 286, 287, 290, 292, 296]),
+        ([3000] * 8, [0, 0, 0, 300, 300, 300, 300, 300, 300]),
+        ([0] * 8, [0] * 9),
+        ([4] * 8, [0, 4, 5, 6, 7, 8, 9, 10, 11]),
+    ]:
+        lengths.copy_(torch.tensor(new_lengths))
+        if chunked:
+            starts.copy_(torch.tensor(new_starts))
+        out.fill_(torch.nan)
+        lse.fill_(torch.nan)
+        graph.replay()
+        assert_paged((out, lse), q, k, v, table, lengths, starts)
+        assert not (chunked and out[new_starts[-1] :].any())
+    trine.check(gpu)
+
+
+def test_a_whole_step_runs_on_the_current_stream(gpu):
+    q, k, v = torch.zeros(3, 1, 1, 64, device=gpu, dtype=torch.float16)
+    caches = torch.zeros(2, 1, 16, 1, 64, device=gpu, dtype=torch.float16)
+    zero, one = torch.arange(2, device=gpu).view(2, 1)
+
+    def step():
+        trine.cache_write(k, v, *caches, zero)
+        out, lse = trine.paged_attention(q, *caches, zero[None], one, return_lse=True)
+        return trine.merge_attention([out], [lse])[0]
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()  # Making the stream's context or loading a kernel could wait for the slow write.
+        torch.cuda._sleep(10**8)
+        v.fill_(3)
+        assert (step() == 3).all()

@@ -8,26 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import trine
+from references import TOLERANCES, error
 from trine import TernaryWeight
-
-DTYPES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-
-
-def error(result, expected):
-    result, expected = result.double().cpu(), expected.double().cpu()
-    assert result.shape == expected.shape
-    return float((result - expected).abs().max() / expected.abs().max())
-
-
-def attend(q, k, v, causal):
-    """One sequence [tokens, heads, dim] in float64."""
-    q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
-    k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
-    scores = q @ k.mT / q.shape[-1] ** 0.5
-    if causal:
-        seen = torch.ones_like(scores, dtype=torch.bool).tril(k.shape[1] - q.shape[1])
-        scores = scores.masked_fill(~seen, -torch.inf)
-    return (scores.softmax(-1) @ v).transpose(0, 1)
 
 
 @pytest.fixture(autouse=True)
@@ -61,22 +43,7 @@ def test_golden_ternary_linear(golden):
     assert error(trine.ternary_linear(golden["bit_linear.x"], w), golden["bit_linear.out"]) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("causal", [False, True])
-def test_decode_and_prefill_in_one_call(device, dtype, causal):
-    q = torch.randn(74, 6, 64, device=device, dtype=dtype)
-    k, v = torch.randn(2, 60, 16, 2, 64, device=device, dtype=dtype)
-    table = torch.randperm(60, device=device).view(2, 30)
-    lengths, starts = (torch.tensor(x, device=device) for x in ([470, 100], [0, 1, 71]))
-    out = trine.paged_attention(q, k, v, table, lengths, q_starts=starts, causal=causal)
-    for seq, rows in enumerate([slice(0, 1), slice(1, 71)]):
-        keys, values = (x[table[seq]].flatten(0, 1)[: lengths[seq]] for x in (k, v))
-        assert error(out[rows], attend(q[rows], keys, values, causal)) < DTYPES[dtype]
-    assert out.dtype == dtype
-    assert not out[71:].any()
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("scale_shape", [(), (40,), (40, 3)])
 def test_ternary_weight_and_linear(device, dtype, scale_shape):
     trits = torch.randint(-1, 2, (40, 192), dtype=torch.int8, device=device)
@@ -95,7 +62,7 @@ def test_ternary_weight_and_linear(device, dtype, scale_shape):
         np.testing.assert_array_equal(w.scale(), scale.cpu().numpy(), strict=True)
         y = trine.ternary_linear(x, w, bias=bias)
         assert y.dtype == dtype
-        assert error(y, x.double() @ dense.double().T + bias) < DTYPES[dtype]
+        assert error(y, x.double() @ dense.double().T + bias) < TOLERANCES[dtype]
 
 
 def test_quantize_and_int8_activations_follow_bitnet(device):

@@ -1,0 +1,53 @@
+"""Attention in float64, and how results are compared with it."""
+
+import torch
+
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def error(result, expected):
+    result, expected = result.double().cpu(), expected.double().cpu()
+    assert result.shape == expected.shape
+    return float((result - expected).abs().max() / expected.abs().max())
+
+
+def attend(q, k, v, *, causal, scale=None, window=None, softcap=None, sinks=None):
+    """The (out, lse) of one sequence [tokens, heads, dim]."""
+    q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
+    k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
+    (heads, queries, dim), keys = q.shape, k.shape[1]
+    scores = q @ k.mT * (dim**-0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if causal:
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+        if window is not None:
+            seen = seen.triu(keys - queries - window + 1)
+        scores = scores.masked_fill(~seen, -torch.inf)
+    sinks = q.new_full((heads,), -torch.inf) if sinks is None else sinks.double()
+    lse = torch.cat([scores, sinks[:, None, None].expand(-1, queries, 1)], -1).logsumexp(-1)
+    weights = (scores - lse[..., None]).exp().nan_to_num(0)
+    return (weights @ v).transpose(0, 1), lse.T
+
+
+def assert_attention(result, expected):
+    """Compares pairs (out, lse), as closely as the dtype of the result allows."""
+    (out, lse), (expected_out, expected_lse) = result, expected
+    tolerance = TOLERANCES[out.dtype]
+    assert lse.dtype == torch.float32
+    limit = tolerance * float(expected_out.abs().max())
+    torch.testing.assert_close(out.double(), expected_out, rtol=0, atol=limit)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-6, atol=tolerance)
+
+
+def assert_paged(
+    result, q, k_cache, v_cache, table, lengths, q_starts=None, causal=True, **options
+):
+    """Checks each sequence by itself, since a long one has far smaller values than a short one."""
+    starts = range(len(q) + 1) if q_starts is None else q_starts.tolist()
+    for seq, length in enumerate(lengths.tolist()):
+        rows = slice(starts[seq], starts[seq + 1])
+        if rows.start < rows.stop:
+            k, v = (cache[table[seq]].flatten(0, 1)[:length] for cache in (k_cache, v_cache))
+            expected = attend(q[rows], k, v, causal=causal, **options)
+            assert_attention([x[rows] for x in result], expected)
