@@ -134,7 +134,7 @@ nb::object call_merge_attention(nb::handle outs, nb::handle lses, nb::handle out
   constexpr const char* kOp = "merge_attention";
   const nb::tuple out_arrays = as_tuple(kOp, "outs", "a list of arrays", outs);
   const nb::tuple lse_arrays = as_tuple(kOp, "lses", "a list of arrays", lses);
-  if (out_arrays.size() == 0) fail(kOp, ": outs must hold at least one result, got none");
+  if (nb::len(out_arrays) == 0) fail(kOp, ": outs must hold at least one result, got none");
   Call call(kOp, "outs[0]", out_arrays[0]);
   const std::vector<Tensor> out_parts = view_each(call, "outs", out_arrays);
   const std::vector<Tensor> lse_parts = view_each(call, "lses", lse_arrays);
