@@ -7,3 +7,5 @@ target_link_libraries(trine_tests PRIVATE trine trine_warnings GTest::gtest_main
 target_compile_options(trine_tests PRIVATE -O1 -ffp-contract=off)
 set_source_files_properties(harness/golden.cc PROPERTIES
   COMPILE_DEFINITIONS "TRINE_TEST_DATA=\"${PROJECT_SOURCE_DIR}/tests/data\"")
+# Billions of products go through this one.
+set_source_files_properties(harness/attention_reference.cc PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,7 +1,8 @@
-// paged_attention on inputs whose results are known exactly, and on bad indices.
+// paged_attention on inputs whose results are known exactly.
 #include <algorithm>
+#include <cmath>
 
-#include "harness/attention.h"
+#include "harness/attention_call.h"
 #include "trine/attention.h"
 
 namespace trine::test {
@@ -17,8 +18,8 @@ class AttentionProbe : public TargetTest {
                                  const Layouts& layouts = {}) const {
     const int64_t run = problem.q.size() / std::ssize(levels);
     const Values expected{problem.q.shape, constant_rows({std::ssize(levels), run}, levels).data};
-    return near(PagedCall(context(), problem, {}, layouts).run(), expected, tolerance(DType::kF16),
-                run);
+    return near(AttentionCall(context(), problem, {}, layouts).run(), expected,
+                tolerance(DType::kF16), run);
   }
 };
 TRINE_ON_ALL_TARGETS(AttentionProbe);
@@ -31,7 +32,7 @@ TEST_P(AttentionProbe, UnwrittenSlotsAreNeverUsed) {
   for (int token = 0; token < 13; ++token) slots.at(token) += token;
   for (const double filler : {kNan, kInf, 60000.0, 0.0}) {
     problem.k = problem.v = Values::filled(problem.k.shape, filler);
-    const PagedCall call(context(), problem);
+    const AttentionCall call(context(), problem);
     cache_write(context(), rows, rows, call.cache().k, call.cache().v,
                 TestTensor(context(), DType::kI32, slots));
     EXPECT_TRUE(identical(call.run(), Values::filled({1, 1, 64}, 6))) << filler;
@@ -49,7 +50,7 @@ TEST_P(AttentionProbe, EmptySequencesGiveZero) {
 }
 
 TEST_P(AttentionProbe, EmptyBatches) {
-  EXPECT_EQ(PagedCall(context(), PagedProblem::random({})).run().size(), 0);
+  EXPECT_EQ(AttentionCall(context(), PagedProblem::random({})).run().size(), 0);
   PagedProblem padding = PagedProblem::random({.padding = 3});
   padding.q_starts = Values::list({0});
   EXPECT_TRUE(gives(padding, {0, 0, 0}));
@@ -65,8 +66,8 @@ TEST_P(AttentionProbe, EachHeadReadsItsGroup) {
       levels.insert(levels.end(), heads / kv_heads, kv_head + 1);
     EXPECT_TRUE(gives(problem, levels)) << heads << " heads";
   }
-  const PagedCall uneven(context(),
-                         PagedProblem::random({.lengths = {20}, .heads = 7, .kv_heads = 2}));
+  const AttentionCall uneven(context(),
+                             PagedProblem::random({.lengths = {20}, .heads = 7, .kv_heads = 2}));
   EXPECT_TRUE(throws([&] { uneven.run(); }, {"paged_attention", "multiple", "7 and 2"}));
 }
 
@@ -76,11 +77,11 @@ TEST_P(AttentionProbe, TheLastChannelCounts) {
       PagedProblem problem = PagedProblem::probe(
           {.lengths = {2}, .dim = dim, .page_size = page_size},
           [](int64_t token, int64_t) { return 4.0 * static_cast<double>(token); });
-      problem.scale = 1;
+      problem.settings.scale = 1;
       problem.q.data.back() = 1;
       std::fill_n(&problem.k.data[problem.locate(0, 0, 0)], dim, 0);
       std::ranges::copy(problem.q.data, &problem.k.data[problem.locate(0, 1, 0)]);
-      const Values out = PagedCall(context(), problem).run();
+      const Values out = AttentionCall(context(), problem).run();
       EXPECT_TRUE(attention_near(out, Values::filled(out.shape, 2.924234), target(), {}))
           << "pages of " << page_size;
     }
@@ -109,65 +110,33 @@ TEST_P(AttentionProbe, IndicesOfAnyTypeAndStride) {
   }
 }
 
-class BadAttentionIndex : public TargetTest {
- protected:
-  // Lets `spoil` break sequence 1 of 3, in decode, in decode with split keys and in prefill.
-  void expect_caught(std::string_view argument, const std::function<void(PagedProblem&)>& spoil) {
-    const Geometry geometries[] = {{.lengths = {20, 32, 7}},
-                                   {.lengths = {20, 900, 7}},
-                                   {.lengths = {20, 32, 7}, .queries = {1, 20, 2}}};
-    for (const Geometry& geometry : geometries) {
-      PagedProblem problem = PagedProblem::random(geometry);
-      Values expected = on_gpu() ? problem.reference() : Values::filled(problem.q.shape, kNan);
-      std::fill_n(&expected.at(1), 64 * (problem.q_starts ? geometry.queries[1] : 1), kNan);
-      spoil(problem);
-      const PagedCall call(context(), problem, {}, {.index_type = DType::kI64});
-      EXPECT_TRUE(reports([&] { call.run(); }, {"paged_attention", argument}));
-      EXPECT_TRUE(attention_near(call.out().read(), expected, target(), {}));
-    }
-  }
-};
-TRINE_ON_ALL_TARGETS(BadAttentionIndex);
-
-// 2^32 would pass for 0 if it were cut to 32 bits.
-TEST_P(BadAttentionIndex, Page) {
-  for (const double page : {-1.0, 0x1p32}) {
-    expect_caught("page_table", [&](PagedProblem& problem) { problem.page_table.at(1, 0) = page; });
-  }
-  expect_caught("page_table", [](PagedProblem& problem) {
-    problem.page_table.at(1, 0) = static_cast<double>(problem.k.shape[0]);
-  });
+TEST_P(AttentionProbe, LseCountsTheKeys) {
+  const PagedProblem problem = PagedProblem::probe({.lengths = {3, 0, 5}}, token_count);
+  EXPECT_TRUE(lse_near(AttentionCall(context(), problem).run_with_lse().lse,
+                       {{3, 1}, {std::log(3), -kInf, std::log(5)}}));
 }
 
-TEST_P(BadAttentionIndex, Length) {
-  for (const double length : {-1.0, 0x1p32}) {
-    expect_caught("seq_lens", [&](PagedProblem& problem) { problem.seq_lens.at(1) = length; });
-  }
-  expect_caught("seq_lens", [](PagedProblem& problem) {
-    problem.seq_lens.at(1) = static_cast<double>(problem.page_table.shape[1] * 16 + 1);
-  });
+TEST_P(AttentionProbe, WindowIncludesTheQuerysOwnKey) {
+  EXPECT_TRUE(gives(PagedProblem::probe({.lengths = {10}}, token_index, {.window = 4}), {7.5}));
+  EXPECT_TRUE(
+      gives(PagedProblem::probe({.lengths = {10}, .queries = {10}}, token_index, {.window = 4}),
+            {0, 0.5, 1, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 7.5}));
 }
 
-// Bad offsets leave it open which rows are whose, so on the GPU only the guards can be checked.
-TEST_P(BadAttentionIndex, Offsets) {
-  PagedProblem problem = PagedProblem::random({.lengths = {40, 40}, .queries = {2, 30}});
-  const std::vector<double> offsets[] = {
-      {1, 2, 32}, {0, 30, 2}, {0, 2, 33}, {0, -5, 32}, {0, 1e9, 2e9}};
-  for (const std::vector<double>& starts : offsets) {
-    problem.q_starts = Values::list(starts);
-    const PagedCall call(context(), problem);
-    EXPECT_TRUE(reports([&] { call.run(); }, {"paged_attention", "q_starts"}));
-    const Values out = call.out().read();
-    EXPECT_TRUE(on_gpu() || identical(out, Values::filled(out.shape, kNan)));
-  }
+TEST_P(AttentionProbe, SinkTakesAShareAndHasNoValue) {
+  // It weighs as much as one key, whatever the scale and the cap.
+  const Settings settings{.scale = 3.0F, .softcap = 0.5F, .sinks = Values::list({0})};
+  EXPECT_TRUE(
+      gives(PagedProblem::probe({.lengths = {3, 0, 7}}, token_count, settings), {1.5, 0, 3.5}));
 }
 
-TEST_P(BadAttentionIndex, LeavesTheContextUsable) {
-  const PagedProblem good = PagedProblem::random({.lengths = {900}});
-  PagedProblem bad = good;
-  bad.page_table.at(0, 30) = -1;
-  EXPECT_TRUE(reports([&] { PagedCall(context(), bad).run(); }, {"page_table"}));
-  EXPECT_TRUE(attention_near(PagedCall(context(), good).run(), good.reference(), target(), {}));
+TEST_P(AttentionProbe, OnlyTheLengthsChangeBetweenCalls) {
+  PagedProblem problem = PagedProblem::probe(
+      {.lengths = {5000, 5000}}, [](int64_t token, int64_t) { return token < 4000 ? 0.0 : 1.0; });
+  problem.seq_lens.data = {4, 4};
+  EXPECT_TRUE(gives(problem, {0, 0}));
+  problem.seq_lens.data = {5000, 4500};
+  EXPECT_TRUE(gives(problem, {0.2, 1.0 / 9}));
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "harness/attention.h"
+#include "harness/attention_cases.h"
 
 namespace trine::test {
 namespace {
@@ -12,20 +12,7 @@ struct Sizes {
   int64_t batch, queries, keys, heads, kv_heads, dim;
 };
 
-struct BatchCase {
-  std::string name;
-  Sizes sizes;
-  bool causal = true;
-  Types types{};
-  Layouts layouts{};
-  std::optional<float> scale{};
-};
-
-std::ostream& operator<<(std::ostream& stream, const BatchCase& test) {
-  return stream << test.name;
-}
-
-std::vector<BatchCase> batch_cases() {
+std::vector<AttentionCase> batch_cases() {
   const std::pair<const char*, Sizes> shapes[] = {
       {"one_key", {1, 1, 1, 1, 1, 64}},
       {"no_keys", {2, 3, 0, 2, 1, 64}},
@@ -41,56 +28,40 @@ std::vector<BatchCase> batch_cases() {
       {"dim144", {1, 70, 150, 2, 1, 144}},
       {"dim256", {1, 70, 300, 2, 1, 256}},
   };
-  constexpr Sizes kPlain{2, 45, 77, 4, 2, 64};
-  std::vector<BatchCase> cases;
+  constexpr Sizes kPlain{2, 67, 77, 4, 2, 64};
+  std::vector<AttentionCase> cases;
+  const auto add = [&](const std::string& name, const Sizes& sizes, const Types& types,
+                       const Settings& settings = {}, const Layouts& layouts = {}) {
+    const auto [batch, queries, keys, heads, kv_heads, dim] = sizes;
+    cases.push_back({name, uniform(batch, queries, keys, heads, kv_heads, dim), types, settings,
+                     layouts, Form::kBatched});
+  };
   for (const DType dtype : kFloatTypes) {
     for (const auto& [name, sizes] : shapes) {
-      cases.push_back({concat(name, "_causal_", dtype), sizes, true, {dtype}});
-      cases.push_back({concat(name, "_full_", dtype), sizes, false, {dtype}});
+      add(concat(name, "_causal"), sizes, {dtype});
+      add(concat(name, "_full"), sizes, {dtype}, {.causal = false});
     }
-    for (const auto& [name, layouts] : all_layouts()) {
-      cases.push_back({concat(name, "_", dtype), kPlain, true, {dtype}, layouts});
-    }
-    cases.push_back({concat("all_head_major_", dtype),
-                     kPlain,
-                     true,
-                     {dtype},
-                     {.q = kHeadMajor, .k = kHeadMajor}});
-    cases.push_back({concat("negative_scale_", dtype), kPlain, true, {dtype}, {}, -0.3F});
+    for (const auto& [name, layouts] : all_layouts()) add(name, kPlain, {dtype}, {}, layouts);
+    add("all_head_major", kPlain, {dtype}, {},
+        {.q = kHeadMajor, .k = kHeadMajor, .lse = {.order = {0, 2, 1}}});
+    add("negative_scale", kPlain, {dtype}, {.scale = -0.3F});
   }
-  cases.push_back({"f32_over_bf16", kPlain, true, {DType::kF32, DType::kBF16}});
-  cases.push_back({"bf16_to_f32", kPlain, true, {DType::kBF16, DType::kBF16, DType::kF32}});
+  add("plain", kPlain, {DType::kF32, DType::kBF16});
+  add("plain", kPlain, {DType::kBF16, DType::kBF16, DType::kF32});
   return cases;
 }
 
-BatchProblem random_problem(const Sizes& sizes, const Types& types) {
+UnpagedProblem random_problem(const Sizes& sizes, const Types& types) {
   Random random;
   const Dims keys{sizes.batch, sizes.keys, sizes.kv_heads, sizes.dim};
   return {random.normal({sizes.batch, sizes.queries, sizes.heads, sizes.dim}, types.q),
           random.normal(keys, types.cache), random.normal(keys, types.cache)};
 }
 
-struct Solved {
-  BatchProblem problem;
-  Values expected;
-};
-
-Solved solve(const BatchCase& test) {
-  BatchProblem problem = random_problem(test.sizes, test.types);
-  problem.causal = test.causal;
-  problem.scale = test.scale;
-  return {problem, problem.reference()};
-}
-
-using AttentionCases = CaseTest<BatchCase>;
+using AttentionCases = AttentionCaseTest;
 TRINE_CASES_ON_ALL_TARGETS(AttentionCases, batch_cases());
 
-TEST_P(AttentionCases, MatchReference) {
-  const BatchCase& test = test_case();
-  const Solved& solved = shared(solve);
-  EXPECT_TRUE(attention_near(solved.problem.run(context(), test.types, test.layouts),
-                             solved.expected, target(), test.types));
-}
+TEST_P(AttentionCases, MatchReference) { EXPECT_TRUE(matches_reference()); }
 
 using Attention = TargetTest;
 TRINE_ON_ALL_TARGETS(Attention);
@@ -99,11 +70,11 @@ TEST_P(Attention, MaskIsAlignedBottomRight) {
   const auto check = [&](const std::vector<double>& values, const std::vector<double>& means) {
     const int64_t keys = std::ssize(values);
     const int64_t queries = std::ssize(means);
-    BatchProblem problem = random_problem({1, queries, keys, 1, 1, 64}, {});
-    problem.causal = true;
+    UnpagedProblem problem = random_problem({1, queries, keys, 1, 1, 64}, {});
     problem.q = Values::filled(problem.q.shape, 0);
     problem.v.data = constant_rows({keys, 64}, values).data;
-    return near(problem.run(context()), {problem.q.shape, constant_rows({queries, 64}, means).data},
+    return near(AttentionCall(context(), problem).run(),
+                {problem.q.shape, constant_rows({queries, 64}, means).data},
                 tolerance(DType::kF16));
   };
   EXPECT_TRUE(check({0, 1, 2, 3, 4}, {1.5, 2}));
@@ -113,11 +84,12 @@ TEST_P(Attention, MaskIsAlignedBottomRight) {
 TEST_P(Attention, ScoresFarFromZeroNeitherOverflowNorVanish) {
   for (const DType dtype : kFloatTypes) {
     for (const double key : {-64.0, 64.0}) {
-      BatchProblem problem = random_problem({1, 20, 300, 1, 1, 64}, {dtype});
+      UnpagedProblem problem = random_problem({1, 20, 300, 1, 1, 64}, {dtype});
+      problem.settings.causal = false;
       problem.q = Values::filled(problem.q.shape, 1);
       problem.k = Values::filled(problem.k.shape, key);
-      EXPECT_TRUE(
-          attention_near(problem.run(context(), {dtype}), problem.reference(), target(), {dtype}))
+      EXPECT_TRUE(attention_near(AttentionCall(context(), problem, {dtype}).run_with_lse(),
+                                 reference(problem), target(), {dtype}))
           << dtype << ", keys of " << key;
     }
   }
@@ -130,25 +102,26 @@ TEST_P(Attention, SlicesOfOneProjectionActAsDenseCopies) {
   const auto copy = [&](int64_t begin, int64_t end) {
     return values_of(on_host(context(), heads(begin, end)).view);
   };
-  const BatchProblem dense{copy(0, 4), copy(4, 6), copy(6, 8), true};
+  const UnpagedProblem dense{copy(0, 4), copy(4, 6), copy(6, 8)};
   const TestTensor out(context(), DType::kF16, dense.q.shape);
   with_scratch(context(), attention_scratch(context(), heads(0, 4)), [&](Scratch scratch) {
     attention(context(), heads(0, 4), heads(4, 6), heads(6, 8), out, scratch, {.causal = true});
   });
-  EXPECT_TRUE(identical(out.read(), dense.run(context())));
+  EXPECT_TRUE(identical(out.read(), AttentionCall(context(), dense).run()));
 }
 
 TEST_P(Attention, EmptyInputSucceeds) {
   for (const Sizes& sizes : {Sizes{0, 3, 3, 2, 1, 64}, Sizes{2, 0, 3, 2, 1, 64}}) {
-    EXPECT_EQ(random_problem(sizes, {}).run(context()).size(), 0);
+    EXPECT_EQ(AttentionCall(context(), random_problem(sizes, {})).run().size(), 0);
   }
 }
 
 TEST_P(Attention, SameBitsOnEveryRun) {
   for (const DType dtype : {DType::kF32, DType::kF16}) {
-    BatchProblem problem = random_problem({2, 50, 600, 2, 1, 64}, {dtype});
-    problem.causal = true;
-    EXPECT_TRUE(repeats([&](const Context& on) { return problem.run(on, {dtype}); })) << dtype;
+    const UnpagedProblem problem = random_problem({2, 50, 600, 2, 1, 64}, {dtype});
+    EXPECT_TRUE(repeats([&](const Context& on) {
+      return AttentionCall(on, problem, {dtype}).run();
+    })) << dtype;
   }
 }
 

@@ -1,11 +1,19 @@
 #include <algorithm>
+#include <numeric>
 #include <string>
 
-#include "harness/attention.h"
+#include "harness/attention_call.h"
 #include "trine/attention.h"
 
 namespace trine::test {
 namespace {
+
+enum class Order {
+  kScattered,
+  kWholePages,  // Tokens fill shuffled pages in order.
+  kRuns,        // As kWholePages, in runs that begin and end anywhere in a page.
+  kNearMisses,  // As kWholePages, but for a skipped token or a swapped pair here and there.
+};
 
 struct WriteCase {
   std::string name;
@@ -13,20 +21,54 @@ struct WriteCase {
   DType source_type;
   DType cache_type;
   Layouts layouts{};  // k and v lie as q and out would.
+  Order order = Order::kScattered;
 };
 
 std::ostream& operator<<(std::ostream& stream, const WriteCase& test) {
   return stream << test.name;
 }
 
+void add_orders(std::vector<WriteCase>& cases, const Types& types) {
+  const std::pair<const char*, Order> orders[] = {{"whole_pages", Order::kWholePages},
+                                                  {"runs", Order::kRuns},
+                                                  {"near_misses", Order::kNearMisses}};
+  for (const auto& [prefix, order] : orders) {
+    for (const auto& [name, layouts] : all_layouts()) {
+      cases.push_back({concat(prefix, "_", name, "_", types),
+                       {9, 16, 2, 32},
+                       types.q,
+                       types.cache,
+                       layouts,
+                       order});
+    }
+    for (const Dims& cache : {Dims{8, 16, 5, 128}, Dims{7, 24, 1, 46}, Dims{3, 256, 1, 72},
+                              Dims{30, 3, 2, 8}, Dims{12, 8, 1, 256}}) {
+      const std::string name = concat(prefix, "_page", cache[1], "_dim", cache[3], "_", types);
+      cases.push_back({name, cache, types.q, types.cache, {}, order});
+      cases.push_back({name + "_tokens_innermost",
+                       cache,
+                       types.q,
+                       types.cache,
+                       {.k = kTokensInnermost},
+                       order});
+    }
+  }
+}
+
 std::vector<WriteCase> write_cases() {
   std::vector<WriteCase> cases;
+  for (const Types& types : {Types{DType::kF32}, Types{DType::kBF16},
+                             Types{DType::kF32, DType::kF16}, Types{DType::kBF16, kFp8}}) {
+    add_orders(cases, types);
+  }
   for (const DType dtype : kFloatTypes) {
     for (const auto& [name, layouts] : all_layouts()) {
       cases.push_back({concat(name, "_", dtype), {5, 16, 3, 64}, dtype, dtype, layouts});
+      cases.push_back({concat(name, "_", dtype, "_to_fp8"), {3, 16, 3, 48}, dtype, kFp8, layouts});
     }
     for (const int64_t dim : {1, 8, 46, 100, 256}) {
       cases.push_back({concat("dim", dim, "_", dtype), {3, 16, 2, dim}, dtype, dtype});
+      cases.push_back({concat("dim", dim, "_", dtype, "_to_fp8"), {3, 16, 2, dim}, dtype, kFp8});
     }
     for (const int64_t page_size : {1, 3, 256}) {
       cases.push_back({concat("page", page_size, "_", dtype), {7, page_size, 2, 64}, dtype, dtype});
@@ -40,6 +82,41 @@ std::vector<WriteCase> write_cases() {
     }
   }
   return cases;
+}
+
+Values draw_slots(Random& random, Order order, int64_t pages, int64_t page_size) {
+  if (order == Order::kScattered) {
+    Values slots = Values::list(random.permutation(pages * page_size));
+    for (int64_t token = 2; token < slots.size(); token += 5) {
+      slots.at(token) = -static_cast<double>(token);
+    }
+    return slots.rows(0, slots.size() * 3 / 4);
+  }
+  std::vector<double> slots;
+  const std::vector<double> shuffled = random.permutation(pages);
+  for (int64_t entry = 0; entry + 1 < pages; ++entry) {
+    const bool runs = order == Order::kRuns;
+    const int64_t begin = runs && entry % 3 == 0 ? random.integer(1, page_size - 1) : 0;
+    const int64_t end = runs && entry % 3 == 2 ? random.integer(1, page_size - 1) : page_size;
+    for (int64_t offset = begin; offset < end; ++offset) {
+      slots.push_back(shuffled[entry] * static_cast<double>(page_size) +
+                      static_cast<double>(offset));
+    }
+    if (order == Order::kNearMisses) {
+      const auto inner = slots.end() - random.integer(2, page_size - 1);
+      if (entry % 3 == 0) std::iter_swap(inner, inner - 1);
+      if (entry % 3 == 1) *inner = -1;
+    }
+  }
+  return Values::list(slots);
+}
+
+Values stored_as(DType dtype, Values rows, const ScaleValues& scale) {
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    rows.data[i] =
+        static_cast<float>(rows.data[i]) / scale_of_head(scale, i / rows.shape[2] % rows.shape[1]);
+  }
+  return rows.rounded(dtype);
 }
 
 Values scattered(Values cache, const Values& rows, const Values& slots) {
@@ -57,10 +134,7 @@ TRINE_CASES_ON_ALL_TARGETS(CacheWriteCases, write_cases());
 TEST_P(CacheWriteCases, StoreExactlyTheNamedSlots) {
   const WriteCase& test = test_case();
   Random random;
-  const int64_t capacity = test.cache[0] * test.cache[1];
-  Values slots = Values::list(random.permutation(capacity)).rows(0, capacity * 3 / 4);
-  for (int64_t token = 2; token < slots.size(); token += 5)
-    slots.at(token) = -static_cast<double>(token);
+  const Values slots = draw_slots(random, test.order, test.cache[0], test.cache[1]);
   const Dims shape{slots.size(), test.cache[2], test.cache[3]};
   Values k = random.normal(shape, DType::kF32);
   // Values that overflow, vanish, tie or are subnormal in a narrower type.
@@ -74,10 +148,16 @@ TEST_P(CacheWriteCases, StoreExactlyTheNamedSlots) {
   const KeysAndValues cache = place_cache(context(), before, before, test.cache_type, test.layouts);
   const TestTensor keys(context(), test.source_type, k, test.layouts.q);
   const TestTensor values(context(), test.source_type, v, test.layouts.out);
-  const TestTensor places(context(), test.layouts.index_type, slots, test.layouts.indices);
-  cache_write(context(), keys, values, cache.k, cache.v, places);
-  EXPECT_TRUE(identical(cache.k.read(), scattered(before, k.rounded(test.cache_type), slots)));
-  EXPECT_TRUE(identical(cache.v.read(), scattered(before, v.rounded(test.cache_type), slots)));
+  const bool scaled = test.cache_type == kFp8;
+  const ScaleValues k_scale = scaled ? ScaleValues(head_scales(shape[1], 0.005)) : 1.0F;
+  const ScaleValues v_scale = scaled ? 0.7F : 1.0F;
+  SmallInputs inputs(context(), test.layouts);
+  cache_write(context(), keys, values, cache.k, cache.v, inputs.indices(slots),
+              {inputs.scale(k_scale), inputs.scale(v_scale)});
+  EXPECT_TRUE(
+      identical(cache.k.read(), scattered(before, stored_as(test.cache_type, k, k_scale), slots)));
+  EXPECT_TRUE(
+      identical(cache.v.read(), scattered(before, stored_as(test.cache_type, v, v_scale), slots)));
 }
 
 class CacheWrite : public TargetTest {
@@ -130,6 +210,17 @@ TEST_P(CacheWrite, SlotPastTheEndIsCaught) {
     EXPECT_TRUE(reports([&] { write(cache, rows_, {5, slot, 31, -1}); }, {"cache_write", "slots"}));
     EXPECT_TRUE(
         holds(cache, on_gpu() ? scattered(nines_, rows_, Values::list({5, -1, 31})) : nines_));
+  }
+}
+
+TEST_P(CacheWrite, RunPastTheEndIsCaught) {
+  const Values rows = Random().normal({48, 1, 64}, DType::kF16);
+  std::vector<double> slots(48);
+  std::iota(slots.begin(), slots.end(), 0);
+  for (const Layout& layout : {Layout{}, kTokensInnermost}) {
+    const KeysAndValues cache = place_cache(context(), nines_, nines_, DType::kF16, {.k = layout});
+    EXPECT_TRUE(reports([&] { write(cache, rows, slots); }, {"cache_write", "slots"}));
+    EXPECT_TRUE(holds(cache, on_gpu() ? Values{nines_.shape, rows.rows(0, 32).data} : nines_));
   }
 }
 

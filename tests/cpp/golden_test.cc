@@ -1,7 +1,7 @@
 // The outputs that the reference kernels gave on an H100.
 
 #include "harness/golden.h"
-#include "harness/attention.h"
+#include "harness/attention_call.h"
 #include "harness/ternary.h"
 #include "trine/attention.h"
 
@@ -33,15 +33,18 @@ TEST_P(Golden, PagedAttention) {
   const PagedProblem problem{golden("paged.q"), golden_cache("paged.k_cache"),
                              golden_cache("paged.v_cache"), golden("paged.page_table"),
                              golden("paged.seq_lens")};
-  const PagedCall call(context(), problem, {DType::kF32}, {.k = kTokensInnermost});
+  const AttentionCall call(context(), problem, {DType::kF32}, {.k = kTokensInnermost});
   EXPECT_TRUE(near(call.run(), golden("paged.out"), 1e-5));
-  EXPECT_TRUE(near(problem.reference(), golden("paged.out"), 1e-6)) << "the tests' own reference";
+  EXPECT_TRUE(near(problem.reference().out, golden("paged.out"), 1e-6))
+      << "the tests' own reference";
 }
 
 TEST_P(Golden, CausalAttention) {
-  const BatchProblem problem{golden("causal.q"), golden("causal.k"), golden("causal.v"), true};
-  EXPECT_TRUE(near(problem.run(context(), {DType::kF32}), golden("causal.out"), 1e-5));
-  EXPECT_TRUE(near(problem.reference(), golden("causal.out"), 1e-6)) << "the tests' own reference";
+  const UnpagedProblem problem{golden("causal.q"), golden("causal.k"), golden("causal.v")};
+  EXPECT_TRUE(
+      near(AttentionCall(context(), problem, {DType::kF32}).run(), golden("causal.out"), 1e-5));
+  EXPECT_TRUE(near(reference(problem).out, golden("causal.out"), 1e-6))
+      << "the tests' own reference";
 }
 
 TEST_P(Golden, TernaryLinear) {

@@ -1,7 +1,7 @@
 // The harness must notice each kind of fault that the other tests count on it for.
 #include <gtest/gtest-spi.h>
 
-#include "harness/test_tensor.h"
+#include "harness/attention_call.h"
 
 namespace trine::test {
 namespace {
@@ -18,6 +18,14 @@ TEST(Harness, ComparisonsCatchEachKindOfDifference) {
   EXPECT_FALSE(identical(Values::list({0.0}), Values::list({-0.0})));
   EXPECT_FALSE(throws([] {}, {}));
   EXPECT_FALSE(throws([] { throw Error(Error::Kind::kValue, "this"); }, {"that"}));
+}
+
+TEST(Harness, LseIsComparedOneByOne) {
+  const Values expected = Values::list({0, 1000, -kInf});
+  EXPECT_TRUE(lse_near(Values::list({1e-6, 1000.001, -kInf}), expected));
+  EXPECT_FALSE(lse_near(Values::list({1e-4, 1000, -kInf}), expected));
+  EXPECT_FALSE(lse_near(Values::list({0, 1000.1, -kInf}), expected));
+  EXPECT_FALSE(lse_near(Values::list({0, 1000, -1e38}), expected));
 }
 
 TEST(Harness, GuardsCatchStrayWrites) {

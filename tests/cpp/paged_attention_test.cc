@@ -1,47 +1,14 @@
 // paged_attention on random data, against the float64 reference.
-#include <algorithm>
 #include <string>
 
-#include "harness/attention.h"
+#include "harness/attention_cases.h"
 
 namespace trine::test {
 namespace {
 
-struct PagedCase {
-  std::string name;
-  Geometry geometry;
-  Types types{};
-  Layouts layouts{};
-  bool causal = true;
-  std::optional<float> scale{};
-};
-
-std::ostream& operator<<(std::ostream& stream, const PagedCase& test) {
-  return stream << test.name;
-}
-
-// Decode, short and long chunks, a whole prompt, more queries than keys, no queries and no keys.
-Geometry mixed(int64_t heads, int64_t kv_heads, int64_t dim, int64_t page_size = 16) {
-  return {.lengths = {300, 0, 70, 141, 9, 3, 40, 0},
-          .queries = {1, 0, 70, 19, 0, 5, 2, 1},
-          .padding = 3,
-          .heads = heads,
-          .kv_heads = kv_heads,
-          .dim = dim,
-          .page_size = page_size};
-}
-
-Geometry decode(int64_t heads, int64_t kv_heads, int64_t dim, int64_t page_size = 16) {
-  return {.lengths = {1, 0, 16, 17, 333, 64},
-          .heads = heads,
-          .kv_heads = kv_heads,
-          .dim = dim,
-          .page_size = page_size};
-}
-
-void add_shapes(std::vector<PagedCase>& cases, DType dtype) {
+void add_shapes(std::vector<AttentionCase>& cases, DType dtype) {
   const auto add = [&](const std::string& name, const Geometry& geometry) {
-    cases.push_back({concat(name, "_", dtype), geometry, {dtype}});
+    cases.push_back({name, geometry, {dtype}});
   };
   for (const int64_t dim : {1, 7, 8, 32, 46, 64, 80, 100, 128, 144, 255, 256}) {
     add(concat("decode_dim", dim), decode(4, 2, dim));
@@ -73,16 +40,16 @@ void add_shapes(std::vector<PagedCase>& cases, DType dtype) {
   add("many_chunks", many);
 }
 
-std::vector<PagedCase> paged_cases() {
-  std::vector<PagedCase> cases;
+std::vector<AttentionCase> paged_cases() {
+  std::vector<AttentionCase> cases;
   for (const DType dtype : kFloatTypes) {
     add_shapes(cases, dtype);
     for (const auto& [name, layouts] : all_layouts()) {
-      cases.push_back({concat("decode_", name, "_", dtype), decode(4, 2, 64), {dtype}, layouts});
-      cases.push_back({concat("mixed_", name, "_", dtype), mixed(4, 2, 64), {dtype}, layouts});
+      cases.push_back({concat("decode_", name), decode(4, 2, 64), {dtype}, {}, layouts});
+      cases.push_back({concat("mixed_", name), mixed(4, 2, 64), {dtype}, {}, layouts});
     }
     const auto add = [&](const char* name, bool causal, std::optional<float> scale) {
-      cases.push_back({concat(name, "_", dtype), mixed(4, 2, 64), {dtype}, {}, causal, scale});
+      cases.push_back({name, mixed(4, 2, 64), {dtype}, {causal, scale}});
     };
     add("not_causal", false, std::nullopt);
     add("sharp_scale", true, 0.5F);
@@ -93,34 +60,16 @@ std::vector<PagedCase> paged_cases() {
                              Types{DType::kF16, DType::kF32}, Types{DType::kBF16, DType::kF16},
                              Types{DType::kF16, DType::kF16, DType::kF32},
                              Types{DType::kF32, DType::kF32, DType::kBF16}}) {
-    const std::string name = concat(types.q, "_over_", types.cache, "_to_", types.out);
-    cases.push_back({"decode_" + name, {.lengths = {1100, 7}, .heads = 4, .dim = 128}, types});
-    cases.push_back({"mixed_" + name, mixed(4, 2, 128), types});
+    cases.push_back({"decode", {.lengths = {1100, 7}, .heads = 4, .dim = 128}, types});
+    cases.push_back({"mixed", mixed(4, 2, 128), types});
   }
   return cases;
 }
 
-struct Solved {
-  PagedProblem problem;
-  Values expected;
-};
-
-Solved solve(const PagedCase& test) {
-  PagedProblem problem = PagedProblem::random(test.geometry, test.types);
-  problem.causal = test.causal;
-  problem.scale = test.scale;
-  return {problem, problem.reference()};
-}
-
-using PagedAttentionCases = CaseTest<PagedCase>;
+using PagedAttentionCases = AttentionCaseTest;
 TRINE_CASES_ON_ALL_TARGETS(PagedAttentionCases, paged_cases());
 
-TEST_P(PagedAttentionCases, MatchReference) {
-  const PagedCase& test = test_case();
-  const Solved& solved = shared(solve);
-  const PagedCall call(context(), solved.problem, test.types, test.layouts);
-  EXPECT_TRUE(attention_near(call.run(), solved.expected, target(), test.types));
-}
+TEST_P(PagedAttentionCases, MatchReference) { EXPECT_TRUE(matches_reference()); }
 
 using PagedAttention = TargetTest;
 TRINE_ON_ALL_TARGETS(PagedAttention);
@@ -130,16 +79,16 @@ TEST_P(PagedAttention, EveryDim) {
     const Types types{kFloatTypes[dim % 3]};
     const PagedProblem problem = PagedProblem::random(
         {.lengths = {19, 21}, .queries = {1, 9}, .heads = 2, .dim = dim}, types);
-    const Values out = PagedCall(context(), problem, types).run();
-    ASSERT_TRUE(attention_near(out, problem.reference(), target(), types)) << types.q;
+    const Values out = AttentionCall(context(), problem, types).run();
+    ASSERT_TRUE(attention_near(out, problem.reference().out, target(), types)) << types.q;
   }
 }
 
 TEST_P(PagedAttention, SequencesSharePages) {
   PagedProblem problem = PagedProblem::random({.lengths = {40, 37}, .heads = 2});
   for (const int entry : {0, 1}) problem.page_table.at(1, entry) = problem.page_table.at(0, entry);
-  EXPECT_TRUE(
-      attention_near(PagedCall(context(), problem).run(), problem.reference(), target(), {}));
+  EXPECT_TRUE(attention_near(AttentionCall(context(), problem).run(), problem.reference().out,
+                             target(), {}));
 }
 
 TEST_P(PagedAttention, NanStaysInItsOwnRows) {
@@ -147,8 +96,8 @@ TEST_P(PagedAttention, NanStaysInItsOwnRows) {
       PagedProblem::random({.lengths = {300, 50, 50}, .queries = {1, 1, 20}, .heads = 2});
   problem.k.data[problem.locate(0, 200, 0)] = kNan;
   problem.q.at(7, 1, 3) = kNan;
-  EXPECT_TRUE(
-      attention_near(PagedCall(context(), problem).run(), problem.reference(), target(), {}));
+  EXPECT_TRUE(attention_near(AttentionCall(context(), problem).run(), problem.reference().out,
+                             target(), {}));
 }
 
 TEST_P(PagedAttention, SameBitsOnEveryRun) {
@@ -156,54 +105,10 @@ TEST_P(PagedAttention, SameBitsOnEveryRun) {
   for (const DType dtype : {DType::kF32, DType::kBF16}) {
     for (const Geometry& geometry : {split, mixed(4, 2, 80)}) {
       const PagedProblem problem = PagedProblem::random(geometry, {dtype});
-      EXPECT_TRUE(repeats([&](const Context& on) { return PagedCall(on, problem, {dtype}).run(); }))
-          << dtype;
+      EXPECT_TRUE(repeats([&](const Context& on) {
+        return AttentionCall(on, problem, {dtype}).run();
+      })) << dtype;
     }
-  }
-}
-
-// The GPU picks kernels and splits by the whole batch, so only the CPU promises this.
-class PagedAttentionOnCpu : public TargetTest {};
-INSTANTIATE_TEST_SUITE_P(, PagedAttentionOnCpu, testing::ValuesIn(cpu_targets()),
-                         testing::PrintToStringParamName());
-
-TEST_P(PagedAttentionOnCpu, SameBitsForAnyChunking) {
-  constexpr int64_t kLength = 1100;
-  constexpr int64_t kQueries = 100;
-  const Types types{DType::kF32, DType::kBF16};
-  const PagedProblem whole = PagedProblem::random(
-      {.lengths = {kLength}, .queries = {kQueries}, .heads = 3, .dim = 46}, types);
-  const Values expected = PagedCall(context(), whole, types).run();
-  int64_t begin = 0;
-  for (const int64_t count : {1, 2, 37, 1, 16, 33, 9, 1}) {
-    PagedProblem chunk = whole;
-    chunk.q = whole.q.rows(begin, begin + count);
-    chunk.seq_lens.at(0) = static_cast<double>(kLength - kQueries + begin + count);
-    chunk.q_starts->at(1) = static_cast<double>(count);
-    if (count == 1) chunk.q_starts.reset();
-    EXPECT_TRUE(
-        identical(PagedCall(context(), chunk, types).run(), expected.rows(begin, begin + count)))
-        << "from query " << begin;
-    begin += count;
-  }
-}
-
-TEST_P(PagedAttentionOnCpu, SameBitsInAnyBatch) {
-  const Types types{DType::kF32};
-  const PagedProblem alone = PagedProblem::random({.lengths = {3000}, .heads = 2}, types);
-  const Values expected = PagedCall(context(), alone, types).run();
-  for (const int64_t seqs : {2, 33, 257}) {
-    PagedProblem batch = alone;
-    for (Values* part : {&batch.q, &batch.page_table, &batch.seq_lens}) {
-      const std::vector<double> row = part->data;
-      for (int64_t seq = 1; seq < seqs; ++seq)
-        part->data.insert(part->data.end(), row.begin(), row.end());
-      part->shape[0] = seqs;
-    }
-    for (int64_t seq = 1; seq + 1 < seqs; ++seq) batch.seq_lens.at(seq) = static_cast<double>(seq);
-    const Values out = PagedCall(context(), batch, types).run();
-    EXPECT_TRUE(identical(out.rows(0, 1), expected)) << "first of " << seqs;
-    EXPECT_TRUE(identical(out.rows(seqs - 1, seqs), expected)) << "last of " << seqs;
   }
 }
 

@@ -1,129 +1,127 @@
 #include "harness/attention.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "core/arithmetic.h"
-#include "trine/attention.h"
 
 namespace trine::test {
 namespace {
 
 constexpr double kHugeIndex = 2'000'000'000;
 
-// Adds one query's attention over the keys at `places` in k and v to `out`.
-void attend(const double* q, const PagedProblem& problem, std::span<const int64_t> places,
-            double* out) {
-  const int64_t dim = problem.q.shape[2];
-  const double scale = problem.scale ? *problem.scale : 1 / std::sqrt(dim);
-  std::vector<double> weights;
-  double max = -kInf;
-  for (const int64_t place : places) {
-    weights.push_back(scale * std::inner_product(q, q + dim, &problem.k.data[place], 0.0));
-    max = std::max(max, weights.back());
+Values offsets_of(const std::vector<double>& counts) {
+  Values offsets = Values::filled({std::ssize(counts) + 1}, 0);
+  std::partial_sum(counts.begin(), counts.end(), offsets.data.begin() + 1);
+  return offsets;
+}
+
+// What a cache stores for normal keys or values of shape [tokens, kv_heads, dim].
+Values draw_tokens(Random& random, const Dims& shape, DType dtype, const ScaleValues& scale) {
+  Values tokens = random.normal(shape, DType::kF32);
+  for (int64_t row = 0; row < shape[0] * shape[1]; ++row) {
+    const float divisor = scale_of_head(scale, row % shape[1]);
+    for (double& value : std::span(tokens.data).subspan(row * shape[2], shape[2])) value /= divisor;
   }
-  double sum = 0;
-  for (double& weight : weights) sum += weight = std::exp(weight - max);
-  for (size_t key = 0; key < places.size(); ++key) {
-    const double share = weights[key] / sum;
-    const double* value = &problem.v.data[places[key]];
-    for (int64_t channel = 0; channel < dim; ++channel) out[channel] += share * value[channel];
+  return tokens.rounded(dtype);
+}
+
+Values gather(const PagedProblem& problem, const Values& cache, int64_t spare_rows) {
+  const auto rows = static_cast<int64_t>(offsets_of(problem.seq_lens.data).data.back());
+  Values tokens = Values::filled({1, rows + spare_rows, cache.shape[2], cache.shape[3]}, kNan);
+  int64_t start = 0;
+  for (int64_t seq = 0; seq < problem.seqs(); start += problem.length(seq++)) {
+    for (int64_t token = problem.first_key(seq); token < problem.length(seq); ++token) {
+      std::copy_n(&cache.data[problem.locate(seq, token, 0)], cache.offset({0, 1}),
+                  &tokens.at(0, start + token));
+    }
   }
+  return tokens;
 }
 
 }  // namespace
 
-std::vector<NamedLayouts> all_layouts() {
-  // With whole rows of channels, these strides still allow vector loads.
-  const Layout reversed_rows{.reversed = 0b0011};
-  return {
-      {"token_major", {}},
-      {"head_major", {.k = kHeadMajor, .index_type = DType::kI64}},
-      {"tokens_innermost", {.k = kTokensInnermost}},
-      {"k_unlike_v", {.q = kPadded, .k = kHeadMajor, .v = kPadded, .out = {}}},
-      {"v_tokens_innermost", {.v = kTokensInnermost}},
-      {"interleaved_pages", {.interleave = 1}},
-      {"interleaved_heads", {.interleave = 3}},
-      {"interleaved_channels", {.interleave = 4}},
-      {"misaligned_q", {.q = kMisaligned, .out = {}}},
-      {"misaligned_cache", {.k = kMisaligned}},
-      {"misaligned_out", {.out = kMisaligned}},
-      {"scattered", {.q = kScattered, .k = kScattered, .indices = kScattered}},
-      {"reversed_rows", {.q = reversed_rows, .k = {.reversed = 0b0111}}},
-      {"reversed",
-       {.q = kReversed, .k = kReversed, .index_type = DType::kI64, .indices = kReversed}},
-  };
+std::ostream& operator<<(std::ostream& stream, const Types& types) {
+  stream << types.q;
+  if (types.cache == kFp8) {
+    stream << "_over_fp8";
+  } else if (types.cache != types.q) {
+    stream << "_over_" << types.cache;
+  }
+  return types.out == types.q ? stream : stream << "_to_" << types.out;
 }
 
-KeysAndValues place_cache(const Context& context, const Values& k, const Values& v, DType dtype,
-                          const Layouts& layouts) {
-  if (!layouts.interleave) {
-    return {TestTensor(context, dtype, k, layouts.k), TestTensor(context, dtype, v, layouts.v)};
-  }
-  Dims shape;
-  for (int axis = 0; axis <= 4; ++axis) {
-    if (axis == *layouts.interleave) shape.push_back(2);
-    if (axis < 4) shape.push_back(k.shape[axis]);
-  }
-  const TestTensor both(context, dtype, shape);
-  KeysAndValues cache{both.select(*layouts.interleave, 0), both.select(*layouts.interleave, 1)};
-  cache.k.write(k);
-  cache.v.write(v);
-  return cache;
+float scale_of_head(const ScaleValues& scale, int64_t kv_head) {
+  const auto* values = std::get_if<Values>(&scale);
+  if (values == nullptr) return std::get<float>(scale);
+  return static_cast<float>(values->at(kv_head));
 }
 
-PagedProblem PagedProblem::random(const Geometry& geometry, const Types& types) {
+Values head_scales(int64_t kv_heads, double least) {
+  Values scales = Values::filled({kv_heads}, least);
+  for (int head = 0; head < kv_heads; ++head) scales.at(head) *= 1 + (head * 3 % 7) / 2.0;
+  return scales.rounded(DType::kF32);
+}
+
+Values head_sinks(int64_t heads) {
+  Values sinks = Values::filled({heads}, 0);
+  for (int head = 0; head < heads; ++head) sinks.at(head) = 5 - (head * 11 % 29) / 4.0;
+  return sinks;
+}
+
+Dims without_last_axis(const Dims& shape) {
+  return Dims(std::span(shape.begin(), shape.end() - 1));
+}
+
+PagedProblem PagedProblem::random(const Geometry& geometry, const Types& types,
+                                  const Settings& settings) {
   Random random;
-  const int64_t seqs = std::ssize(geometry.lengths);
-  int64_t pages = 2;
-  int64_t max_pages = 1;
-  for (const int64_t length : geometry.lengths) {
-    pages += ceil_div(length, geometry.page_size);
-    max_pages = std::max(max_pages, ceil_div(length, geometry.page_size) + 1);
-  }
-  const Values empty_cache =
-      Values::filled({pages, geometry.page_size, geometry.kv_heads, geometry.dim}, kNan);
-  PagedProblem problem{
-      .q = {},
-      .k = empty_cache,
-      .v = empty_cache,
-      .page_table = Values::filled({seqs, max_pages}, kHugeIndex),
-      .seq_lens = Values::list({geometry.lengths.begin(), geometry.lengths.end()})};
-
-  std::vector<double> free_pages = random.permutation(pages);
-  for (int64_t seq = 0; seq < seqs; ++seq) {
-    for (int64_t token = 0; token < geometry.lengths[seq]; ++token) {
-      if (token % geometry.page_size == 0) {
-        problem.page_table.at(seq, token / geometry.page_size) = free_pages.back();
-        free_pages.pop_back();
-      }
-      for (Values* cache : {&problem.k, &problem.v}) {
-        std::ranges::copy(random.normal({geometry.kv_heads, geometry.dim}, types.cache).data,
-                          &cache->data[problem.locate(seq, token, 0)]);
-      }
-    }
-  }
-
-  int64_t rows = seqs;
+  PagedProblem problem;
+  problem.settings = settings;
+  problem.seq_lens = Values::list({geometry.lengths.begin(), geometry.lengths.end()});
   if (!geometry.queries.empty()) {
-    std::vector<double> starts{0};
-    rows = 0;
-    for (const int64_t count : geometry.queries)
-      starts.push_back(static_cast<double>(rows += count));
-    problem.q_starts = Values::list(starts);
+    problem.q_starts = offsets_of({geometry.queries.begin(), geometry.queries.end()});
   }
+  const int64_t rows = problem.first_row(problem.seqs());
   problem.q = random.normal({rows + geometry.padding, geometry.heads, geometry.dim}, types.q);
   std::fill(problem.q.data.begin() + problem.q.offset({rows}), problem.q.data.end(), kNan);
+
+  const int64_t page_size = geometry.page_size;
+  int64_t pages = 2;
+  int64_t entries = 0;
+  for (int64_t seq = 0; seq < problem.seqs(); ++seq) {
+    pages += ceil_div(problem.length(seq), page_size) - problem.first_key(seq) / page_size;
+    entries = std::max(entries, ceil_div(problem.length(seq), page_size));
+  }
+  problem.k = problem.v = Values::filled({pages, page_size, geometry.kv_heads, geometry.dim}, kNan);
+  problem.page_table =
+      Values::filled({problem.seqs(), entries + geometry.spare_entries}, kHugeIndex);
+
+  std::vector<double> free_pages = random.permutation(pages);
+  for (int64_t seq = 0; seq < problem.seqs(); ++seq) {
+    for (int64_t token = problem.first_key(seq); token < problem.length(seq);) {
+      problem.page_table.at(seq, token / page_size) = free_pages.back();
+      free_pages.pop_back();
+      const int64_t count = std::min(page_size - token % page_size, problem.length(seq) - token);
+      const Dims shape{count, geometry.kv_heads, geometry.dim};
+      const int64_t place = problem.locate(seq, token, 0);
+      std::ranges::copy(draw_tokens(random, shape, types.cache, settings.k_scale).data,
+                        &problem.k.data[place]);
+      std::ranges::copy(draw_tokens(random, shape, types.cache, settings.v_scale).data,
+                        &problem.v.data[place]);
+      token += count;
+    }
+  }
   return problem;
 }
 
 PagedProblem PagedProblem::probe(const Geometry& geometry,
-                                 const std::function<double(int64_t, int64_t)>& value) {
-  PagedProblem problem = random(geometry);
+                                 const std::function<double(int64_t, int64_t)>& value,
+                                 const Settings& settings) {
+  PagedProblem problem = random(geometry, {}, settings);
   std::ranges::fill(problem.q.data, 0);
-  for (int64_t seq = 0; seq < std::ssize(geometry.lengths); ++seq) {
-    for (int64_t token = 0; token < geometry.lengths[seq]; ++token) {
+  for (int64_t seq = 0; seq < problem.seqs(); ++seq) {
+    for (int64_t token = problem.first_key(seq); token < problem.length(seq); ++token) {
       for (int64_t head = 0; head < geometry.kv_heads; ++head) {
         std::fill_n(&problem.v.data[problem.locate(seq, token, head)], geometry.dim,
                     value(token, head));
@@ -133,96 +131,52 @@ PagedProblem PagedProblem::probe(const Geometry& geometry,
   return problem;
 }
 
+PagedProblem PagedProblem::of(const UnpagedProblem& batch) {
+  const Dims& shape = batch.q.shape;
+  Values page_table = Values::filled({shape[0], 1}, 0);
+  std::iota(page_table.data.begin(), page_table.data.end(), 0);
+  return {.q = {{shape[0] * shape[1], shape[2], shape[3]}, batch.q.data},
+          .k = batch.k,
+          .v = batch.v,
+          .page_table = page_table,
+          .seq_lens = Values::filled({shape[0]}, static_cast<double>(batch.k.shape[1])),
+          .q_starts = offsets_of(std::vector(shape[0], static_cast<double>(shape[1]))),
+          .settings = batch.settings};
+}
+
+int64_t PagedProblem::first_row(int64_t seq) const {
+  return q_starts ? static_cast<int64_t>(q_starts->at(seq)) : seq;
+}
+
+int64_t PagedProblem::first_key(int64_t seq) const {
+  if (!settings.window) return 0;
+  const int64_t first_query =
+      std::max<int64_t>(length(seq) - std::max<int64_t>(queries(seq), 1), 0);
+  return std::max<int64_t>(first_query + 1 - *settings.window, 0);
+}
+
 int64_t PagedProblem::locate(int64_t seq, int64_t token, int64_t kv_head) const {
   const int64_t page_size = k.shape[1];
   const auto page = static_cast<int64_t>(page_table.at(seq, token / page_size));
   return k.offset({page, token % page_size, kv_head});
 }
 
-Values PagedProblem::reference() const {
-  Values out = Values::filled(q.shape, 0);
-  const int64_t group = q.shape[1] / k.shape[2];
-  const auto start = [&](int64_t seq) {
-    return q_starts ? static_cast<int64_t>(q_starts->at(seq)) : seq;
-  };
-  for (int64_t seq = 0; seq < seq_lens.size(); ++seq) {
-    const auto length = static_cast<int64_t>(seq_lens.at(seq));
-    for (int64_t head = 0; head < q.shape[1]; ++head) {
-      std::vector<int64_t> places(length);
-      for (int64_t key = 0; key < length; ++key) places[key] = locate(seq, key, head / group);
-      for (int64_t row = start(seq); row < start(seq + 1); ++row) {
-        const int64_t hidden = causal ? std::min(start(seq + 1) - 1 - row, length) : 0;
-        attend(&q.at(row, head), *this, std::span(places).first(length - hidden),
-               &out.at(row, head));
-      }
-    }
-  }
-  return out;
+UnpagedProblem PagedProblem::packed() const {
+  constexpr int64_t kSpareRows = 5;
+  return {.q = q,
+          .k = gather(*this, k, kSpareRows),
+          .v = gather(*this, v, kSpareRows),
+          .settings = settings,
+          .q_starts = q_starts.value_or(offsets_of(std::vector(seqs(), 1.0))),
+          .kv_starts = offsets_of(seq_lens.data)};
 }
 
-PagedCall::PagedCall(const Context& context, const PagedProblem& problem, const Types& types,
-                     const Layouts& layouts)
-    : context_(context),
-      q_(context, types.q, problem.q, layouts.q),
-      cache_(place_cache(context, problem.k, problem.v, types.cache, layouts)),
-      page_table_(context, layouts.index_type, problem.page_table, layouts.indices),
-      seq_lens_(context, layouts.index_type, problem.seq_lens, layouts.indices),
-      out_(context, types.out, problem.q.shape, layouts.out),
-      causal_(problem.causal),
-      scale_(problem.scale) {
-  if (problem.q_starts) {
-    q_starts_.emplace(context, layouts.index_type, *problem.q_starts, layouts.indices);
-  }
-}
-
-Values PagedCall::run() const {
-  PagedAttentionOptions options{.causal = causal_, .scale = scale_};
-  if (q_starts_) options.q_starts = q_starts_->view();
-  with_scratch(context_, attention_scratch(context_, q_), [&](Scratch scratch) {
-    paged_attention(context_, q_, cache_.k, cache_.v, page_table_, seq_lens_, out_, scratch,
-                    options);
-  });
-  return out_.read();
-}
-
-// Each sequence is one page.
-Values BatchProblem::reference() const {
-  const int64_t batch = q.shape[0];
-  PagedProblem paged{.q = {{batch * q.shape[1], q.shape[2], q.shape[3]}, q.data},
-                     .k = k,
-                     .v = v,
-                     .page_table = Values::filled({batch, 1}, 0),
-                     .seq_lens = Values::filled({batch}, static_cast<double>(k.shape[1])),
-                     .q_starts = Values::filled({batch + 1}, 0),
-                     .causal = causal,
-                     .scale = scale};
-  for (int64_t seq = 0; seq < batch; ++seq) {
-    paged.page_table.at(seq) = static_cast<double>(seq);
-    paged.q_starts->at(seq + 1) = static_cast<double>((seq + 1) * q.shape[1]);
-  }
-  return {q.shape, paged.reference().data};
-}
-
-Values BatchProblem::run(const Context& context, const Types& types, const Layouts& layouts) const {
-  const TestTensor queries(context, types.q, q, layouts.q);
-  const KeysAndValues cache = place_cache(context, k, v, types.cache, layouts);
-  const TestTensor out(context, types.out, q.shape, layouts.out);
-  with_scratch(context, attention_scratch(context, queries), [&](Scratch scratch) {
-    attention(context, queries, cache.k, cache.v, out, scratch, {.causal = causal, .scale = scale});
-  });
-  return out.read();
-}
-
-testing::AssertionResult attention_near(const Values& actual, const Values& expected,
-                                        const Target& target, const Types& types) {
-  // Tensor cores take the softmax weights in the type of q: one more rounding.
-  const bool tensor_cores =
-      target.device.is_cuda() && target.forced != "general" && types.q == types.cache;
-  const double bound = tolerance(types.out) + (tensor_cores ? roundoff(types.q) : 0);
-  const int rank = expected.shape.size();
-  const int64_t query = expected.shape[rank - 2] * expected.shape[rank - 1];
-  // The few values of a small query may all cancel to nearly 0.
-  return near(actual, expected, bound, query >= 64 ? query : expected.size());
+UnpagedProblem PagedProblem::batched() const {
+  const Dims keys{seqs(), length(0), k.shape[2], k.shape[3]};
+  return {.q = {{seqs(), queries(0), q.shape[1], q.shape[2]}, q.data},
+          .k = {keys, gather(*this, k, 0).data},
+          .v = {keys, gather(*this, v, 0).data},
+          .settings = settings};
 }
 
 }  // namespace trine::test

@@ -1,14 +1,18 @@
-// Attention problems, their float64 reference, and their placement on a device.
+// Attention problems on the host, and their float64 reference.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <ostream>
+#include <variant>
 #include <vector>
 
-#include "harness/targets.h"
+#include "harness/values.h"
 
 namespace trine::test {
+
+inline constexpr DType kFp8 = DType::kF8E4M3;
 
 struct Geometry {
   std::vector<int64_t> lengths{};
@@ -19,94 +23,91 @@ struct Geometry {
   int64_t kv_heads = 1;
   int64_t dim = 64;
   int64_t page_size = 16;
+  int64_t spare_entries = 1;  // Columns of the table that no sequence uses.
 };
 
 struct Types {
   DType q = DType::kF16;
   DType cache = q;
   DType out = q;
+  DType sinks = DType::kF32;
 };
 
-struct Layouts {
-  Layout q{};
-  Layout k{};
-  Layout v = k;
-  Layout out = q;
-  // Puts K and V in one buffer, in turns along a new axis before this one.
-  std::optional<int> interleave{};
-  DType index_type = DType::kI32;
-  Layout indices{};
+// As part of a test's name.
+std::ostream& operator<<(std::ostream& stream, const Types& types);
+
+// A number, or a tensor of shape [] or [kv_heads].
+using ScaleValues = std::variant<float, Values>;
+
+float scale_of_head(const ScaleValues& scale, int64_t kv_head);
+// One for each KV head, from `least` to four times as much.
+Values head_scales(int64_t kv_heads, double least);
+// Exact in every float type, and large enough to matter beside hundreds of keys.
+Values head_sinks(int64_t heads);
+
+struct Settings {
+  bool causal = true;
+  std::optional<float> scale{};
+  std::optional<int64_t> window{};
+  std::optional<float> softcap{};
+  std::optional<Values> sinks{};
+  bool batch_invariant = false;
+  ScaleValues k_scale = 1.0F;
+  ScaleValues v_scale = 1.0F;
 };
 
-inline const Layout kHeadMajor{.order = {0, 2, 1, 3}};
-// [pages, kv_heads, dim, page_size], as in the reference kernels.
-inline const Layout kTokensInnermost{.order = {0, 2, 3, 1}};
+struct Attended {
+  Attended rows(int64_t begin, int64_t end) const {
+    return {out.rows(begin, end), lse.rows(begin, end)};
+  }
 
-struct NamedLayouts {
-  const char* name;
-  Layouts layouts;
+  Values out, lse;
 };
 
-// For a q of any rank.
-std::vector<NamedLayouts> all_layouts();
+Dims without_last_axis(const Dims& shape);
 
-struct KeysAndValues {
-  TestTensor k, v;
+// q is [batch, queries, heads, dim]; k and v are [batch, keys, kv_heads, dim]. A packed problem has
+// offsets, no batch axis in q, and a batch of one in k and v.
+struct UnpagedProblem {
+  Values q, k, v;
+  Settings settings{};
+  std::optional<Values> q_starts{};
+  std::optional<Values> kv_starts{};
 };
-
-KeysAndValues place_cache(const Context& context, const Values& k, const Values& v, DType dtype,
-                          const Layouts& layouts);
 
 struct PagedProblem {
-  // Normal q, k and v on shuffled pages. Unused slots and padding rows are NaN, and unused table
-  // entries are huge.
-  static PagedProblem random(const Geometry& geometry, const Types& types = {});
+  // Normal q, k and v on shuffled pages. Padding rows, unused slots and those before the window are
+  // NaN, and the table entries that name no other slots are huge.
+  static PagedProblem random(const Geometry& geometry, const Types& types = {},
+                             const Settings& settings = {});
   // q is 0, so that a row gives the mean of V over exactly the keys it saw.
   static PagedProblem probe(const Geometry& geometry,
-                            const std::function<double(int64_t token, int64_t kv_head)>& value);
+                            const std::function<double(int64_t token, int64_t kv_head)>& value,
+                            const Settings& settings = {});
+  // Each sequence of a batch that is not packed becomes one page.
+  static PagedProblem of(const UnpagedProblem& batch);
 
+  int64_t seqs() const { return seq_lens.size(); }
+  int64_t length(int64_t seq) const { return static_cast<int64_t>(seq_lens.at(seq)); }
+  int64_t first_row(int64_t seq) const;
+  int64_t queries(int64_t seq) const { return first_row(seq + 1) - first_row(seq); }
+  // The earliest key in the window of any query.
+  int64_t first_key(int64_t seq) const;
   // The index in the caches' data of the first channel of a key.
   int64_t locate(int64_t seq, int64_t token, int64_t kv_head) const;
-  Values reference() const;
+
+  // The same keys end to end, and then rows of NaN.
+  UnpagedProblem packed() const;
+  // For sequences that are all of one size.
+  UnpagedProblem batched() const;
+
+  Attended reference() const;
 
   Values q, k, v, page_table, seq_lens;
   std::optional<Values> q_starts{};
-  bool causal = true;
-  std::optional<float> scale{};
+  Settings settings{};
 };
 
-class PagedCall {
- public:
-  PagedCall(const Context& context, const PagedProblem& problem, const Types& types = {},
-            const Layouts& layouts = {});
-
-  // Returns the output.
-  Values run() const;
-  const KeysAndValues& cache() const { return cache_; }
-  const TestTensor& out() const { return out_; }
-
- private:
-  const Context& context_;
-  TestTensor q_;
-  KeysAndValues cache_;
-  TestTensor page_table_, seq_lens_, out_;
-  std::optional<TestTensor> q_starts_;
-  bool causal_;
-  std::optional<float> scale_;
-};
-
-// q is [batch, queries, heads, dim]; k and v are [batch, keys, kv_heads, dim].
-struct BatchProblem {
-  Values reference() const;
-  Values run(const Context& context, const Types& types = {}, const Layouts& layouts = {}) const;
-
-  Values q, k, v;
-  bool causal = false;
-  std::optional<float> scale{};
-};
-
-// Compares query by query, because long rows give far smaller values than short ones.
-testing::AssertionResult attention_near(const Values& actual, const Values& expected,
-                                        const Target& target, const Types& types);
+Attended reference(const UnpagedProblem& batch);
 
 }  // namespace trine::test

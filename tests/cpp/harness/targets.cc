@@ -57,6 +57,12 @@ std::vector<Target> all_targets() {
   return targets;
 }
 
+std::vector<Target> fast_targets() {
+  std::vector<Target> targets = all_targets();
+  targets.erase(targets.begin() + 1, targets.begin() + std::ssize(cpu_targets()));
+  return targets;
+}
+
 void OnTarget::SetUp() {
   try {
     context_ = target().make_context();

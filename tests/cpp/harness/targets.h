@@ -30,6 +30,8 @@ std::ostream& operator<<(std::ostream& stream, const Target& target);
 std::vector<Target> cpu_targets();
 // The CPU's and then the GPU's; with no GPU, one named "cuda" that skips.
 std::vector<Target> all_targets();
+// With only the best of the CPU's, for large problems.
+std::vector<Target> fast_targets();
 
 class OnTarget : public testing::Test {
  protected:
@@ -68,7 +70,8 @@ class CaseTest : public OnTarget, public testing::WithParamInterface<std::tuple<
   const Problem& shared(Problem (*make)(const Case&)) const {
     static std::string owner;
     static Problem problem;
-    if (const std::string name = concat(test_case()); name != owner) {
+    const char* suite = testing::UnitTest::GetInstance()->current_test_suite()->name();
+    if (const std::string name = concat(suite, test_case()); name != owner) {
       problem = make(test_case());
       owner = name;
     }
@@ -78,13 +81,14 @@ class CaseTest : public OnTarget, public testing::WithParamInterface<std::tuple<
 
 }  // namespace trine::test
 
-#define TRINE_ON_ALL_TARGETS(Suite)                                   \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(all_targets()), \
-                           testing::PrintToStringParamName())
+#define TRINE_ON_TARGETS(Suite, targets) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(targets), testing::PrintToStringParamName())
+#define TRINE_ON_ALL_TARGETS(Suite) TRINE_ON_TARGETS(Suite, all_targets())
 
-#define TRINE_CASES_ON_ALL_TARGETS(Suite, cases)                                             \
-  INSTANTIATE_TEST_SUITE_P(                                                                  \
-      , Suite, testing::Combine(testing::ValuesIn(cases), testing::ValuesIn(all_targets())), \
-      [](const auto& pair) {                                                                 \
-        return concat(std::get<0>(pair.param), "_", std::get<1>(pair.param));                \
-      })
+#define TRINE_CASES_ON_TARGETS(Suite, cases, targets)                                              \
+  INSTANTIATE_TEST_SUITE_P(, Suite,                                                                \
+                           testing::Combine(testing::ValuesIn(cases), testing::ValuesIn(targets)), \
+                           [](const auto& pair) {                                                  \
+                             return concat(std::get<0>(pair.param), "_", std::get<1>(pair.param)); \
+                           })
+#define TRINE_CASES_ON_ALL_TARGETS(Suite, cases) TRINE_CASES_ON_TARGETS(Suite, cases, all_targets())

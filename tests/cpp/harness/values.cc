@@ -12,7 +12,7 @@ namespace {
 
 template <class Body>
 void visit_type(DType dtype, Body body) {
-  if (is_float(dtype)) return visit_float(dtype, body);
+  if (is_float(dtype) || dtype == DType::kF8E4M3) return visit_cached(dtype, body);
   if (dtype == DType::kI8) return body(int8_t{});
   if (dtype == DType::kU8) return body(uint8_t{});
   if (dtype == DType::kI32) return body(int32_t{});
@@ -78,7 +78,7 @@ Values Values::rows(int64_t begin, int64_t end) const {
 
 Values Values::rounded(DType dtype) const {
   Values result = *this;
-  visit_float(dtype, [&]<class T>(T) {
+  visit_cached(dtype, [&]<class T>(T) {
     for (double& value : result.data) value = static_cast<float>(T(static_cast<float>(value)));
   });
   return result;
