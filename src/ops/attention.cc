@@ -133,7 +133,7 @@ void paged_attention(const Context& context, const Tensor& q, const Tensor& k_ca
                      const Tensor& out, Scratch scratch, const PagedAttentionOptions& options) {
   OpCheck check("paged_attention", context.device());
   check.floats("q", q);
-  check_caches(check, k_cache, v_cache);
+  check_cache(check, k_cache);
   check.typed("k_cache", k_cache, k_cache.dtype());
   check.typed("v_cache", v_cache, k_cache.dtype());
   check.indices("page_table", page_table);
@@ -142,6 +142,7 @@ void paged_attention(const Context& context, const Tensor& q, const Tensor& k_ca
   check.rank("page_table", page_table, 2, "[seqs, max_pages]");
   check.shape("k_cache", k_cache, {k_cache.size(0), k_cache.size(1), k_cache.size(2), q.size(2)},
               kCacheAxes);
+  check.shape("v_cache", v_cache, k_cache.shape(), kCacheAxes);
   const int64_t seqs = page_table.size(0);
   check.shape("seq_lens", seq_lens, {seqs}, "[seqs]");
   if (options.q_starts) {

@@ -6,13 +6,12 @@
 
 namespace trine {
 
-void check_caches(const OpCheck& check, const Tensor& k_cache, const Tensor& v_cache) {
+void check_cache(const OpCheck& check, const Tensor& k_cache) {
   if (!is_float(k_cache.dtype()) && k_cache.dtype() != DType::kF8E4M3) {
     check.fail<Error::Kind::kType>("k_cache must be f32, f16, bf16 or ", DType::kF8E4M3, ", got ",
                                    k_cache.dtype());
   }
   check.rank("k_cache", k_cache, 4, kCacheAxes);
-  check.shape("v_cache", v_cache, k_cache.shape(), kCacheAxes);
 }
 
 HeadScales checked_scales(OpCheck& check, const char* name, const CacheScale& scale,

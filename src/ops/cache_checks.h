@@ -9,8 +9,8 @@ namespace trine {
 
 inline constexpr const char* kCacheAxes = "[pages, page_size, kv_heads, dim]";
 
-// The type and shape of both caches. It does not declare them.
-void check_caches(const OpCheck& check, const Tensor& k_cache, const Tensor& v_cache);
+// Checks the type and rank of k_cache, and does not declare it.
+void check_cache(const OpCheck& check, const Tensor& k_cache);
 
 // Declares the scale as an input if it is a tensor.
 HeadScales checked_scales(OpCheck& check, const char* name, const CacheScale& scale,

@@ -11,7 +11,8 @@ void cache_write(const Context& context, const Tensor& k, const Tensor& v, const
   check.typed("v", v, k.dtype());
   check.indices("slots", slots);
   check.rank("k", k, 3, "[tokens, kv_heads, dim]");
-  check_caches(check, k_cache, v_cache);
+  check_cache(check, k_cache);
+  check.shape("v_cache", v_cache, k_cache.shape(), kCacheAxes);
   check.shape("k", k, {k.size(0), k_cache.size(2), k_cache.size(3)}, "[tokens, kv_heads, dim]");
   check.shape("v", v, k.shape(), "[tokens, kv_heads, dim]");
   check.shape("slots", slots, {k.size(0)}, "[tokens]");
