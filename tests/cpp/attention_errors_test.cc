@@ -57,7 +57,7 @@ TRINE_ON_ALL_TARGETS(AttentionErrors);
 
 // Makes a valid call with one thing changed.
 template <class Call, class Change>
-std::function<void()> with(Call call, Change change) {
+std::function<void()> with(Call call, const Change& change) {
   change(call);
   return call;
 }
