@@ -14,23 +14,26 @@ HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class From>
-HWY_INLINE void quantize(const From* from, int64_t from_step, int64_t count, float scale, F8* to,
-                         int64_t to_step) {
+// Converts in whole vectors even when the cache's channels lie apart. Only fp8 takes the scale.
+template <class From, class To>
+HWY_INLINE void convert_row(const From* from, int64_t from_step, int64_t count, float scale, To* to,
+                            int64_t to_step) {
+  constexpr bool kScaled = std::is_same_v<To, F8>;
   int64_t i = 0;
-  if (from_step == 1) {
-    for (; i + kLanes <= count; i += kLanes) {
-      const Vector scaled = hn::Div(load(from + i), splat(scale));
-      if (to_step == 1) {
-        store(scaled, to + i);
-      } else {
-        F8 lanes[kLanes];
-        store(scaled, lanes);
-        for (int64_t lane = 0; lane < kLanes; ++lane) to[(i + lane) * to_step] = lanes[lane];
-      }
+  for (; from_step == 1 && i + kLanes <= count; i += kLanes) {
+    const Vector values = kScaled ? hn::Div(load(from + i), splat(scale)) : load(from + i);
+    if (to_step == 1) {
+      store(values, to + i);
+    } else {
+      To lanes[kLanes];
+      store(values, lanes);
+      for (int64_t lane = 0; lane < kLanes; ++lane) to[(i + lane) * to_step] = lanes[lane];
     }
   }
-  for (; i < count; ++i) to[i * to_step] = F8(static_cast<float>(from[i * from_step]) / scale);
+  for (; i < count; ++i) {
+    const auto value = static_cast<float>(from[i * from_step]);
+    to[i * to_step] = To(kScaled ? value / scale : value);
+  }
 }
 
 }  // namespace
@@ -43,10 +46,8 @@ void write_token(const CacheWriteParams& params, const Heads& source, const Head
       for (int64_t head = 0; head < params.kv_heads; ++head) {
         const From* from = static_cast<const From*>(source.data) + source.offset(0, token, head);
         To* to = static_cast<To*>(cache.data) + place + head * cache.head_stride;
-        if constexpr (std::is_same_v<To, F8>) {
-          quantize(from, source.step, params.dim, scales.at(head), to, cache.step);
-        } else if constexpr (!std::is_same_v<From, To>) {
-          convert(from, source.step, params.dim, to, cache.step);
+        if constexpr (!std::is_same_v<From, To>) {
+          convert_row(from, source.step, params.dim, scales.at(head), to, cache.step);
         } else if (source.step == 1 && cache.step == 1) {
           std::memcpy(to, from, params.dim * sizeof(To));
         } else {

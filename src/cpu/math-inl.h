@@ -21,10 +21,35 @@ HWY_INLINE Vector keep_nan(Vector x, Vector result) {
   return hn::IfThenElse(hn::IsNaN(x), x, result);
 }
 
+// The coefficients start with that of the highest power.
+template <class... Rest>
+HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
+  Vector sum = splat(first);
+  ((sum = hn::MulAdd(sum, x, splat(rest))), ...);
+  return sum;
+}
+
+// x = n * ln 2 + rest, for an n at which 2^n is normal.
+struct Reduced {
+  Vector power;  // 2^n
+  Vector rest;
+};
+
+HWY_INLINE Reduced reduce_by_ln2(Vector x) {
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with f32's bias.
+  const Vector magic = splat(0x1.8p23F + 127);
+  const Vector shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), magic);
+  return {hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, shifted))),
+          hn::NegMulAdd(hn::Sub(shifted, magic), splat(std::numbers::ln2_v<float>), x)};
+}
+
 // For x of at most 0, or NaN. Results too small to be normal are 0: they would slow what follows.
 HWY_INLINE Vector exp_of_negative(Vector x) {
-  const auto vanishes = hn::Lt(x, splat(-87.0F));
-  return keep_nan(x, hn::IfThenZeroElse(vanishes, hn::Exp(kF32, hn::IfThenZeroElse(vanishes, x))));
+  const auto [power, r] = reduce_by_ln2(x);
+  // A minimax fit, whose own error is far below that of rounding.
+  const Vector series =
+      polynomial(r, 0.0013814467F, 0.008368781F, 0.041668393F, 0.1666652F, 0.49999994F, 1.0F, 1.0F);
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-87.0F)), hn::Mul(series, power));
 }
 
 HWY_INLINE Vector exp(Vector x) {
@@ -52,24 +77,11 @@ HWY_INLINE Vector sigmoid(Vector x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(splat(1), small));
 }
 
-// The coefficients start with that of the highest power.
-template <class... Rest>
-HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
-  Vector sum = splat(first);
-  ((sum = hn::MulAdd(sum, x, splat(rest))), ...);
-  return sum;
-}
-
 // e / (e + 2) with e = exp(2|x|) - 1 = 2^n * (exp(r) - 1) + (2^n - 1), which loses nothing near 0.
 // Past |x| = 10 the result is 1, so exp needs none of its usual care for range.
 HWY_INLINE Vector tanh(Vector x) {
   const Vector twice = hn::Min(hn::Abs(hn::Add(x, x)), splat(20.0F));
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with f32's bias.
-  const Vector magic = splat(0x1.8p23F + 127);
-  const Vector shifted = hn::MulAdd(twice, splat(std::numbers::log2e_v<float>), magic);
-  const Vector n = hn::Sub(shifted, magic);
-  const Vector power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, shifted)));
-  const Vector r = hn::NegMulAdd(n, splat(std::numbers::ln2_v<float>), twice);
+  const auto [power, r] = reduce_by_ln2(twice);
   const Vector series =
       polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F);
   const Vector e =

@@ -1,4 +1,4 @@
-// The f32 micro-kernel under attention and the ternary layer: elements of A are broadcast against
+// The f32 micro-kernel under the ternary layer: elements of A are broadcast against
 // vectors of B. Each result is one chain of multiply-adds in the order of the depth, so its bits do
 // not depend on the rows that it is computed with.
 #if defined(TRINE_CPU_MATMUL_INL_H) == defined(HWY_TARGET_TOGGLE)

@@ -62,17 +62,6 @@ HWY_INLINE Vector load(const F16* from) {
   }
 }
 
-HWY_INLINE Vector load(const F8* from) {
-  const auto bits = hn::PromoteTo(kI32, hn::LoadU(kU8, &from->bits));
-  const auto magnitude = hn::And(bits, hn::Set(kI32, 0x7F));
-  const auto rebias = hn::IfThenElse(hn::Eq(magnitude, hn::Set(kI32, 0x7F)),
-                                     hn::Set(kI32, 0x78000000), hn::Set(kI32, 0x3C000000));
-  const auto normal = hn::Add(hn::ShiftLeft<20>(magnitude), rebias);
-  const auto tiny = hn::BitCast(kI32, hn::Mul(hn::ConvertTo(kF32, magnitude), splat(0x1p-9F)));
-  const auto value = hn::IfThenElse(hn::Lt(magnitude, hn::Set(kI32, 8)), tiny, normal);
-  return hn::BitCast(kF32, hn::Or(value, hn::ShiftLeft<24>(hn::Xor(bits, magnitude))));
-}
-
 HWY_INLINE void store(Vector v, float* to) { hn::StoreU(v, kF32, to); }
 
 // Highway's own demotion truncates; this rounds to nearest, ties to even.

@@ -1,0 +1,179 @@
+// Finds a block of keys and values in the cache, and turns them into rows of f32.
+#if defined(TRINE_CPU_ATTENTION_BLOCK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TRINE_CPU_ATTENTION_BLOCK_INL_H
+#undef TRINE_CPU_ATTENTION_BLOCK_INL_H
+#else
+#define TRINE_CPU_ATTENTION_BLOCK_INL_H
+#endif
+
+#include "cpu/attention_work.h"
+#include "cpu/quads-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+
+// Scores are computed for this many keys at a time, and over this many channels.
+inline constexpr int kKeyStep = 8;
+inline constexpr int kDepthStep = 8;
+
+HWY_INLINE Range whole_steps(Range keys) {
+  return {keys.begin / kKeyStep * kKeyStep, round_up(keys.end, kKeyStep)};
+}
+
+// The rows of one KV head, in the cache or in a buffer, by their place in the block.
+template <class T>
+struct KeyRows {
+  const T* operator[](int key) const { return data + offsets[key]; }
+
+  const T* data;
+  const int64_t* offsets;
+};
+
+struct Block {
+  // Takes the block that begins at key `start`; of its keys, only those in `span` may be read.
+  void locate(const AttentionParams& params, const AttentionTile& tile, Range span, int start) {
+    first = start;
+    keys = Range{span.begin - start, span.end - start}.within({0, kBlockKeys});
+    if (keys.empty()) return;
+    const int position = tile.first_key + start + keys.begin;
+    int entry = position / params.page_size;
+    int slot = position % params.page_size;
+    const int64_t own_page = params.kv_starts.data != nullptr ? 0 : tile.seq;
+    for (int key = keys.begin; key < keys.end; ++entry, slot = 0) {
+      const int64_t page = params.paged ? params.page_table.at(tile.seq, entry) : own_page;
+      const int end = std::min(keys.end, key + params.page_size - slot);
+      for (; key < end; ++key, ++slot) {
+        k_offsets[key] = params.k.offset(page, slot, tile.first_kv_head);
+        v_offsets[key] = params.v.offset(page, slot, tile.first_kv_head);
+      }
+    }
+    // A key that may be read stands in for those that only fill a step, whose scores are masked.
+    const Range steps = whole_steps(keys);
+    std::fill(k_offsets + steps.begin, k_offsets + keys.begin, k_offsets[keys.begin]);
+    std::fill(k_offsets + keys.end, k_offsets + steps.end, k_offsets[keys.begin]);
+  }
+
+  int first = 0;
+  Range keys;  // Counted from `first`.
+  int64_t k_offsets[kBlockKeys];
+  int64_t v_offsets[kBlockKeys];
+};
+
+// With its exponent in the place of that of an f16, an e4m3 is this many times too small. Widening
+// leaves it so, and the cache's scales make up for it.
+inline constexpr float kF8Shortfall = 256;
+
+HWY_INLINE float cache_scale(const Heads& cache, const HeadScales& scales, int kv_head) {
+  return scales.at(kv_head) * (cache.dtype == DType::kF8E4M3 ? kF8Shortfall : 1);
+}
+
+template <class T>
+HWY_INLINE Vector widen(const T* from) {
+  return load(from);
+}
+
+template <class T>
+HWY_INLINE void widen_pair(const T* from, float* to) {
+  store(load(from), to);
+  store(load(from + kLanes), to + kLanes);
+}
+
+template <class T>
+HWY_INLINE float widen_one(T value) {
+  return static_cast<float>(value) * (std::is_same_v<T, F8> ? 1 / kF8Shortfall : 1);
+}
+
+template <class Shorts>
+HWY_INLINE void f8_to_f16(Shorts shorts, const F8* from, F16* to) {
+  const auto codes = hn::LoadU(hn::Rebind<int8_t, Shorts>(), reinterpret_cast<const int8_t*>(from));
+  const auto shifted = hn::ShiftLeft<7>(hn::PromoteTo(shorts, codes));
+  // Bit 14 now repeats the sign. It must be set only for NaN, the one code that carries into it.
+  const auto carried = hn::Add(shifted, hn::Set(shorts, 0x80));
+  const auto bits = hn::Xor(shifted, hn::And(carried, hn::Set(shorts, 0x4000)));
+  hn::StoreU(bits, shorts, reinterpret_cast<int16_t*>(to));
+}
+
+HWY_INLINE Vector widen(const F8* from) {
+  F16 halves[kLanes];
+  f8_to_f16(hn::RebindToSigned<decltype(kU16)>(), from, halves);
+  return load(halves);
+}
+
+HWY_INLINE void widen_pair(const F8* from, float* to) {
+  const hn::ScalableTag<int16_t> shorts;
+  F16 halves[2 * kLanes];
+  for (size_t i = 0; i < 2 * kLanes; i += hn::MaxLanes(shorts))
+    f8_to_f16(shorts, from + i, halves + i);
+  widen_pair(halves, to);
+}
+
+template <class T>
+HWY_INLINE void widen_row(const T* from, int64_t step, int dim, float* to) {
+  int64_t i = 0;
+  if (step == 1) {
+    for (; i + 4 * kLanes <= dim; i += 4 * kLanes) {
+      widen_pair(from + i, to + i);
+      widen_pair(from + i + 2 * kLanes, to + i + 2 * kLanes);
+    }
+    for (; i + kLanes <= dim; i += kLanes) store(widen(from + i), to + i);
+  }
+  for (; i < dim; ++i) to[i] = widen_one(from[i * step]);
+}
+
+// The same for kLanes keys whose elements lie side by side in each channel.
+template <class T>
+HWY_INLINE void widen_columns(const T* from, int64_t step, int dim, float* to, int64_t stride) {
+  int64_t channel = 0;
+  for (; channel + kQuad <= dim; channel += kQuad) {
+    Vector parts[kQuad];
+    for (int i = 0; i < kQuad; ++i) parts[i] = widen(from + (channel + i) * step);
+    transpose_quads(parts);
+    for (int i = 0; i < kQuad; ++i) {
+      store_quads(kF32, parts[i], to + i * stride + channel, kQuad * stride);
+    }
+  }
+  for (; channel < dim; ++channel) {
+    for (int key = 0; key < kLanes; ++key) {
+      to[key * stride + channel] = widen_one(from[channel * step + key]);
+    }
+  }
+}
+
+HWY_INLINE bool side_by_side(const int64_t* offsets) {
+  for (int key = 1; key < kLanes; ++key) {
+    if (offsets[key] != offsets[0] + key) return false;
+  }
+  return true;
+}
+
+// Copies some keys of one head to consecutive rows of a buffer, each followed by zeros up to whole
+// vectors and steps.
+HWY_NOINLINE inline void widen_rows(const Heads& cache, int head, const int64_t* offsets,
+                                    Range keys, int dim, float* buffer) {
+  const int64_t stride = row_stride(dim);
+  constexpr int kPadded = std::max<int>(kLanes, kDepthStep);
+  if (dim % kPadded != 0) {
+    for (int row = 0; row < keys.size(); ++row) {
+      std::fill_n(buffer + row * stride + dim / kPadded * kPadded, kPadded, 0.0F);
+    }
+  }
+  visit_cached(cache.dtype, [=, &cache]<class T>(T) HWY_ATTR {
+    const KeyRows<T> rows{static_cast<const T*>(cache.data) + head * cache.head_stride, offsets};
+    const int64_t step = cache.step;
+    const int count = dim;
+    for (int key = keys.begin; key < keys.end;) {
+      float* to = buffer + (key - keys.begin) * stride;
+      if (step != 1 && key + kLanes <= keys.end && side_by_side(offsets + key)) {
+        widen_columns(rows[key], step, count, to, stride);
+        key += kLanes;
+      } else {
+        widen_row(rows[key++], step, count, to);
+      }
+    }
+  });
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

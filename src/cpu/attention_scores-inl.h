@@ -1,0 +1,190 @@
+// The scores of a band of rows against a block of keys, and their softmax weights.
+//
+// Each 128 bits of a vector, a quad, belong to one row. A quad of a key's channels is broadcast
+// against the same channels of several rows, so keys are read as they lie in the cache, and a
+// vector is full with as few as two or four rows. Decode and prefill can thus share one kernel, in
+// which a score is four chains of multiply-adds that are added at the end.
+//
+// Queries lie in panels, [depth / kQuad, rows of the panel, kQuad]. The scores of each vector of
+// rows are [kBlockKeys / kQuad, kVectorRows, kQuad], so the softmax hardly crosses lanes.
+#if defined(TRINE_CPU_ATTENTION_SCORES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TRINE_CPU_ATTENTION_SCORES_INL_H
+#undef TRINE_CPU_ATTENTION_SCORES_INL_H
+#else
+#define TRINE_CPU_ATTENTION_SCORES_INL_H
+#endif
+
+#include <cstring>
+
+#include "cpu/attention_block-inl.h"
+#include "cpu/math-inl.h"
+#include "cpu/prefetch.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+
+inline constexpr int kVectorRows = kLanes / kQuad;
+// With four keys, this many vectors of queries fill the registers.
+inline constexpr int kPanelVectors = kHas32Registers ? 6 : 3;
+inline constexpr int kQueryPanelRows = kPanelVectors * kVectorRows;
+static_assert(kBandRows % kQueryPanelRows == 0 && kRowMultiple % kVectorRows == 0);
+
+// Up to kBandRows rows of one KV head. Arrays of [rows, kQuad] are padded to whole vectors.
+struct Band {
+  Range visible(int row) const { return {begins[row * kQuad], ends[row * kQuad]}; }
+  // Which of a block's `keys` some row sees, and which every row sees.
+  Range seen_by_any(const Block& block, Range keys) const {
+    return keys.within({visible(0).begin - block.first, visible(rows - 1).end - block.first});
+  }
+  Range seen_by_all(const Block& block, Range keys) const {
+    return keys.within({visible(rows - 1).begin - block.first, visible(0).end - block.first});
+  }
+
+  int rows;
+  float scale;
+  const float* queries;
+  const int32_t* begins;  // [rows, kQuad]: the visible keys, repeated.
+  const int32_t* ends;
+  float* maxima;   // [rows, kQuad]: the largest score so far, repeated.
+  float* sums;     // [rows, kQuad]: each lane sums every fourth weight.
+  float* shrinks;  // [rows, kQuad]: what this block's maxima multiply older weights by.
+  float* scores;
+  float* weights;  // [rows, kBlockKeys]
+  float* pieces;   // Like the state's values, for this block's keys so far.
+  SoftmaxState state;
+};
+
+// Puts one of a head's `rows` queries in its panel.
+HWY_INLINE void pack_query(const float* query, int row, int rows, int depth, float* queries) {
+  const int first = row / kQueryPanelRows * kQueryPanelRows;
+  const int panel_rows = std::min(kQueryPanelRows, round_up(rows - first, kVectorRows));
+  float* to = queries + first * depth + (row - first) * kQuad;
+  for (int i = 0; i < depth; i += kQuad) {
+    std::memcpy(to + i * panel_rows, query + i, kQuad * sizeof(float));
+  }
+}
+
+template <int kVectors, int kKeys, class T>
+HWY_INLINE void score_panel(const float* queries, KeyRows<T> rows, int first, int64_t depth,
+                            float scale, float* scores) {
+  const T* keys[kKeys];
+  Vector sums[kVectors][kKeys];
+#pragma GCC unroll 8
+  for (int key = 0; key < kKeys; ++key) keys[key] = rows[first + key];
+#pragma GCC unroll 24
+  for (int i = 0; i < kVectors * kKeys; ++i) sums[i / kKeys][i % kKeys] = splat(0);
+  for (int64_t channel = 0; channel < depth; channel += 2 * kQuad) {
+#pragma GCC unroll 2
+    for (int quad = 0; quad < 2; ++quad, queries += kVectors * kLanes) {
+      Vector left[kVectors];
+#pragma GCC unroll 6
+      for (int v = 0; v < kVectors; ++v) left[v] = load(queries + v * kLanes);
+#pragma GCC unroll 8
+      for (int key = 0; key < kKeys; ++key) {
+        const Vector right = broadcast_quad(keys[key] + channel, quad);
+#pragma GCC unroll 6
+        for (int v = 0; v < kVectors; ++v) sums[v][key] = hn::MulAdd(left[v], right, sums[v][key]);
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int v = 0; v < kVectors; ++v) {
+#pragma GCC unroll 8
+    for (int key = 0; key < kKeys; key += kQuad) {
+      store(hn::Mul(sum_quads(&sums[v][key]), splat(scale)),
+            scores + (v * kBlockKeys + first + key) * kVectorRows);
+    }
+  }
+}
+
+// Fills the band's scores for `keys`, which are whole steps.
+template <class T>
+HWY_NOINLINE void score(const Band& band, KeyRows<T> rows, Range keys, int depth,
+                        Lookahead& ahead) {
+  for (int first = keys.begin; first < keys.end; first += kKeyStep) {
+    for (int row = 0; row < band.rows; row += kQueryPanelRows) {
+      const int count = std::min(kQueryPanelRows, band.rows - row);
+      with_constant<kPanelVectors>(ceil_div(count, kVectorRows), [&](auto vectors) HWY_ATTR {
+        // It takes eight chains to hide the latency of a multiply-add.
+        constexpr int kKeys = vectors() == 1 ? 8 : 4;
+        for (int key = first; key < first + kKeyStep; key += kKeys) {
+          ahead.advance(count * kKeys * depth);
+          score_panel<vectors(), kKeys>(band.queries + row * depth, rows, key, depth, band.scale,
+                                        band.scores + row * kBlockKeys);
+        }
+      });
+    }
+  }
+}
+
+// These three take the scores of one vector of rows.
+HWY_INLINE void cap_scores(float* scores, Range keys, float softcap) {
+  const Vector cap = splat(softcap);
+  for (int key = keys.begin; key < keys.end; key += kQuad) {
+    float* at = scores + key * kVectorRows;
+    store(hn::Mul(tanh(hn::Div(load(at), cap)), cap), at);
+  }
+}
+
+HWY_INLINE void mask_scores(float* scores, Range keys, int first, const int32_t* begins,
+                            const int32_t* ends) {
+  const auto lane = hn::And(hn::Iota(kI32, 0), hn::Set(kI32, kQuad - 1));
+  for (int key = keys.begin; key < keys.end; key += kQuad) {
+    const auto position = hn::Add(lane, hn::Set(kI32, first + key));
+    const auto seen = hn::AndNot(hn::Lt(position, hn::LoadU(kI32, begins)),
+                                 hn::Lt(position, hn::LoadU(kI32, ends)));
+    float* at = scores + key * kVectorRows;
+    store(hn::IfThenElse(hn::RebindMask(kF32, seen), load(at), splat(-kInfinity)), at);
+  }
+}
+
+// May drop NaN, which the weights then carry.
+HWY_INLINE Vector largest_score(const float* scores, Range keys, Vector so_far) {
+  Vector even = so_far;
+  Vector odd = so_far;
+  for (int key = keys.begin; key < keys.end; key += 2 * kQuad) {
+    even = hn::Max(load(scores + key * kVectorRows), even);
+    odd = hn::Max(load(scores + key * kVectorRows + kLanes), odd);
+  }
+  return max_in_quads(hn::Max(even, odd));
+}
+
+// Turns the band's scores into weights, and updates its maxima, sums and shrinks.
+HWY_NOINLINE inline void weigh(const Band& band, const Block& block, float softcap) {
+  const Range keys = whole_steps(band.seen_by_any(block, block.keys));
+  const bool masked = band.seen_by_all(block, keys).size() != keys.size();
+  const int rows = band.rows;
+  HWY_ALIGN float shifts[kBandRows * kQuad];
+  for (int row = 0; row < rows; row += kVectorRows) {
+    float* scores = band.scores + row * kBlockKeys;
+    const int at = row * kQuad;
+    if (softcap != 0) cap_scores(scores, keys, softcap);
+    if (masked) mask_scores(scores, keys, block.first, band.begins + at, band.ends + at);
+    const Vector old_max = load(band.maxima + at);
+    const Vector max = largest_score(scores, keys, old_max);
+    store(max, band.maxima + at);
+    store(hn::IfThenZeroElse(hn::Eq(max, splat(-kInfinity)), max), shifts + at);
+    // A row without a maximum has nothing to shrink.
+    const auto fresh = hn::Eq(old_max, splat(-kInfinity));
+    store(exp_of_negative(hn::IfThenZeroElse(fresh, hn::Sub(old_max, max))), band.shrinks + at);
+  }
+  for (int row = 0; row < rows; row += kVectorRows) {
+    const float* scores = band.scores + row * kBlockKeys;
+    float* weights = band.weights + row * kBlockKeys;
+    const int at = row * kQuad;
+    const Vector shift = load(shifts + at);
+    Vector sum = splat(0);
+#pragma GCC unroll 2
+    for (int64_t key = keys.begin; key < keys.end; key += kQuad) {
+      const Vector weight = exp_of_negative(hn::Sub(load(scores + key * kVectorRows), shift));
+      store_quads(kF32, weight, weights + key, kBlockKeys);
+      sum = hn::Add(sum, weight);
+    }
+    store(hn::MulAdd(load(band.sums + at), load(band.shrinks + at), sum), band.sums + at);
+  }
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

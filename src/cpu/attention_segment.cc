@@ -1,0 +1,249 @@
+// Takes a tile through one segment of keys, in one of two orders that do the same arithmetic.
+//
+// A tile of many rows is bound by that arithmetic: each block is copied to a buffer of f32 that all
+// its bands then read. A tile of one band is bound by memory: it streams a few keys of all its
+// heads at a time, which lie together in most caches, and reads them in place where their type
+// allows. Both prefetch their next step while they compute, since the hardware cannot follow a page
+// table.
+#include <algorithm>
+#include <span>
+
+#include "cpu/attention_work.h"
+#include "cpu/kernels.h"
+#include "cpu/prefetch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attention_segment.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/attention_values-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kStreamedKeys = 16;
+
+std::span<const int64_t> part_of(const int64_t* offsets, Range keys) {
+  if (keys.empty()) return {};
+  return {offsets + keys.begin, offsets + keys.end};
+}
+
+class Segment {
+ public:
+  Segment(const AttentionParams& params, const AttentionTile& tile, const AttentionWorkspace& work,
+          SoftmaxState state)
+      : params_(params),
+        tile_(tile),
+        work_(work),
+        state_(state),
+        streamed_(tile.rows <= kBandRows),
+        depth_(round_up(params.dim, kDepthStep)),
+        width_(round_up(params.dim, int{kLanes})),
+        ahead_(params.k.dtype, tile.kv_heads, params.dim),
+        values_ahead_(ahead_) {
+    for (int row = 0; row < tile.padded_rows(); ++row) {
+      const Range visible = tile.visible(params, std::min(row, tile.rows - 1));
+      std::fill_n(begins_ + row * kQuad, kQuad, visible.begin);
+      std::fill_n(ends_ + row * kQuad, kQuad, visible.end);
+    }
+    // Streaming reuses a few rows of the buffers, which then stay in L1.
+    for (int key = 0; key < kBlockKeys; ++key) {
+      buffer_offsets_[key] = (streamed_ ? key % kStreamedKeys : key) * state.stride;
+    }
+    std::fill_n(maxima_, tile.state_rows() * kQuad, -kInfinity);
+    std::fill_n(sums_, tile.state_rows() * kQuad, 0.0F);
+    std::fill_n(state.data, tile.state_rows() * state.stride, 0.0F);
+  }
+
+  void run(int segment) {
+    const Range span = tile_.span(params_);
+    const Range keys = span.within({segment * kSegmentKeys, (segment + 1) * kSegmentKeys});
+    Block blocks[2];
+    Block* block = &blocks[0];
+    Block* next = &blocks[1];
+    block->locate(params_, tile_, span, keys.begin / kBlockKeys * kBlockKeys);
+    for (; block->first < keys.end; std::swap(block, next)) {
+      next->locate(params_, tile_, span, block->first + kBlockKeys);
+      if (streamed_) {
+        stream_keys(*block);
+        stream_values(*block, *next);
+      } else {
+        attend_buffered(*block, *next);
+      }
+    }
+    for (int row = 0; row < tile_.state_rows(); ++row) {
+      state_.max(row) = maxima_[row * kQuad];
+      for (int lane = 0; lane < kQuad; ++lane) state_.sum(row) += sums_[row * kQuad + lane];
+    }
+  }
+
+ private:
+  Band band_at(int head, int row) {
+    const int state_row = head * tile_.padded_rows() + row;
+    const int block_row = streamed_ ? state_row : 0;
+    const float k_scale = cache_scale(params_.k, params_.k_scale, tile_.first_kv_head + head);
+    return {.rows = std::min(kBandRows, tile_.rows - row),
+            .scale = params_.scale * k_scale,
+            .queries = work_.queries + state_row * depth_,
+            .begins = begins_ + row * kQuad,
+            .ends = ends_ + row * kQuad,
+            .maxima = maxima_ + state_row * kQuad,
+            .sums = sums_ + state_row * kQuad,
+            .shrinks = shrinks_ + block_row * kQuad,
+            .scores = work_.scores + block_row * kBlockKeys,
+            .weights = work_.weights + block_row * kBlockKeys,
+            .pieces = work_.pieces + block_row * state_.stride,
+            .state = state_.from(state_row)};
+  }
+
+  template <class T>
+  static KeyRows<T> in_place(const Heads& cache, int head, const int64_t* offsets) {
+    return {static_cast<const T*>(cache.data) + head * cache.head_stride, offsets};
+  }
+
+  KeyRows<float> buffered(const Heads& cache, int head, const int64_t* offsets, Range keys,
+                          float* buffer) const {
+    widen_rows(cache, head, offsets, keys, params_.dim, buffer + buffer_offsets_[keys.begin]);
+    return {buffer, buffer_offsets_};
+  }
+
+  void attend_buffered(const Block& block, const Block& next) {
+    const int work = tile_.rows * block.keys.size() * depth_;
+    ahead_.aim(params_.k, part_of(next.k_offsets, next.keys), work);
+    values_ahead_.aim(params_.v, part_of(next.v_offsets, next.keys), work);
+    const auto keys = buffered(params_.k, 0, block.k_offsets, whole_steps(block.keys), work_.keys);
+    const auto values = buffered(params_.v, 0, block.v_offsets, block.keys, work_.values);
+    for (int row = 0; row < tile_.rows; row += kBandRows) {
+      const Band band = band_at(0, row);
+      const Range seen = band.seen_by_any(block, block.keys);
+      if (seen.empty()) continue;
+      score(band, keys, whole_steps(seen), depth_, ahead_);
+      weigh(band, block, params_.softcap);
+      add_block(band, block, values, seen, width_, values_ahead_);
+    }
+  }
+
+  // The keys of a block that are streamed together, from `key` on.
+  static Range run_at(const Block& block, int key) {
+    return block.keys.within({key, (key / kStreamedKeys + 1) * kStreamedKeys});
+  }
+
+  void prefetch_during(Range run, const Heads& cache, const int64_t* offsets, Range keys) {
+    ahead_.aim(cache, part_of(offsets, keys), tile_.kv_heads * tile_.rows * run.size() * depth_);
+  }
+
+  void score_run(const Band& band, int head, const Block& block, Range steps) {
+    const Heads& k = params_.k;
+    const bool direct = k.step == 1 && params_.dim == depth_;
+    if (direct && k.dtype == DType::kF32) {
+      return score(band, in_place<float>(k, head, block.k_offsets), steps, depth_, ahead_);
+    }
+    // In place, each panel widens a quad at a time. A wide vector does better through the buffer.
+    if constexpr (kVectorRows <= 2) {
+      if (direct && k.dtype == DType::kBF16 && band.rows <= kQueryPanelRows) {
+        return score(band, in_place<BF16>(k, head, block.k_offsets), steps, depth_, ahead_);
+      }
+    }
+    score(band, buffered(k, head, block.k_offsets, steps, work_.keys), steps, depth_, ahead_);
+  }
+
+  void stream_keys(const Block& block) {
+    const Heads& k = params_.k;
+    for (Range run = run_at(block, block.keys.begin); !run.empty(); run = run_at(block, run.end)) {
+      if (run.end < block.keys.end) {
+        prefetch_during(run, k, block.k_offsets, run_at(block, run.end));
+      } else {
+        prefetch_during(run, params_.v, block.v_offsets, run_at(block, block.keys.begin));
+      }
+      const Range steps = whole_steps(run);
+      for (int head = 0; head < tile_.kv_heads; ++head) {
+        score_run(band_at(head, 0), head, block, steps);
+      }
+    }
+    for (int head = 0; head < tile_.kv_heads; ++head) {
+      weigh(band_at(head, 0), block, params_.softcap);
+    }
+  }
+
+  void stream_values(const Block& block, const Block& next) {
+    const Heads& v = params_.v;
+    const bool direct = is_float(v.dtype) && v.step == 1 && width_ == params_.dim;
+    for (int head = 0; head < tile_.kv_heads; ++head) clear_pieces(band_at(head, 0));
+    for (Range run = run_at(block, block.keys.begin); !run.empty(); run = run_at(block, run.end)) {
+      if (run.end < block.keys.end) {
+        prefetch_during(run, v, block.v_offsets, run_at(block, run.end));
+      } else {
+        prefetch_during(run, params_.k, next.k_offsets, run_at(next, 0));
+      }
+      for (int head = 0; head < tile_.kv_heads; ++head) {
+        const auto add = [&](auto values) HWY_ATTR {
+          add_piece(band_at(head, 0), block, values, run, width_, ahead_);
+        };
+        if (direct) {
+          visit_float(v.dtype,
+                      [&]<class T>(T) HWY_ATTR { add(in_place<T>(v, head, block.v_offsets)); });
+        } else {
+          add(buffered(v, head, block.v_offsets, run, work_.keys));
+        }
+      }
+    }
+    for (int head = 0; head < tile_.kv_heads; ++head) join_pieces(band_at(head, 0), width_);
+  }
+
+  const AttentionParams& params_;
+  const AttentionTile& tile_;
+  const AttentionWorkspace& work_;
+  SoftmaxState state_;
+  bool streamed_;
+  int depth_;  // dim in whole steps.
+  int width_;  // dim in whole vectors.
+  Lookahead ahead_;
+  Lookahead values_ahead_;  // For buffered blocks, whose bands turn from keys to values and back.
+  int64_t buffer_offsets_[kBlockKeys];
+  HWY_ALIGN int32_t begins_[kTileRows * kQuad];
+  HWY_ALIGN int32_t ends_[kTileRows * kQuad];
+  HWY_ALIGN float maxima_[kTileRows * kQuad];
+  HWY_ALIGN float sums_[kTileRows * kQuad];
+  HWY_ALIGN float shrinks_[kStreamedRows * kQuad];
+};
+
+}  // namespace
+
+void load_queries(const AttentionParams& params, const AttentionTile& tile,
+                  const AttentionWorkspace& work) {
+  constexpr int kRowsAhead = 8;
+  const Heads& q = params.q;
+  const int depth = round_up(params.dim, kDepthStep);
+  const int64_t bytes = size_of(q.dtype);
+  HWY_ALIGN float query[kMaxHeadDim];
+  for (int head = 0; head < tile.kv_heads; ++head) {
+    for (int row = 0; row < round_up(tile.rows, kVectorRows); ++row) {
+      if (q.step == 1 && row + kRowsAhead < tile.rows) {
+        const int64_t later = tile.offset(params, q, head, row + kRowsAhead);
+        prefetch(static_cast<const std::byte*>(q.data) + later * bytes, params.dim * bytes);
+      }
+      const int64_t offset = tile.offset(params, q, head, std::min(row, tile.rows - 1));
+      read_padded(q, offset, params.dim, depth, query);
+      pack_query(query, row, tile.rows, depth, work.queries + head * tile.padded_rows() * depth);
+    }
+  }
+}
+
+void attend_segment(const AttentionParams& params, const AttentionTile& tile, int segment,
+                    const AttentionWorkspace& work, SoftmaxState state) {
+  Segment(params, tile, work, state).run(segment);
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trine::cpu {
+
+SegmentKernels segment_kernels(const Cpu& cpu) {
+  return {TRINE_FOR_TARGET(cpu, load_queries), TRINE_FOR_TARGET(cpu, attend_segment)};
+}
+
+}  // namespace trine::cpu
+#endif

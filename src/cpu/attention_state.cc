@@ -1,0 +1,100 @@
+// Merges the softmax states of a tile's segments, and turns their total into out and lse.
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/attention_work.h"
+#include "cpu/kernels.h"
+#include "cpu/prefetch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attention_state.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/attention_block-inl.h"
+#include "cpu/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+
+// A state without keys changes nothing, since only some tilings of a row have one.
+void merge_states(const AttentionParams& params, const AttentionTile& tile, int head,
+                  SoftmaxState next, SoftmaxState total) {
+  const int dim = params.dim;
+  const int first = head * tile.padded_rows();
+  for (int row = first; row < first + tile.rows; ++row) {
+    if (next.sum(row) == 0) continue;
+    const float* from = next.values(row);
+    float* to = total.values(row);
+    if (total.sum(row) == 0) {
+      std::copy_n(from, total.stride, to);
+      continue;
+    }
+    const float max = std::max(total.max(row), next.max(row));
+    const Vector old_share = exp_of_negative(splat(total.max(row) - max));
+    const Vector new_share = exp_of_negative(splat(next.max(row) - max));
+    total.max(row) = max;
+    total.sum(row) =
+        total.sum(row) * hn::GetLane(old_share) + next.sum(row) * hn::GetLane(new_share);
+    for (int64_t i = 0; i < dim; i += kLanes) {
+      store(hn::MulAdd(load(to + i), old_share, hn::Mul(load(from + i), new_share)), to + i);
+    }
+  }
+}
+
+void finish_rows(const AttentionParams& params, const AttentionTile& tile, int head,
+                 SoftmaxState total) {
+  constexpr int kRowsAhead = 8;
+  const Heads& out = params.out;
+  const int dim = params.dim;
+  const int64_t bytes = size_of(out.dtype);
+  const SoftmaxState state = total.from(head * tile.padded_rows());
+  const bool has_sinks = params.sinks.data != nullptr && tile.seq < params.seqs;
+  for (int row = 0; row < tile.rows; ++row) {
+    if (out.step == 1 && row + kRowsAhead < tile.rows) {
+      const int64_t later = tile.offset(params, out, head, row + kRowsAhead);
+      prefetch(static_cast<const std::byte*>(out.data) + later * bytes, dim * bytes);
+    }
+    float max = state.max(row);
+    float sum = state.sum(row);
+    float factor = cache_scale(params.v, params.v_scale, tile.first_kv_head + head);
+    float sink = -kInfinity;
+    if (has_sinks) {
+      read(params.sinks, tile.query_head(params, head, row) * params.sinks.step, 1, &sink);
+    }
+    if (sink != -kInfinity) {
+      max = std::max(max, sink);
+      const float shrink = std::exp(state.max(row) - max);
+      sum = sum * shrink + std::exp(sink - max);
+      factor *= shrink;
+    }
+    if (params.lse.data != nullptr) {
+      static_cast<float*>(params.lse.data)[tile.offset(params, params.lse, head, row)] =
+          max + std::log(sum);
+    }
+    float* values = state.values(row);
+    if (state.sum(row) == 0) {
+      std::fill_n(values, dim, 0.0F);
+    } else {
+      // Adding 0 drops the sign of a zero, which a block that the row does not see may have
+      // changed.
+      for (int64_t i = 0; i < dim; i += kLanes) {
+        const Vector mean = hn::Div(load(values + i), splat(sum));
+        store(hn::Add(hn::Mul(mean, splat(factor)), splat(0)), values + i);
+      }
+    }
+    write(values, dim, out, tile.offset(params, out, head, row));
+  }
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trine::cpu {
+
+StateKernels state_kernels(const Cpu& cpu) {
+  return {TRINE_FOR_TARGET(cpu, merge_states), TRINE_FOR_TARGET(cpu, finish_rows)};
+}
+
+}  // namespace trine::cpu
+#endif

@@ -1,0 +1,66 @@
+// Asks for rows of memory before they are needed, where the hardware cannot guess them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/views.h"
+
+namespace trine::cpu {
+
+// Into L2, which has room for rows that would share the sets of L1.
+[[gnu::always_inline]] inline void prefetch(const std::byte* row, int64_t bytes) {
+  constexpr int64_t kLine = 64;
+  int64_t at = 0;
+  for (; at + 4 * kLine <= bytes; at += 4 * kLine) {
+    for (int line = 0; line < 4; ++line) __builtin_prefetch(row + at + line * kLine, 0, 2);
+  }
+  for (; at < bytes; at += kLine) __builtin_prefetch(row + at, 0, 2);
+  if (reinterpret_cast<uintptr_t>(row) % kLine != 0) __builtin_prefetch(row + bytes - 1, 0, 2);
+}
+
+// Spreads the prefetching of some tokens of a cache evenly over some work. Asked for at once, they
+// would fill the core's queue of misses and stall it.
+class Lookahead {
+ public:
+  Lookahead(DType dtype, int heads, int dim)
+      : element_bytes_(size_of(dtype)), row_bytes_(dim * element_bytes_), heads_(heads) {}
+
+  // `offsets` locate the first head of each token, and `work` is in the units of advance(). What is
+  // left of the last aim is asked for first.
+  void aim(const Heads& cache, std::span<const int64_t> offsets, int work) {
+    work_per_row_ = credit_ = 0;
+    advance(0);
+    if (cache.step != 1 || offsets.empty()) return;
+    data_ = static_cast<const std::byte*>(cache.data);
+    head_stride_ = cache.head_stride;
+    next_ = offsets.data();
+    end_ = next_ + offsets.size();
+    work_per_row_ = work / (static_cast<int>(offsets.size()) * heads_);
+  }
+
+  [[gnu::always_inline]] void advance(int work) {
+    for (credit_ += work; credit_ >= work_per_row_ && next_ != end_; credit_ -= work_per_row_) {
+      prefetch(data_ + (*next_ + head_ * head_stride_) * element_bytes_, row_bytes_);
+      if (++head_ == heads_) {
+        head_ = 0;
+        ++next_;
+      }
+    }
+  }
+
+ private:
+  int64_t element_bytes_;
+  int64_t row_bytes_;
+  int heads_;
+  const std::byte* data_ = nullptr;
+  int64_t head_stride_ = 0;
+  const int64_t* next_ = nullptr;
+  const int64_t* end_ = nullptr;
+  int head_ = 0;
+  int credit_ = 0;
+  int work_per_row_ = 0;
+};
+
+}  // namespace trine::cpu
