@@ -56,6 +56,12 @@ struct Heads {
     return outer * outer_stride + token * token_stride + head * head_stride;
   }
 
+  // Whether neighbouring tokens lie closer together than neighbouring channels.
+  TRINE_HOST_DEVICE bool tokens_innermost() const {
+    const auto distance = [](int64_t stride) { return stride < 0 ? -stride : stride; };
+    return token_stride != 0 && distance(token_stride) < distance(step);
+  }
+
   void* data = nullptr;
   DType dtype = DType::kF32;
   int64_t outer_stride = 0;

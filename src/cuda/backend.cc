@@ -20,6 +20,7 @@ std::string describe_bad_indices(unsigned errors) {
       {kBadPage, "paged_attention: page_table named a page outside the cache"},
       {kBadLength, "paged_attention: seq_lens held a length below 0 or past what page_table spans"},
       {kBadOffsets, "paged_attention: q_starts must rise from 0 to at most the rows of q"},
+      {kBadPacking, "attention: q_starts and kv_starts must rise from 0 to at most their rows"},
       {kBadToken, "embedding: ids named a row outside the table"},
   };
   std::string text;
@@ -94,10 +95,13 @@ class CudaBackend final : public Backend {
   }
 
   void cache_write(const CacheWriteParams& params) override { run(cuda::cache_write, params); }
-  size_t attention_scratch(int dim) const override { return cuda::attention_scratch(dim); }
+  size_t attention_scratch(int dim, bool batch_invariant) const override {
+    return cuda::attention_scratch(dim, batch_invariant, gpu_.facts);
+  }
   void attention(const AttentionParams& params, std::byte* scratch) override {
     run(cuda::attention, params, scratch);
   }
+  void merge_attention(const MergeParams& params) override { run(cuda::merge_attention, params); }
 
   PanelCodec panel_codec() const override { return {pack_panel, unpack_panel}; }
   size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {

@@ -10,6 +10,7 @@ namespace trine::cuda {
 
 void cache_write(const Gpu& gpu, const CacheWriteParams& params);
 void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch);
+void merge_attention(const Gpu& gpu, const MergeParams& params);
 void ternary_linear(const Gpu& gpu, const TernaryLinearParams& params, std::byte* scratch);
 
 void embedding(const Gpu& gpu, const EmbeddingParams& params);

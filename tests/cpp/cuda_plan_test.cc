@@ -21,6 +21,7 @@ AttentionParams decode_params(int seqs, int max_keys, int group = 4, int dim = 1
   params.kv_heads = 2;
   params.group = group;
   params.dim = dim;
+  params.pages = 1000;
   params.page_size = 16;
   params.max_keys = max_keys;
   params.paged = true;
@@ -35,51 +36,79 @@ AttentionParams ragged(AttentionParams params, int queries) {
   return params;
 }
 
-AttentionKernel first_kernel(const AttentionParams& params, const DeviceFacts& facts = kFacts) {
-  return plan_attention(params, facts)[0].kernel;
+AttentionParams prefill_params(int group = 4, int dim = 128) {
+  return ragged(decode_params(8, 4096, group, dim), 8);
 }
 
-TEST(AttentionPlan, FewRowsTakeTheNarrowKernel) {
-  EXPECT_EQ(first_kernel(decode_params(8, 1024, 16)), AttentionKernel::kNarrow);
-  EXPECT_EQ(first_kernel(decode_params(8, 1024, 17)), AttentionKernel::kWide);
-  EXPECT_EQ(plan_attention(decode_params(8, 1024), kFacts)[1].units, 0);
+using Change = std::function<void(AttentionParams&)>;
+
+TEST(AttentionPlan, OneQueryIsDecodedWhateverItsGroup) {
+  for (const int group : {1, 16, 17, 130}) {
+    const AttentionPlan plan = plan_attention(decode_params(8, 1024, group), kFacts);
+    EXPECT_GT(plan.decode.teams, 0);
+    EXPECT_EQ(plan.decode.row_tiles, ceil_div(group, kDecodeRows));
+    EXPECT_EQ(plan.prefill.blocks, 0);
+  }
 }
 
-TEST(AttentionPlan, TheGeneralKernelTakesWhatTensorCoresCannot) {
-  const std::function<void(AttentionParams&)> changes[] = {
+TEST(AttentionPlan, SeveralQueriesAreSplitOnlyInASmallBatch) {
+  const auto is_split = [](int seqs, int queries, bool invariant) {
+    AttentionParams params = decode_params(seqs, 32768);
+    params.queries = queries;
+    params.batch_invariant = invariant;
+    return plan_attention(params, kFacts).decode.teams > 0;
+  };
+  EXPECT_TRUE(is_split(512, 4, true));
+  EXPECT_TRUE(is_split(1, 8, false));
+  EXPECT_FALSE(is_split(1, 8, true));
+  EXPECT_FALSE(is_split(512, 8, false));
+  EXPECT_FALSE(is_split(1, 512, false));
+}
+
+TEST(AttentionPlan, F32TakesWhatNarrowerKeysCannot) {
+  const Change changes[] = {
       [](AttentionParams& params) { params.q.dtype = DType::kF32; },
-      [](AttentionParams& params) {
-        params.q.dtype = params.k.dtype = params.v.dtype = DType::kF32;
-      },
       [](AttentionParams& params) { params.dim = 100; },
       [](AttentionParams& params) { params.scale = -1; },
       [](AttentionParams& params) { params.k.step = 16; },
       [](AttentionParams& params) { params.v.token_stride += 1; },
       [](AttentionParams& params) { params.q.data = reinterpret_cast<void*>(2); },
   };
-  for (const auto& change : changes) {
+  for (const Change& change : changes) {
     AttentionParams params = decode_params(8, 1024);
     change(params);
-    EXPECT_EQ(first_kernel(params), AttentionKernel::kGeneral) << "change " << &change - changes;
+    const AttentionPlan plan = plan_attention(params, kFacts);
+    EXPECT_EQ(plan.key_type, KeyType::kF32) << "change " << &change - changes;
+    EXPECT_FALSE(plan.vector_keys) << "change " << &change - changes;
   }
-  EXPECT_EQ(first_kernel(decode_params(8, 1024), {132, Target::kGeneral}),
-            AttentionKernel::kGeneral);
+  AttentionParams params = decode_params(8, 1024);
+  EXPECT_EQ(plan_attention(params, kFacts).key_type, KeyType::kBF16);
+  EXPECT_EQ(plan_attention(params, {132, Target::kGeneral}).key_type, KeyType::kF32);
+  params.k.dtype = params.v.dtype = DType::kF8E4M3;
+  EXPECT_EQ(plan_attention(params, kFacts).key_type, KeyType::kFp8);
 }
 
-TEST(AttentionPlan, KeysAreSplitOnlyWhenLongAndFew) {
-  EXPECT_GT(plan_attention(decode_params(1, 32768), kFacts)[0].splits, 16);
-  EXPECT_EQ(plan_attention(decode_params(1, kMinSplitKeys), kFacts)[0].splits, 1);
-  EXPECT_EQ(plan_attention(decode_params(1024, 32768), kFacts)[0].splits, 1);
-}
-
-TEST(AttentionPlan, OffsetsAddALongPass) {
-  const auto [first, second] = plan_attention(ragged(decode_params(8, 4096), 500), kFacts);
-  EXPECT_EQ(first.kernel, AttentionKernel::kNarrow);
-  EXPECT_FALSE(first.is_long);
-  EXPECT_EQ(second.kernel, AttentionKernel::kWide);
-  EXPECT_TRUE(second.is_long);
-  EXPECT_EQ(second.max_short, first.max_short);
-  EXPECT_GE(second.tiles * tile_rows(second.kernel, 128), 500 * 4);
+TEST(AttentionPlan, HopperPrefillNeedsViewsThatItsCopiesFollow) {
+  constexpr DeviceFacts kHopper{.multiprocessors = 132, .target = Target::kSm90};
+  EXPECT_TRUE(plan_attention(prefill_params(), kHopper).prefill.sm90);
+  EXPECT_FALSE(plan_attention(prefill_params(), kFacts).prefill.sm90);
+  const Change changes[] = {
+      [](AttentionParams& params) { params.out.dtype = DType::kF32; },
+      [](AttentionParams& params) { params.k.token_stride *= -1; },
+      [](AttentionParams& params) { params.v.head_stride = 0; },
+      [](AttentionParams& params) { params.pages = 0; },
+      [](AttentionParams& params) { params.group = 130; },
+  };
+  for (const Change& change : changes) {
+    AttentionParams params = prefill_params();
+    change(params);
+    EXPECT_FALSE(plan_attention(params, kHopper).prefill.sm90) << "change " << &change - changes;
+  }
+  for (const auto& [page_size, box] : {std::pair{4, 0}, {16, 16}, {24, 8}, {256, 64}}) {
+    AttentionParams params = prefill_params();
+    params.page_size = page_size;
+    EXPECT_EQ(plan_attention(params, kHopper).prefill.box_keys, box);
+  }
 }
 
 TEST(AttentionPlan, EveryPlanCoversItsRowsAndFitsItsScratch) {
@@ -89,17 +118,25 @@ TEST(AttentionPlan, EveryPlanCoversItsRowsAndFitsItsScratch) {
     AttentionParams params =
         decode_params(pick(1 << pick(9)), pick(1 << 17), pick(1 << pick(7)), 4 * pick(64));
     params.queries = pick(1 << pick(8));
+    params.kv_heads = pick(1 << pick(9));
+    params.batch_invariant = trial % 3 == 0;
     if (trial % 2 == 0) params = ragged(params, params.queries);
-    for (const AttentionPass& pass : plan_attention(params, {pick(1000), Target::kSm80})) {
-      if (pass.units == 0) continue;
-      const int rows = tile_rows(pass.kernel, params.dim);
-      ASSERT_GE(pass.tiles * rows, (pass.is_long ? params.queries : pass.max_short) * params.group);
-      ASSERT_GE(pass.splits, 1);
-      if (pass.splits == 1) continue;
-      ASSERT_LE(pass.units * pass.tiles, kCounters);
-      ASSERT_LE(
-          sizeof(float) * pass.units * pass.tiles * pass.splits * rows * partial_floats(params.dim),
-          attention_scratch(params.dim));
+    const DeviceFacts facts{pick(3000), trial % 5 < 2 ? Target::kSm80 : Target::kSm90};
+    const auto& [key_type, vector_keys, max_short, decode, prefill] = plan_attention(params, facts);
+    if (params.queries > max_short || trial % 2 == 0) {
+      ASSERT_GT(prefill.blocks, 0);
+      ASSERT_GT(prefill.section_units, 0);
+      ASSERT_GE(prefill.unit_tiles * prefill.tile_rows, params.queries * params.group);
+    }
+    if (params.queries <= max_short || trial % 2 == 0) {
+      ASSERT_GT(decode.teams, 0);
+      ASSERT_GE(decode.row_tiles * kDecodeRows, std::min(max_short, params.queries) * params.group);
+      ASSERT_TRUE(decode.teams == 1 || decode.team_blocks == params.kv_heads * decode.row_tiles);
+      const int blocks = decode.teams * decode.team_blocks;
+      ASSERT_LE(blocks, kCounters);
+      ASSERT_LE(sizeof(float) * blocks * partial_slots(params.batch_invariant) * kDecodeRows *
+                    partial_floats(params.dim),
+                attention_scratch(params.dim, params.batch_invariant, facts));
     }
   }
 }

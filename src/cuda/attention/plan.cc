@@ -1,53 +1,118 @@
 #include "cuda/attention/plan.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <numeric>
 
 namespace trine::cuda {
 namespace {
 
-constexpr int kNarrowRows = tile_rows(AttentionKernel::kNarrow, 0);
-static_assert(kMaxPartialRows / kNarrowRows <= kCounters);
+int tune(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }  // TUNE
 
-bool fits_tensor_cores(const AttentionParams& params, const DeviceFacts& facts) {
-  // Those kernels scale the scores after finding the largest, which takes a positive scale.
-  return facts.target != Target::kGeneral && params.k.dtype != DType::kF32 &&
-         params.q.dtype == params.k.dtype && params.scale > 0 &&
-         is_vectorizable(params.q, params.dim, 16) && is_vectorizable(params.k, params.dim, 16) &&
-         is_vectorizable(params.v, params.dim, 16);
+int decode_blocks(const DeviceFacts& facts) {
+  return std::min(tune("T_DB", 2) * facts.multiprocessors, kCounters);
 }
 
-// As many splits as keep every block resident at once.
-int count_splits(const AttentionPass& pass, const AttentionParams& params,
-                 const DeviceFacts& facts) {
-  constexpr int kMaxSplits = 64;
-  const int resident = facts.multiprocessors * (pass.kernel == AttentionKernel::kNarrow ? 3 : 2);
-  const int room = std::min(resident, kMaxPartialRows / tile_rows(pass.kernel, params.dim));
-  const int splits = room / std::max(pass.units * pass.tiles, 1);
-  return std::clamp(std::min(splits, params.max_keys / kMinSplitKeys), 1, kMaxSplits);
+void choose_key_type(const AttentionParams& params, const DeviceFacts& facts, AttentionPlan& plan) {
+  const bool vectors = facts.target != Target::kGeneral &&
+                       is_vectorizable(params.k, params.dim, 16) &&
+                       is_vectorizable(params.v, params.dim, 16);
+  const DType cache = params.k.dtype;
+  if (vectors && params.q.dtype != DType::kF32) {
+    if (cache == DType::kF8E4M3) plan.key_type = KeyType::kFp8;
+    // These kernels scale the scores after finding the largest, which takes a positive scale.
+    if (cache == params.q.dtype && params.scale > 0 && is_vectorizable(params.q, params.dim, 16)) {
+      plan.key_type = cache == DType::kF16 ? KeyType::kF16 : KeyType::kBF16;
+    }
+  }
+  plan.vector_keys = vectors && (plan.key_type != KeyType::kF32 || cache == DType::kF32);
+}
+
+// The decode kernel reads the keys again for every tile of rows. Past one tile, that pays only
+// while a prefill kernel would leave most of the GPU idle.
+int most_short_queries(const AttentionParams& params, const DeviceFacts& facts) {
+  constexpr int kMaxRows = 8 * kDecodeRows;
+  const int one_tile = std::max(kDecodeRows / params.group, 1);
+  if (params.batch_invariant || params.seqs == 0) return one_tile;
+  const bool ragged = params.q_starts.data != nullptr;
+  const int usual = ragged ? ceil_div(params.queries, params.seqs) : params.queries;
+  const bool few = usual <= kMaxRows / params.group &&
+                   params.seqs * params.kv_heads < facts.multiprocessors / 2;
+  return few ? std::max(usual, one_tile) : one_tile;
+}
+
+DecodePlan plan_decode(const AttentionParams& params, const DeviceFacts& facts, int max_short) {
+  DecodePlan plan;
+  plan.row_tiles = ceil_div(std::min(max_short, params.queries) * params.group, kDecodeRows);
+  plan.team_blocks = std::min(params.kv_heads * plan.row_tiles, decode_blocks(facts));
+  // No more than could have work, so that a small call starts few blocks.
+  const int64_t keys = std::min(params.max_keys, params.window);
+  const int64_t useful = params.seqs * (keys / 64 + 1);
+  plan.teams = static_cast<int>(std::min<int64_t>(decode_blocks(facts) / plan.team_blocks, useful));
+  return plan;
+}
+
+// Whether the copy engine can follow a view. A stride of 0 is fine only along an axis of one.
+bool suits_copy_engine(const Heads& view, int64_t outer, int64_t tokens, int64_t heads) {
+  const auto suits = [](int64_t size, int64_t stride) {
+    return size == 1 || (size <= INT32_MAX && stride > 0 && stride < int64_t{1} << 39);
+  };
+  return suits(outer, view.outer_stride) && suits(tokens, view.token_stride) &&
+         suits(heads, view.head_stride);
+}
+
+bool suits_sm90(const AttentionParams& params, const DeviceFacts& facts, KeyType type) {
+  const int64_t batch = params.q_starts.data != nullptr ? 1 : params.seqs;
+  return facts.target == Target::kSm90 && (type == KeyType::kF16 || type == KeyType::kBF16) &&
+         params.group <= sm90_tile_rows(params.dim) && params.out.dtype == params.q.dtype &&
+         is_vectorizable(params.out, params.dim, 16) &&
+         suits_copy_engine(params.q, batch, params.queries, params.kv_heads * params.group) &&
+         suits_copy_engine(params.k, params.pages, params.page_size, params.kv_heads) &&
+         suits_copy_engine(params.v, params.pages, params.page_size, params.kv_heads);
+}
+
+PrefillPlan plan_prefill(const AttentionParams& params, const DeviceFacts& facts, KeyType type) {
+  PrefillPlan plan;
+  plan.sm90 = suits_sm90(params, facts, type);
+  // The copy engine fetches whole queries.
+  plan.tile_rows = plan.sm90 ? sm90_tile_rows(params.dim) / params.group * params.group
+                             : sm80_tile_rows(type, params.dim);
+  const int rows = params.queries * params.group;
+  const bool ragged = params.q_starts.data != nullptr;
+  plan.units = ragged ? params.kv_heads : params.seqs * params.kv_heads;
+  // Each sequence, and the padding, may end in one partly filled tile.
+  plan.unit_tiles =
+      ragged ? rows / plan.tile_rows + params.seqs + 1 : ceil_div(rows, plan.tile_rows);
+  const int resident = facts.multiprocessors * (plan.sm90 ? 1 : 2);
+  const int sequence_tiles = ragged ? ceil_div(plan.unit_tiles, params.seqs + 1) : plan.unit_tiles;
+  // Two waves of tiles are enough for the short ones to even out the long ones.
+  plan.section_units = std::min(ceil_div(tune("T_SEC", 2) * resident, sequence_tiles), plan.units);
+  plan.blocks = plan.units * plan.unit_tiles;
+  if (plan.sm90) {
+    plan.blocks = std::min(plan.blocks, resident);
+    const int part = sm90_block_keys(params.dim) / 2;
+    const int box = params.paged ? std::gcd(params.page_size, part) : part;
+    plan.box_keys = box >= 8 ? box : 0;  // The swizzle repeats every eight rows.
+  }
+  return plan;
 }
 
 }  // namespace
 
-std::array<AttentionPass, 2> plan_attention(const AttentionParams& params,
-                                            const DeviceFacts& facts) {
-  const bool tensor_cores = fits_tensor_cores(params, facts);
+AttentionPlan plan_attention(const AttentionParams& params, const DeviceFacts& facts) {
+  AttentionPlan plan;
+  choose_key_type(params, facts, plan);
+  plan.max_short = most_short_queries(params, facts);
   const bool ragged = params.q_starts.data != nullptr;
-  const AttentionKernel wide = tensor_cores ? AttentionKernel::kWide : AttentionKernel::kGeneral;
-
-  AttentionPass first;
-  first.max_short = ragged ? std::max(kNarrowRows / params.group, 1) : params.queries;
-  const int rows = first.max_short * params.group;
-  first.kernel = tensor_cores && rows <= kNarrowRows ? AttentionKernel::kNarrow : wide;
-  first.units = params.seqs * params.kv_heads;
-  first.tiles = ceil_div(rows, tile_rows(first.kernel, params.dim));
-  first.splits = count_splits(first, params, facts);
-  if (!ragged) return {first, AttentionPass()};
-
-  // Each sequence, and the padding, may end in one partly filled tile.
-  const int tiles = params.queries * params.group / tile_rows(wide, params.dim) + params.seqs + 1;
-  return {first, AttentionPass{wide, true, first.max_short, params.kv_heads, tiles}};
+  const bool all_short = !ragged && params.queries <= plan.max_short;
+  if (ragged || all_short) plan.decode = plan_decode(params, facts, plan.max_short);
+  if (!all_short) plan.prefill = plan_prefill(params, facts, plan.key_type);
+  return plan;
 }
 
-size_t attention_scratch(int dim) { return sizeof(float) * kMaxPartialRows * partial_floats(dim); }
+size_t attention_scratch(int dim, bool batch_invariant, const DeviceFacts& facts) {
+  return sizeof(float) * decode_blocks(facts) * partial_slots(batch_invariant) * kDecodeRows *
+         partial_floats(dim);
+}
 
 }  // namespace trine::cuda

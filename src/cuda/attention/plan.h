@@ -1,13 +1,11 @@
 // The choice of attention kernels and grids, from shapes alone.
 //
 // A block takes a tile of rows: (query, head) pairs of one sequence that share a KV head, heads
-// innermost, so that the group reads its keys once. When tiles are few, the keys of each are split
-// among several blocks, and the last to end merges their softmax states. With q_starts the lengths
-// are known only on the device, so there are two passes, and each block finds out whether its
-// sequence belongs to its pass.
+// innermost, so that the group reads its keys once. Short sequences, those of few queries, go to
+// the decode kernel, which splits their keys among blocks. Long ones go to a prefill kernel, which
+// does not. With q_starts only the device knows which is which, so both kernels run.
 #pragma once
 
-#include <array>
 #include <cstddef>
 
 #include "core/params.h"
@@ -15,43 +13,59 @@
 
 namespace trine::cuda {
 
-enum class AttentionKernel {
-  kGeneral,  // Any strides and types, in f32 arithmetic.
-  kNarrow,   // Tensor cores; the warps share 16 rows and divide the keys.
-  kWide,     // Tensor cores; the warps share the keys and divide the rows.
-};
+// What keys and values are in shared memory. kF32 takes any types and strides.
+enum class KeyType { kF16, kBF16, kFp8, kF32 };
 
 // Kernels are compiled for these sizes of head, and pad the others with zeros.
 TRINE_HOST_DEVICE constexpr int padded_dim(int dim) {
   return dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
 }
 
-TRINE_HOST_DEVICE constexpr int tile_rows(AttentionKernel kernel, int dim) {
-  if (kernel == AttentionKernel::kWide) return dim <= 128 ? 128 : 64;
-  return kernel == AttentionKernel::kNarrow ? 16 : 32;
+inline constexpr int kDecodeRows = 16;
+
+constexpr int sm80_tile_rows(KeyType type, int dim) {
+  return (dim <= 128 ? 128 : 64) / (type == KeyType::kF32 ? 2 : 1);
+}
+constexpr int sm90_tile_rows(int dim) { return dim <= 64 ? 192 : 128; }
+constexpr int sm90_block_keys(int dim) { return dim <= 128 ? 128 : 64; }
+
+// A part of a split row is its weighted values, and then its largest score and its sum.
+TRINE_HOST_DEVICE constexpr int partial_floats(int dim) { return padded_dim(dim) + 4; }
+inline constexpr int kMaxInvariantParts = 16;
+// The parts, of kDecodeRows rows, that scratch holds for each block.
+TRINE_HOST_DEVICE constexpr int partial_slots(bool batch_invariant) {
+  return batch_invariant ? kMaxInvariantParts + 1 : 2;
 }
 
-// A split leaves, for each row, its weighted values, and then its largest score and its sum.
-TRINE_HOST_DEVICE constexpr int partial_floats(int dim) { return padded_dim(dim) + 4; }
-inline constexpr int kMaxPartialRows = 16384;
-inline constexpr int kMinSplitKeys = 128;
-
-struct AttentionPass {
-  AttentionKernel kernel = AttentionKernel::kGeneral;
-  // The short pass takes the sequences of up to max_short queries, and has `tiles` tiles for each
-  // (sequence, KV head). The long pass takes the others and the padding, and has `tiles` tiles for
-  // each KV head.
-  bool is_long = false;
-  int max_short = 0;
-  int units = 0;
-  int tiles = 0;
-  int splits = 1;
+// Teams divide the keys of the whole batch. A team's blocks divide the KV heads and row tiles, so
+// that they read the same pages at the same time.
+struct DecodePlan {
+  int teams = 0;  // 0: not launched.
+  int team_blocks = 0;
+  int row_tiles = 0;
 };
 
-// A pass with no units is not launched.
-std::array<AttentionPass, 2> plan_attention(const AttentionParams& params,
-                                            const DeviceFacts& facts);
+struct PrefillPlan {
+  int blocks = 0;  // 0: not launched.
+  bool sm90 = false;
+  int tile_rows = 0;
+  // A unit is a sequence's KV head, or with q_starts a KV head of all the sequences.
+  int units = 0;
+  int unit_tiles = 0;
+  int section_units = 0;  // So many are worked on together, and share the second-level cache.
+  int box_keys = 0;       // In one copy by Hopper's copy engine; 0 if pages do not suit it.
+};
 
-size_t attention_scratch(int dim);
+struct AttentionPlan {
+  KeyType key_type = KeyType::kF32;
+  bool vector_keys = false;  // Whether K and V are copied as they are, 16 bytes at a time.
+  int max_short = 0;         // The most queries in a short sequence.
+  DecodePlan decode;
+  PrefillPlan prefill;
+};
+
+AttentionPlan plan_attention(const AttentionParams& params, const DeviceFacts& facts);
+
+size_t attention_scratch(int dim, bool batch_invariant, const DeviceFacts& facts);
 
 }  // namespace trine::cuda

@@ -2,6 +2,6 @@
 
 namespace trine::cuda {
 
-template void launch_sm80_attention<__nv_bfloat16>(const Gpu&, const AttentionArguments&);
+template void launch_sm80_prefill<KeyType::kBF16>(const Gpu&, const AttentionArguments&);
 
 }  // namespace trine::cuda

@@ -2,6 +2,6 @@
 
 namespace trine::cuda {
 
-template void launch_sm80_attention<__half>(const Gpu&, const AttentionArguments&);
+template void launch_sm80_prefill<KeyType::kF16>(const Gpu&, const AttentionArguments&);
 
 }  // namespace trine::cuda

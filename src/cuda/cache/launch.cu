@@ -1,7 +1,9 @@
-// A thread moves one unit of K and the same unit of V: 16 bytes where all four tensors allow it,
-// else one element.
+// A thread moves one unit of K and the same unit of V: 16 bytes of the source where its rows allow
+// that, else one element. Neighbouring threads go along whichever of the cache's channels and
+// tokens lie closer together, so that their stores fill whole sectors.
 #include "cuda/device/floats.cuh"
 #include "cuda/launches.h"
+#include "cuda/ptx/launch.cuh"
 
 namespace trine::cuda {
 namespace {
@@ -10,64 +12,94 @@ constexpr int kThreads = 256;
 
 struct Arguments {
   CacheWriteParams params;
+  int token_shift;  // 2 to this power tokens are innermost among the threads.
+  bool vector_caches;
   unsigned* errors;
 };
 
-template <bool kVectors>
-__device__ void move(const Heads& source, int64_t from, const Heads& cache, int64_t to) {
-  visit_float(source.dtype, [&]<class T>(T) {
-    const T* value = static_cast<const T*>(source.data) + from;
-    if constexpr (kVectors) {
-      *reinterpret_cast<uint4*>(static_cast<T*>(cache.data) + to) =
-          __ldg(reinterpret_cast<const uint4*>(value));
-    } else if (cache.dtype == source.dtype) {
-      static_cast<T*>(cache.data)[to] = *value;
+template <class T, int kLanes>
+struct alignas(kLanes * sizeof(T) < 16 ? kLanes * sizeof(T) : 16) Unit {
+  T elements[kLanes];
+};
+
+template <class To, class From, int kLanes>
+__device__ __forceinline__ void store(const Unit<From, kLanes>& unit, float scale, const Heads& cache,
+                                      int64_t offset, bool as_vector) {
+  Unit<To, kLanes> result;
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    if constexpr (std::is_same_v<To, From>) {
+      result.elements[i] = unit.elements[i];
     } else {
-      store_float(cache, to, static_cast<float>(*value));
+      const auto value = static_cast<float>(unit.elements[i]);
+      result.elements[i] = To(sizeof(To) == 1 ? value / scale : value);
     }
-  });
+  }
+  To* to = static_cast<To*>(cache.data) + offset;
+  if (as_vector) {
+    *reinterpret_cast<Unit<To, kLanes>*>(to) = result;
+  } else {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) to[i * cache.step] = result.elements[i];
+  }
 }
 
-template <bool kVectors>
+template <class To, class From, int kLanes>
 __global__ void __launch_bounds__(kThreads)
     write_cache(const __grid_constant__ Arguments arguments) {
   const CacheWriteParams& params = arguments.params;
-  const int lanes = !kVectors ? 1 : params.k.dtype == DType::kF32 ? 4 : 8;
-  const int64_t units = params.dim / lanes;
-  const int64_t count = params.tokens * params.kv_heads * units;
+  const int64_t units = params.dim / kLanes;
+  const int run = 1 << arguments.token_shift;
+  const int64_t count = round_up(params.tokens, run) * params.kv_heads * units;
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
   for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < count;
        index += int64_t{gridDim.x} * kThreads) {
-    const int64_t channel = index % units * lanes;
-    const int64_t head = index / units % params.kv_heads;
-    const int64_t token = index / units / params.kv_heads;
+    const int64_t outer = index >> arguments.token_shift;
+    const int64_t channel = outer % units * kLanes;
+    const int64_t head = outer / units % params.kv_heads;
+    const int64_t token = outer / units / params.kv_heads * run + (index & (run - 1));
+    if (token >= params.tokens) continue;
+    const auto load = [&](const Heads& view) {
+      return *reinterpret_cast<const Unit<From, kLanes>*>(
+          static_cast<const From*>(view.data) + view.offset(0, token, head) + channel * view.step);
+    };
+    const auto k = load(params.k);
+    const auto v = load(params.v);
     const int64_t slot = params.slots.at(token);
     if (slot < 0) continue;
     if (slot >= params.pages * params.page_size) {
       atomicOr(arguments.errors, kBadSlot);
       continue;
     }
-    const int64_t page = slot / params.page_size;
-    const int64_t offset = slot % params.page_size;
-    move<kVectors>(params.k, params.k.offset(0, token, head) + channel * params.k.step,
-                   params.k_cache,
-                   params.k_cache.offset(page, offset, head) + channel * params.k_cache.step);
-    move<kVectors>(params.v, params.v.offset(0, token, head) + channel * params.v.step,
-                   params.v_cache,
-                   params.v_cache.offset(page, offset, head) + channel * params.v_cache.step);
+    const auto place = [&](const Heads& cache) {
+      return cache.offset(slot / params.page_size, slot % params.page_size, head) + channel * cache.step;
+    };
+    store<To>(k, params.k_scale.at(head), params.k_cache, place(params.k_cache), arguments.vector_caches);
+    store<To>(v, params.v_scale.at(head), params.v_cache, place(params.v_cache), arguments.vector_caches);
   }
 }
 
 }  // namespace
 
 void cache_write(const Gpu& gpu, const CacheWriteParams& params) {
-  bool vectors = gpu.facts.target != Target::kGeneral && params.k.dtype == params.k_cache.dtype;
-  for (const Heads& view : {params.k, params.v, params.k_cache, params.v_cache}) {
-    vectors = vectors && is_vectorizable(view, params.dim, 16);
-  }
+  const auto both_vectorizable = [&](const Heads& k, const Heads& v, int64_t bytes) {
+    return is_vectorizable(k, params.dim, bytes) && is_vectorizable(v, params.dim, bytes);
+  };
+  const bool vectors = gpu.facts.target != Target::kGeneral && both_vectorizable(params.k, params.v, 16);
   const int64_t lanes = vectors ? 16 / size_of(params.k.dtype) : 1;
-  launch(gpu, vectors ? write_cache<true> : write_cache<false>,
-         {blocks_for(params.tokens * params.kv_heads * params.dim / lanes, kThreads), kThreads},
-         Arguments{params, gpu.errors});
+  const Heads& cache = params.k_cache;
+  const Arguments arguments{
+      .params = params,
+      .token_shift = cache.tokens_innermost() && params.tokens >= 16 ? 4 : 0,
+      .vector_caches = both_vectorizable(cache, params.v_cache, lanes * size_of(cache.dtype)),
+      .errors = gpu.errors};
+  const Grid grid{blocks_for(params.tokens * params.kv_heads * params.dim / lanes, kThreads), kThreads, 0, true};
+  visit_float(params.k.dtype, [&]<class From>(From) {
+    visit_cached(cache.dtype, [&]<class To>(To) {
+      launch(gpu, vectors ? write_cache<To, From, 16 / sizeof(From)> : write_cache<To, From, 1>, grid, arguments);
+    });
+  });
 }
 
 }  // namespace trine::cuda

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cmath>
 #include <cstdint>
@@ -19,6 +20,14 @@ __host__ __device__ __forceinline__ auto visit_float(DType dtype, Body&& body) {
   if (dtype == DType::kF32) return body(float{});
   if (dtype == DType::kF16) return body(__half{});
   return body(__nv_bfloat16{});
+}
+
+// The same for the types that a cache may hold. Conversion to fp8 saturates.
+#pragma nv_exec_check_disable
+template <class Body>
+__host__ __device__ __forceinline__ auto visit_cached(DType dtype, Body&& body) {
+  if (dtype == DType::kF8E4M3) return body(__nv_fp8_e4m3{});
+  return visit_float(dtype, body);
 }
 
 template <class To, class From>

@@ -10,8 +10,8 @@ __device__ inline void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Shows new barriers to the copy engine.
-__device__ inline void publish_barriers() {
+// Shows this thread's writes to shared memory, new barriers too, to the copy engine and to wgmma.
+__device__ inline void publish_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -44,6 +44,15 @@ __device__ inline void copy_box(uint32_t to, const void* map, int column, int ro
       : "memory");
 }
 
+// The same for a 4-D map.
+__device__ inline void copy_box(uint32_t to, const void* map, int4 corner, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier)
+      : "memory");
+}
+
 __device__ inline void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
@@ -51,6 +60,11 @@ __device__ inline void prefetch_map(const void* map) {
 // Like __syncthreads, for some of a block's warps. Barrier 0 is that of __syncthreads.
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Counts towards sync_threads without waiting.
+__device__ inline void signal_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 }  // namespace trine::cuda::ptx

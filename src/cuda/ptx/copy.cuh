@@ -17,6 +17,13 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool present = 
                : "memory");
 }
 
+// The same for four bytes, which may be gathered into any order.
+__device__ inline void copy_word_async(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(present ? 4 : 0)
+               : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are unfinished.

@@ -12,6 +12,28 @@ __device__ inline float exp2(float x) {
   return result;
 }
 
+// Four e4m3 as four f16, in order. Before sm_89, cuda_fp8.h would branch on each.
+__device__ inline uint2 widen_fp8(uint32_t bytes) {
+#if __CUDA_ARCH__ >= 890
+  uint2 result;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low;"
+      "cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(result.x), "=r"(result.y)
+      : "r"(bytes));
+  return result;
+#else
+  // One place down, a high byte is an f16 of 1 / 256 the value. Only NaN's code carries into the
+  // top bit of the exponent.
+  const auto widen = [](uint32_t high_bytes) {
+    const uint32_t magnitudes = high_bytes >> 1U & 0x3F803F80U;
+    uint32_t pair = magnitudes | (high_bytes & 0x80008000U) | (magnitudes + 0x00800080U & 0x40004000U);
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5C005C00U));
+    return pair;
+  };
+  return {widen(__byte_perm(bytes, 0, 0x1404)), widen(__byte_perm(bytes, 0, 0x3424))};
+#endif
+}
+
 // Keeps the compiler from moving a register's uses and definition past this point.
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }

@@ -1,6 +1,7 @@
 // Hopper's asynchronous products, issued by four warps together: d [64, n] += a [64, depth] @ b.
-// a comes from registers, each warp's 16 rows laid out as for mma. b lies in shared memory as n
-// rows of 128 bytes with the 128-byte swizzle, and a product takes 32 bytes of each. Needs sm_90a.
+// a comes from registers, each warp's 16 rows laid out as for mma, or from shared memory like b.
+// b lies in shared memory as n rows of 128 bytes with the 128-byte swizzle, and a product takes 32
+// bytes of each. Transposed, it takes 16 rows, each of 64 of the n. Needs sm_90a.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -10,10 +11,16 @@
 
 namespace trine::cuda::ptx {
 
-// Groups of eight rows are 1024 bytes apart. Adding to `address` steps along the rows.
-__device__ inline uint64_t describe_swizzled(uint32_t address) {
-  return (address & 0x3FFFFU) >> 4U | uint64_t{1} << 16U | uint64_t{1024 / 16} << 32U |
+// Groups of eight rows are 1024 bytes apart. Adding to `address` steps along the rows. When
+// transposed, the next 64 of the n are `column_bytes` further on.
+__device__ inline uint64_t describe_swizzled(uint32_t address, uint32_t column_bytes = 16) {
+  return ((address & 0x3FFFFU) >> 4U | column_bytes / 16 << 16U) | uint64_t{1024 / 16} << 32U |
          uint64_t{1} << 62U;
+}
+
+// The description of what lies `bytes` further on. No carry reaches the high word.
+__device__ inline uint64_t moved(uint64_t description, uint32_t bytes) {
+  return (description & 0xFFFFFFFF00000000U) | (static_cast<uint32_t>(description) + bytes / 16);
 }
 
 // Comes between writing registers and the products that read them.
@@ -40,8 +47,14 @@ __device__ inline void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Four 8 x 8 matrices of 16-bit results, each transposed. Lanes 8i to 8i + 7 give the rows of
-// matrix i.
+// Four 8 x 8 matrices of 16-bit results. Lanes 8i to 8i + 7 give the rows of matrix i.
+__device__ inline void store_matrices(uint32_t row, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+// The same, each matrix transposed.
 __device__ inline void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
@@ -70,29 +83,38 @@ __device__ inline void store_matrices_transposed(uint32_t row, const uint32_t (&
 #define TRINE_SUMS_32(kind, i) TRINE_SUMS_16(kind, i), TRINE_SUMS_16(kind, i + 16)
 #define TRINE_SUMS_48(kind, i) TRINE_SUMS_32(kind, i), TRINE_SUMS_16(kind, i + 32)
 #define TRINE_SUMS_64(kind, i) TRINE_SUMS_32(kind, i), TRINE_SUMS_32(kind, i + 32)
-#define TRINE_PRODUCT(n, count, inputs, flag, types, kind, options)                       \
+#define TRINE_PRODUCT(n, count, types, kind, operands, flag, options, ...)                \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag                                 \
                ", 0; wgmma.mma_async.sync.aligned.m64n" #n types " {" TRINE_NAMES_##count \
-               "}, " inputs ", add" options "; }"                                         \
+               "}, " operands ", add" options "; }"                                       \
                : TRINE_SUMS_##count(kind, 0)                                              \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}))
-#define TRINE_WGMMA(n, count, inputs, flag)                                                 \
-  template <class T, class Sum>                                                             \
-  __device__ __forceinline__ void wgmma(Sum(&d)[count], const uint32_t (&a)[4], uint64_t b, \
-                                        bool add) {                                         \
-    if constexpr (std::is_same_v<T, int8_t>) {                                              \
-      TRINE_PRODUCT(n, count, inputs, flag, "k32.s32.s8.s8", "+r", "");                     \
-    } else if constexpr (std::is_same_v<T, __half>) {                                       \
-      TRINE_PRODUCT(n, count, inputs, flag, "k16.f32.f16.f16", "+f", ", 1, 1, 0");          \
-    } else {                                                                                \
-      TRINE_PRODUCT(n, count, inputs, flag, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0");        \
-    }                                                                                       \
+               : "l"(b), "r"(int{add}), __VA_ARGS__)
+#define TRINE_FLOAT_PRODUCT(n, count, ...)                          \
+  if constexpr (std::is_same_v<T, __half>) {                        \
+    TRINE_PRODUCT(n, count, "k16.f32.f16.f16", "+f", __VA_ARGS__);  \
+  } else {                                                          \
+    TRINE_PRODUCT(n, count, "k16.f32.bf16.bf16", "+f", __VA_ARGS__); \
+  }
+#define TRINE_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+// The names are those of the operands after the sums.
+#define TRINE_WGMMA(n, count, b_name, flag, a0, a1, a2, a3, last) \
+  template <class T, bool kTransposed = false, class Sum> \
+  __device__ __forceinline__ void wgmma(Sum(&d)[count], const uint32_t (&a)[4], uint64_t b, bool add) { \
+    if constexpr (std::is_same_v<T, int8_t>) { \
+      TRINE_PRODUCT(n, count, "k32.s32.s8.s8", "+r", "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_name, flag, "", TRINE_A); \
+    } else { \
+      TRINE_FLOAT_PRODUCT(n, count, "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_name, flag, ", 1, 1, " last, TRINE_A, "n"(int{kTransposed})) \
+    } \
+  } \
+  template <class T> \
+  __device__ __forceinline__ void wgmma(float (&d)[count], uint64_t a, uint64_t b, bool add) { \
+    TRINE_FLOAT_PRODUCT(n, count, a0 ", " b_name, flag, ", 1, 1, 0, 0", "l"(a)) \
   }
 
 // wgmma<T>(d, a, b, add) for T of int8_t, __half or __nv_bfloat16. Without `add` it overwrites d.
-TRINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20", "%21")
-TRINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36", "%37")
-TRINE_WGMMA(96, 48, "{%48, %49, %50, %51}, %52", "%53")
-TRINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68", "%69")
+TRINE_WGMMA(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+TRINE_WGMMA(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+TRINE_WGMMA(96, 48, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
+TRINE_WGMMA(128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 
 }  // namespace trine::cuda::ptx

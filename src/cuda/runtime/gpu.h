@@ -18,7 +18,8 @@ enum BadIndex : unsigned {
   kBadPage = 1U << 1U,
   kBadLength = 1U << 2U,
   kBadOffsets = 1U << 3U,
-  kBadToken = 1U << 4U,
+  kBadPacking = 1U << 4U,
+  kBadToken = 1U << 5U,
 };
 
 struct Grid {

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <initializer_list>
 
 namespace trine::cuda {
 
@@ -13,8 +14,8 @@ struct MapAxis {
   int64_t stride_bytes = 4;  // A multiple of 16, but for the first axis.
 };
 
-// Describes 32-bit words by columns, rows and planes. A box lands densely, in that order. Swizzled
+// Describes 32-bit words by up to five axes, innermost first. A box lands densely, in that order. Swizzled
 // is how wgmma wants its right operand, and needs rows of 128 bytes.
-CUtensorMap make_tensor_map(const void* data, const MapAxis (&axes)[3], bool swizzled);
+CUtensorMap make_tensor_map(const void* data, std::initializer_list<MapAxis> axes, bool swizzled);
 
 }  // namespace trine::cuda

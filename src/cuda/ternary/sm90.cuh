@@ -366,7 +366,7 @@ __global__ void __launch_bounds__(Ring::kThreads, 1)
   if (threadIdx.x < Ring::kStages) {
     ptx::init_barrier(ptx::shared_address(&extras.full[threadIdx.x]), 1);
     ptx::init_barrier(ptx::shared_address(&extras.empty[threadIdx.x]), Ring::kConsumers / 32);
-    ptx::publish_barriers();
+    ptx::publish_shared();
   }
   __syncthreads();
   if (threadIdx.x >= Ring::kConsumers) {

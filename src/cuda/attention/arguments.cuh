@@ -1,0 +1,41 @@
+// What every attention kernel is given, and the launches that launch.cu chooses among.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/attention/plan.h"
+#include "cuda/runtime/gpu.h"
+
+namespace trine::cuda {
+
+struct AttentionArguments {
+  AttentionParams params;
+  AttentionPlan plan;
+  // A product q.k, or with a softcap tanh(product * cap_scale), times log2_scale is a score in
+  // units of log2. fp8 and f32 kernels have multiplied their products by the scale beforehand.
+  float cap_scale;
+  float log2_scale;
+  bool vector_out;  // Whether out takes four elements at a time.
+  float* partials;
+  unsigned* counters;
+  unsigned* errors;
+  int tune[4];  // TUNE
+};
+
+// Each type has a file of its own, so that they compile in parallel.
+template <KeyType kType>
+void launch_decode(const Gpu& gpu, const AttentionArguments& arguments);
+template <KeyType kType>
+void launch_sm80_prefill(const Gpu& gpu, const AttentionArguments& arguments);
+template <KeyType kType>
+void launch_sm90_prefill(const Gpu& gpu, const AttentionArguments& arguments);
+
+// Calls body(std::integral_constant<int, padded_dim(dim)>).
+template <class Body>
+void visit_dim(int dim, Body&& body) {
+  if (padded_dim(dim) == 64) return body(std::integral_constant<int, 64>());
+  if (padded_dim(dim) == 128) return body(std::integral_constant<int, 128>());
+  body(std::integral_constant<int, 256>());
+}
+
+}  // namespace trine::cuda

@@ -1,0 +1,275 @@
+// Attention for sequences of few queries, which is bound by memory.
+//
+// A block goes through its team's share of the keys (decode_shares.cuh) for one KV head and 16
+// rows. Its warps take turns at the keys, each with stages and a softmax of its own, so they meet
+// only at the end of a part. The last block to finish with a sequence joins its parts, in order.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/attention/decode_shares.cuh"
+#include "cuda/attention/warp_attention.cuh"
+#include "cuda/ptx/launch.cuh"
+
+namespace trine::cuda {
+
+template <KeyType kType, int kDim>
+struct DecodeTiles : Staged<kType, kDim> {
+  using Base = Staged<kType, kDim>;
+  static constexpr int kKeys = Base::kKeyBytes < 256 ? 32 : 16;  // Of one warp's step.
+  static constexpr int kStepBytes = kKeys * Base::kKeyBytes;     // Of K, and again of V.
+  // 64 KB are in flight.
+  static constexpr int kWarps = kStepBytes > 8192 ? 2 : 4;
+  static constexpr int kStages = 32768 / kWarps / kStepBytes;
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kGrain = kWarps * kKeys;
+
+  // Queries, then each warp's stages. The warps' results reuse it all.
+  static constexpr int kStagesAt = kDecodeRows * Base::kQueryBytes;
+  static constexpr int kSharedBytes = kStagesAt + 65536;
+  static constexpr int kPartFloats = kDecodeRows * partial_floats(kDim);
+  static_assert(kWarps * kPartFloats * sizeof(float) <= kSharedBytes);
+};
+
+// Four channels of one row's unnormalised attention over some keys.
+struct SoftmaxState {
+  // Rounds the same wherever it is inlined, which batch_invariant relies on.
+  __device__ void merge(const SoftmaxState& other) {
+    const float joint = fmaxf(max, other.max);
+    const float mine = ptx::exp2(max - softmax_shift(joint));
+    const float theirs = ptx::exp2(other.max - softmax_shift(joint));
+    const auto mix = [&](float a, float b) { return fmaf(a, mine, __fmul_rn(b, theirs)); };
+    values = {mix(values.x, other.values.x), mix(values.y, other.values.y),
+              mix(values.z, other.values.z), mix(values.w, other.values.w)};
+    sum = mix(sum, other.sum);
+    max = joint;
+  }
+
+  float4 values;
+  float max;
+  float sum;
+};
+
+template <class Tiles>
+class DecodeBlock {
+ public:
+  struct Shared {
+    Tile tile;
+    Parts parts;
+    RowTable<kDecodeRows> table;
+    int64_t offsets[Tiles::kWarps][Tiles::kStages][2 * Tiles::kKeys];
+  };
+
+  __device__ DecodeBlock(const AttentionArguments& arguments, Shared& shared, std::byte* memory)
+      : arguments_(arguments), shared_(shared), memory_(memory) {}
+
+  // `member` counts KV heads and row tiles.
+  __device__ __forceinline__ void take(const Stretch<Tiles::kGrain>& stretch, const Share& share,
+                                       int team, int member) {
+    const AttentionParams& params = arguments_.params;
+    const DecodePlan& plan = arguments_.plan.decode;
+    Tile tile{stretch.sequence, member / plan.row_tiles, member % plan.row_tiles * kDecodeRows};
+    tile.rows = min(kDecodeRows, tile.queries * params.group - tile.first_row);
+    if (tile.rows <= 0 || share.start + stretch.grains <= team * share.length) return;
+    __syncthreads();
+    if (threadIdx.x < kDecodeRows) shared_.table.fill(params, tile, threadIdx.x);
+    if (threadIdx.x == 32) {
+      shared_.tile = tile;
+      shared_.parts = cut(arguments_, stretch, share, team);
+    }
+    __syncthreads();
+
+    const Parts& parts = shared_.parts;
+    const auto slot = [&](int part) {
+      return arguments_.partials + parts.slot(arguments_, part) * Tiles::kPartFloats;
+    };
+    for (int part = parts.first; part <= parts.last; ++part) {
+      const int begin = parts.first_key + (part - parts.first) * parts.keys;
+      if (part > parts.first) __syncthreads();
+      attend(begin, begin + min(parts.keys, shared_.tile.keys - begin));
+      __syncthreads();
+      for_each_four([&](int row, int channel) {
+        SoftmaxState state = join_warps(row, channel);
+        if (part > 0 && part < parts.folded) {
+          SoftmaxState earlier = read(slot(part - 1), row, channel);
+          earlier.merge(state);
+          state = earlier;
+        }
+        if (part + 1 == parts.count && parts.teams == 1) return write_output(row, channel, state);
+        float* to = slot(part) + row * partial_floats(Tiles::kDim);
+        *reinterpret_cast<float4*>(to + channel) = state.values;
+        if (channel == 0) *reinterpret_cast<float2*>(to + Tiles::kDim) = {state.max, state.sum};
+      });
+    }
+    if (parts.teams == 1 || !is_last_block(arguments_.counters + parts.first_block, parts.teams)) return;
+
+    for_each_four([&](int row, int channel) {
+      constexpr int kBatch = 17;  // Loads in flight.
+      SoftmaxState state = read(slot(parts.folded - 1), row, channel);
+      for (int first = parts.folded; first < parts.count; first += kBatch) {
+        SoftmaxState others[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          others[i] = read(slot(min(first + i, parts.count - 1)), row, channel);
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + i < parts.count) state.merge(others[i]);
+        }
+      }
+      write_output(row, channel, state);
+    });
+  }
+
+ private:
+  static constexpr int kKeys = Tiles::kKeys;
+  static constexpr int kStages = Tiles::kStages;
+  using Warp = WarpAttention<Tiles, 1, kKeys>;
+
+  // Leaves each warp's result in shared memory. Copies of K and of V are groups of their own, so
+  // that a buffer is refilled as soon as it has been read.
+  __device__ __forceinline__ void attend(int begin, int end) {
+    const AttentionParams& params = arguments_.params;
+    const int lane = threadIdx.x % 32;
+    const int own = threadIdx.x / 32;
+    const uint32_t queries = ptx::shared_address(memory_);
+    const auto buffer = [&](int stage, int is_v) {
+      return queries + Tiles::kStagesAt + ((own * kStages + stage) * 2 + is_v) * Tiles::kStepBytes;
+    };
+    const auto look_up = [&](int stage, int first) {
+      if (lane >= kKeys) return;
+      note_key<kKeys>(arguments_, shared_.tile, first + lane, end, &shared_.offsets[own][stage][lane]);
+    };
+    const auto fetch = [&](int stage, int is_v, int first) {
+      __syncwarp();
+      if (first < end) {
+        copy_keys<Tiles, kKeys, 32>(arguments_, is_v ? params.v : params.k,
+                                    shared_.offsets[own][stage] + is_v * kKeys, buffer(stage, is_v));
+      }
+      ptx::commit_copies();
+    };
+    const auto await = [] {
+      ptx::wait_copies<2 * kStages - 1>();
+      __syncwarp();
+    };
+
+    begin += own * kKeys;
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage) {
+      look_up(stage, begin + stage * Tiles::kGrain);
+      fetch(stage, 0, begin + stage * Tiles::kGrain);
+      fetch(stage, 1, begin + stage * Tiles::kGrain);
+    }
+    stage_queries<Tiles, Tiles::kThreads>(params, shared_.tile, shared_.table, memory_);
+    __syncthreads();
+
+    Warp warp;
+    for (int first = begin, stage = 0; first < end; first += Tiles::kGrain, stage = (stage + 1) % kStages) {
+      const int next = first + kStages * Tiles::kGrain;
+      look_up(stage, next);
+      typename Warp::Block block;
+      await();
+      Warp::score(queries, buffer(stage, 0), block);
+      fetch(stage, 0, next);
+      warp.weigh(arguments_, shared_.table, 0, first, block);
+      await();
+      warp.add_values(buffer(stage, 1), params.dim, block);
+      fetch(stage, 1, next);
+    }
+
+    __syncthreads();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = Warp::row_of(0, half);
+      const float sum = warp.softmax(0).row_sum(half);
+      if (row >= shared_.tile.rows) continue;
+      float* to = warp_result(own) + row * partial_floats(Tiles::kDim);
+      warp.store_row(0, half, 1, to);
+      if (lane % 4 == 0) *reinterpret_cast<float2*>(to + Tiles::kDim) = {warp.softmax(0).max[half], sum};
+    }
+  }
+
+  __device__ float* warp_result(int warp) const {
+    return reinterpret_cast<float*>(memory_) + warp * Tiles::kPartFloats;
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_four(Body body) const {
+    const int channel = threadIdx.x * 4 % Tiles::kDim;
+    if (channel >= arguments_.params.dim) return;
+#pragma unroll 1
+    for (int row = threadIdx.x * 4 / Tiles::kDim; row < shared_.tile.rows;
+         row += Tiles::kThreads * 4 / Tiles::kDim) {
+      body(row, channel);
+    }
+  }
+
+  __device__ __forceinline__ SoftmaxState join_warps(int row, int channel) const {
+    const auto state_of = [&](int warp) {
+      const float* from = warp_result(warp) + row * partial_floats(Tiles::kDim);
+      return SoftmaxState{*reinterpret_cast<const float4*>(from + channel), from[Tiles::kDim],
+                          from[Tiles::kDim + 1]};
+    };
+    SoftmaxState state = state_of(0);
+#pragma unroll
+    for (int warp = 1; warp < Tiles::kWarps; ++warp) state.merge(state_of(warp));
+    if (shared_.tile.poisoned) state.sum = NAN;
+    return state;
+  }
+
+  // Past the first-level cache, which does not see what other blocks write.
+  static __device__ __forceinline__ SoftmaxState read(const float* part, int row, int channel) {
+    const float* from = part + row * partial_floats(Tiles::kDim);
+    const float2 totals = __ldcg(reinterpret_cast<const float2*>(from + Tiles::kDim));
+    return {__ldcg(reinterpret_cast<const float4*>(from + channel)), totals.x, totals.y};
+  }
+
+  __device__ __forceinline__ void write_output(int row, int channel, const SoftmaxState& state) const {
+    const float factor =
+        finish_row(arguments_.params, shared_.tile, row, state.max, state.sum, channel == 0);
+    const float4 values = state.values;
+    write_four(arguments_, shared_.table.out_offsets[row], channel,
+               {values.x * factor, values.y * factor, values.z * factor, values.w * factor});
+  }
+
+  const AttentionArguments& arguments_;
+  Shared& shared_;
+  std::byte* memory_;
+};
+
+template <class Tiles>
+__global__ void __launch_bounds__(Tiles::kThreads, 1)
+    decode(const __grid_constant__ AttentionArguments arguments) {
+  extern __shared__ __align__(128) std::byte memory[];
+  __shared__ typename DecodeBlock<Tiles>::Shared shared;
+  const DecodePlan& plan = arguments.plan.decode;
+  const int team = blockIdx.x / plan.team_blocks;
+  if (arguments.tune[1] == 0) ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  DecodeBlock<Tiles> block(arguments, shared, memory);
+  for (Share share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, team);
+       share.start < share.end; ++share.seq) {
+    const Stretch<Tiles::kGrain> stretch(arguments, share.seq);
+    if (stretch.grains == 0) continue;
+    // A block is several members only when there is one team.
+    for (int member = blockIdx.x % plan.team_blocks;
+         member < arguments.params.kv_heads * plan.row_tiles; member += plan.team_blocks) {
+      block.take(stretch, share, team, member);
+    }
+    share.start += stretch.length();
+  }
+}
+
+template <KeyType kType>
+void launch_decode(const Gpu& gpu, const AttentionArguments& arguments) {
+  const DecodePlan& plan = arguments.plan.decode;
+  visit_dim(arguments.params.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    using Tiles = DecodeTiles<kType, kDim>;
+    launch(gpu, decode<Tiles>,
+           {static_cast<unsigned>(plan.teams * plan.team_blocks), Tiles::kThreads,
+            Tiles::kSharedBytes + arguments.tune[2] * 1024, true},
+           arguments);
+  });
+}
+
+}  // namespace trine::cuda

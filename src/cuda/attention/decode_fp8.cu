@@ -1,0 +1,7 @@
+#include "cuda/attention/decode.cuh"
+
+namespace trine::cuda {
+
+template void launch_decode<KeyType::kFp8>(const Gpu&, const AttentionArguments&);
+
+}  // namespace trine::cuda

@@ -1,0 +1,139 @@
+// How teams divide the keys of a batch, whose lengths only the device knows.
+//
+// The short sequences are laid end to end on a line, in grains of keys, each with a little extra
+// for the work of starting and ending it. Every block measures that line, and its team takes an
+// equal share. A sequence is cut into parts where shares meet. With batch_invariant it is cut by
+// its own length instead, and a part belongs to the share in which it begins.
+#pragma once
+
+#include "cuda/attention/tile.cuh"
+#include "cuda/device/reduce.cuh"
+
+namespace trine::cuda {
+
+inline constexpr int kMinShareKeys = 128;
+inline constexpr int kMinInvariantKeys = 512;
+
+template <int kGrain>
+struct Stretch {
+  __device__ Stretch(const AttentionArguments& arguments, int seq)
+      : sequence(read_sequence(arguments, seq)),
+        begin(window_begin(arguments.params, sequence.key_end(arguments.params, 0))) {
+    const bool is_short = sequence.queries > 0 && sequence.queries <= arguments.plan.max_short;
+    grains = is_short ? max(ceil_div(sequence.keys - begin, kGrain), 1) : 0;
+  }
+
+  __device__ int length() const { return grains > 0 ? grains + 1 : 0; }
+
+  Sequence sequence;
+  int begin;  // Its first key that is read.
+  int grains;
+};
+
+struct Share {
+  int64_t length;  // Of every share.
+  int64_t end;     // Of this one.
+  int64_t start;   // Of sequence `seq`, the first that reaches into it.
+  int seq;
+};
+
+// For the whole block. An empty share has start >= end.
+template <int kGrain, int kThreads>
+__device__ inline Share find_share(const AttentionArguments& arguments, int team) {
+  __shared__ int64_t warp_totals[kThreads / 32];
+  __shared__ Share found;
+  const int seqs = arguments.params.seqs;
+  const int run = ceil_div(seqs, kThreads);
+  int seq = min(static_cast<int>(threadIdx.x) * run, seqs);
+  int64_t own = 0;
+  for (int i = seq; i < min(seq + run, seqs); ++i) own += Stretch<kGrain>(arguments, i).length();
+  int64_t start = own;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int64_t below = __shfl_up_sync(kWholeWarp, start, distance);
+    if (threadIdx.x % 32 >= distance) start += below;
+  }
+  if (threadIdx.x % 32 == 31) warp_totals[threadIdx.x / 32] = start;
+  __syncthreads();
+  start -= own;
+  int64_t total = 0;
+#pragma unroll
+  for (int warp = 0; warp < kThreads / 32; ++warp) {
+    if (warp == threadIdx.x / 32) start += total;
+    total += warp_totals[warp];
+  }
+
+  const int64_t length = max(ceil_div(total, arguments.plan.decode.teams),
+                             int64_t{ceil_div(arguments.tune[0] ? arguments.tune[0] : kMinShareKeys, kGrain)});
+  const int64_t begin = team * length;
+  if (begin >= total) return {};
+  if (start <= begin && begin < start + own) {
+    for (const int last = seq + run - 1; seq < last; ++seq) {
+      const int64_t next = start + Stretch<kGrain>(arguments, seq).length();
+      if (next > begin) break;
+      start = next;
+    }
+    found = {length, min(begin + length, total), start, seq};
+  }
+  __syncthreads();
+  return found;
+}
+
+// A sequence's parts, as one of the teams that it reaches sees them.
+//
+// Parts wait in slots of scratch. The first team's block folds its own in as it goes, between two
+// slots. Each other part has one: in its own block's slots, or with batch_invariant, where a block
+// may have many, in those of the first.
+struct Parts {
+  __device__ int slot(const AttentionArguments& arguments, int part) const {
+    if (arguments.params.batch_invariant) {
+      return first_block * partial_slots(true) + (part < folded ? part % 2 : part + 1);
+    }
+    return (first_block + part * arguments.plan.decode.team_blocks) * partial_slots(false) + (part > 0);
+  }
+
+  int teams;
+  int first_block;  // This block's like in the first of them.
+  int count;
+  int folded;  // How many the first team has.
+  // This team's parts, of `keys` each.
+  int first;
+  int last;
+  int first_key;
+  int keys;
+};
+
+template <int kGrain>
+__device__ inline Parts cut(const AttentionArguments& arguments, const Stretch<kGrain>& stretch,
+                            const Share& share, int team) {
+  // In grains of the sequence.
+  const auto begin_of = [&](int some_team) {
+    return static_cast<int>(min(max(some_team * share.length - share.start, int64_t{0}), int64_t{stretch.grains}));
+  };
+  const int begin = begin_of(team);
+  const int end = begin_of(team + 1);
+  const int first_team = begin > 0 ? static_cast<int>(share.start / share.length) : team;
+  const int last_team = end < stretch.grains ? static_cast<int>((share.start + stretch.grains - 1) / share.length) : team;
+
+  Parts parts;
+  parts.teams = last_team - first_team + 1;
+  parts.first_block = blockIdx.x - (team - first_team) * arguments.plan.decode.team_blocks;
+  if (arguments.params.batch_invariant) {
+    const int grains = max(ceil_div(stretch.grains, kMaxInvariantParts), kMinInvariantKeys / kGrain);
+    parts.count = ceil_div(stretch.grains, grains);
+    parts.folded = ceil_div(begin_of(first_team + 1), grains);
+    parts.first = ceil_div(begin, grains);
+    parts.last = ceil_div(end, grains) - 1;
+    parts.keys = grains * kGrain;
+    parts.first_key = stretch.begin + parts.first * parts.keys;
+  } else {
+    parts.count = parts.teams;
+    parts.folded = 1;
+    parts.first = parts.last = team - first_team;
+    parts.keys = (end - begin) * kGrain;
+    parts.first_key = stretch.begin + begin * kGrain;
+  }
+  return parts;
+}
+
+}  // namespace trine::cuda

@@ -1,0 +1,7 @@
+#include "cuda/attention/sm80.cuh"
+
+namespace trine::cuda {
+
+template void launch_sm80_prefill<KeyType::kF32>(const Gpu&, const AttentionArguments&);
+
+}  // namespace trine::cuda

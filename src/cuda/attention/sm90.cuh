@@ -1,0 +1,273 @@
+// Prefill on Hopper, with wgmma. A block stays on its multiprocessor and claims tile after tile.
+//
+// One warpgroup loads (sm90_stages.cuh), and each of the others computes 64 rows. They take turns
+// at the tensor cores, so that one's softmax runs beside another's products. In a turn a warpgroup
+// starts the scores of one block of keys and the weighted values of the block before, even when
+// those belong to the tile before, so the tensor cores do not drain between tiles.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/attention/sm90_stages.cuh"
+#include "cuda/attention/softmax.cuh"
+#include "cuda/ptx/launch.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/runtime/tensor_map.h"
+
+namespace trine::cuda::sm90 {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <class T, class Tiles>
+class WarpgroupAttention {
+ public:
+  __device__ WarpgroupAttention(const AttentionArguments& arguments, Stages<Tiles>& stages)
+      : arguments_(arguments),
+        stages_(stages),
+        group_(uniform(threadIdx.x / 128 - 1)) {}
+
+  __device__ __forceinline__ void run() {
+    if (!enter_tile()) return;
+    if (group_ == Tiles::kGroups - 1) pass_turn();
+    start_scores();
+    pass_turn();
+    ptx::wait_products<0>();
+    weigh();
+    pack();
+
+    for (bool fresh = true;;) {
+      first_key_ += Tiles::kKeys;
+      const bool ends = first_key_ >= end_key_;
+      if (ends) {
+        ++tile_turn_;
+        if (!enter_tile()) {
+          start_values(fresh, turn_);
+          finish_values(turn_);
+          return write_tile(softmax_);
+        }
+      }
+      ++turn_;
+      start_scores();
+      start_values(fresh, turn_ - 1);
+      pass_turn();
+      const RunningSoftmax earlier = softmax_;
+      if (ends) softmax_ = {};
+      ptx::wait_products<1>();
+      weigh();
+      // This has long been full. The branch keeps the assembler from moving the wait for the
+      // values above the softmax.
+      if (arguments_.tune[1] == 0) stages_.key_barriers[1].await_full(turn_ - 1);
+      finish_values(turn_ - 1);
+      pack();
+      if (ends) {
+        write_tile(earlier);
+      } else {
+#pragma unroll
+        for (int part = 0; part < Tiles::kDim / kWidth; ++part) scale_rows(values_[part], shrink_);
+      }
+      fresh = ends;
+    }
+  }
+
+ private:
+  static constexpr int kWidth = Tiles::kDim < 128 ? Tiles::kDim : 128;  // Of one product's values.
+  static constexpr int kColumnBytes = Tiles::kKeys * 128;
+
+  __device__ int warp_row() const { return 64 * group_ + threadIdx.x / 32 % 4 * 16; }
+
+  __device__ void pass_turn() const {
+    if (arguments_.tune[0] == 0) ptx::signal_threads(1 + (group_ + 1) % Tiles::kGroups, 256);
+  }
+
+  __device__ __forceinline__ bool enter_tile() {
+    const Tile& tile = stages_.await_tile(tile_turn_);
+    if (uniform(tile.rows) == 0) return false;
+    first_key_ = uniform(tile.begin);
+    end_key_ = uniform(tile.end);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      key_ends_[half] = tile.row_key_end(arguments_.params, warp_row() + 8 * half + threadIdx.x % 32 / 4);
+    }
+    stages_.query_barriers.await_full(tile_turn_);
+    return true;
+  }
+
+  __device__ __forceinline__ void start_scores() {
+    const uint64_t q = ptx::describe_swizzled(stages_.queries_at(tile_turn_) + group_ * 64 * 128);
+    const uint64_t k = ptx::describe_swizzled(stages_.keys_at(0, turn_));
+    stages_.key_barriers[0].await_full(turn_);
+    if (arguments_.tune[0] == 0) ptx::sync_threads(1 + group_, 256);
+    ptx::begin_products();
+#pragma unroll
+    for (int step = 0; step < Tiles::kDim / 16; ++step) {
+      ptx::wgmma<T>(scores_, ptx::moved(q, step / 4 * Tiles::kRows * 128 + step % 4 * 32),
+                    ptx::moved(k, step / 4 * kColumnBytes + step % 4 * 32), step > 0);
+    }
+    ptx::commit_products();
+  }
+
+  __device__ __forceinline__ void start_values(bool fresh, unsigned turn) {
+    const uint64_t v = ptx::describe_swizzled(stages_.keys_at(1, turn), kColumnBytes);
+    stages_.key_barriers[1].await_full(turn);
+    ptx::begin_products();
+#pragma unroll
+    for (int step = 0; step < Tiles::kKeys / 16; ++step) {
+#pragma unroll
+      for (int part = 0; part < Tiles::kDim / kWidth; ++part) {
+        ptx::wgmma<T, true>(values_[part], weights_[step],
+                            ptx::moved(v, part * 2 * kColumnBytes + step * 16 * 128),
+                            step > 0 || !fresh);
+      }
+    }
+    ptx::commit_products();
+  }
+
+  __device__ __forceinline__ void finish_values(unsigned turn) {
+    ptx::wait_products<0>();
+#pragma unroll
+    for (int i = 0; i < Tiles::kDim / 2; ++i) ptx::pin(values_[2 * i / kWidth][i % (kWidth / 2)]);
+    stages_.key_barriers[1].release(turn);
+  }
+
+  // Once the scores have ended.
+  __device__ __forceinline__ void weigh() {
+#pragma unroll
+    for (int i = 0; i < Tiles::kKeys / 2; ++i) ptx::pin(scores_[i]);
+    stages_.key_barriers[0].release(turn_);
+    if (first_key_ + Tiles::kKeys >= end_key_) stages_.query_barriers.release(tile_turn_);
+    if (arguments_.params.softcap > 0) {
+      cap_scores(scores_, arguments_.cap_scale);
+    }
+    mask_scores(scores_, first_key_, key_ends_, arguments_.params.window);
+    softmax_.weigh(scores_, arguments_.log2_scale, shrink_);
+#pragma unroll
+    for (int i = 0; i < Tiles::kKeys / 2; ++i) ptx::pin(scores_[i]);
+  }
+
+  __device__ __forceinline__ void pack() {
+#pragma unroll
+    for (int step = 0; step < Tiles::kKeys / 16; ++step) pack_weights<T>(&scores_[8 * step], weights_[step]);
+  }
+
+  // The tile before the current one. A column at a time turns in shared memory, so that each row's
+  // 128 bytes leave together.
+  __device__ __forceinline__ void write_tile(const RunningSoftmax& softmax) {
+    const AttentionParams& params = arguments_.params;
+    const Tile& tile = stages_.tiles[(tile_turn_ - 1) % Stages<Tiles>::kAnnounced];
+    const int lane = threadIdx.x % 32;
+    const int rows = tile.rows - warp_row();
+    float factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = 8 * half + lane / 4;
+      factors[half] = finish_row(params, tile, warp_row() + row, softmax.max[half],
+                                 softmax.row_sum(half), lane % 4 == 0 && row < rows);
+    }
+    const int64_t own_offset = tile.offset(params, params.out, warp_row() + lane % 16);
+    auto& results = stages_.results[threadIdx.x / 32 - 4];
+#pragma unroll
+    for (int column = 0; column < Tiles::kColumns; ++column) {
+      __syncwarp();
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const float* from = &values_[64 * column / kWidth][32 * column % (kWidth / 2) + 8 * pair];
+        uint32_t packed[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          packed[i] = pack_pair<T>(from[2 * i] * factors[i % 2], from[2 * i + 1] * factors[i % 2]);
+        }
+        const int piece = (2 * pair + lane / 16) ^ (lane % 8);
+        ptx::store_matrices(ptx::shared_address(&results[lane % 16][16 * piece]), packed);
+      }
+      __syncwarp();
+      const int channel = 64 * column + lane % 8 * 8;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = 4 * i + lane / 8;
+        const uint4 piece = *reinterpret_cast<const uint4*>(&results[row][(lane ^ row) % 8 * 16]);
+        T* to = static_cast<T*>(params.out.data) + __shfl_sync(kWholeWarp, own_offset, row) + channel;
+        if (row < rows && channel < params.dim) *reinterpret_cast<uint4*>(to) = piece;
+      }
+    }
+  }
+
+  const AttentionArguments& arguments_;
+  Stages<Tiles>& stages_;
+  const int group_;
+  unsigned tile_turn_ = 0;
+  unsigned turn_ = 0;  // Of the latest scores.
+  int first_key_;      // Of the latest scores.
+  int end_key_;
+  int key_ends_[2];
+  RunningSoftmax softmax_;
+  float shrink_[2];
+  float scores_[Tiles::kKeys / 2];
+  uint32_t weights_[Tiles::kKeys / 16][4];
+  float values_[Tiles::kDim / kWidth][kWidth / 2];
+};
+
+#endif
+
+template <class T, class Tiles>
+__global__ void __launch_bounds__(Tiles::kThreads, 1)
+    prefill(const __grid_constant__ PrefillArguments arguments) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) std::byte aligned_shared[];
+  auto& stages = *reinterpret_cast<Stages<Tiles>*>(aligned_shared);
+  ptx::let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    stages.query_barriers.init(1, 4 * Tiles::kGroups);
+    for (auto& barriers : stages.key_barriers) barriers.init(2, 4 * Tiles::kGroups);
+    stages.tile_barriers.init(1, 1);
+    ptx::publish_shared();
+  } else if (threadIdx.x == 32) {
+    ptx::prefetch_map(&arguments.q);
+    for (const CUtensorMap& map : arguments.kv) ptx::prefetch_map(&map);
+  }
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  if (uniform(threadIdx.x / 128) == 0) {
+    ptx::keep_registers<Tiles::kGroups == 2 ? 40 : 32>();
+    load_tiles(arguments, stages);
+  } else {
+    ptx::claim_registers<Tiles::kGroups == 2 ? 232 : 160>();
+    WarpgroupAttention<T, Tiles>(arguments.attention, stages).run();
+  }
+#endif
+}
+
+// A box is 64 channels of some heads and tokens.
+inline CUtensorMap map_heads(const Heads& view, int dim, int64_t outer, MapAxis tokens, MapAxis heads) {
+  // An axis of one has a stride of 0.
+  const auto bytes = [](int64_t stride) { return std::max<int64_t>(2 * stride, 16); };
+  heads.stride_bytes = bytes(view.head_stride);
+  tokens.stride_bytes = bytes(view.token_stride);
+  return make_tensor_map(view.data, {{dim / 2, 32}, heads, tokens, {outer, 1, bytes(view.outer_stride)}}, true);
+}
+
+}  // namespace trine::cuda::sm90
+
+namespace trine::cuda {
+
+template <KeyType kType>
+void launch_sm90_prefill(const Gpu& gpu, const AttentionArguments& attention) {
+  using T = std::conditional_t<kType == KeyType::kF16, __half, __nv_bfloat16>;
+  const AttentionParams& params = attention.params;
+  const PrefillPlan& plan = attention.plan.prefill;
+  sm90::PrefillArguments arguments{.attention = attention};
+  arguments.q = sm90::map_heads(params.q, params.dim, params.q_starts.data != nullptr ? 1 : params.seqs,
+                                {params.queries, plan.tile_rows / params.group},
+                                {params.kv_heads * params.group, params.group});
+  for (int is_v = 0; is_v < 2; ++is_v) {
+    arguments.kv[is_v] = sm90::map_heads(is_v ? params.v : params.k, params.dim, params.pages,
+                                         {params.page_size, std::max(plan.box_keys, 1)}, {params.kv_heads, 1});
+  }
+  visit_dim(params.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    using Tiles = sm90::PrefillTiles<kDim>;
+    launch(gpu, sm90::prefill<T, Tiles>,
+           {static_cast<unsigned>(plan.blocks), Tiles::kThreads, sizeof(sm90::Stages<Tiles>), true},
+           arguments);
+  });
+}
+
+}  // namespace trine::cuda

@@ -1,0 +1,197 @@
+// Shared memory of Hopper's prefill, and the warps that fill it.
+//
+// Q, K and V each have a ring of stages. A stage is columns of 64 channels, each of rows of 128
+// bytes with the 128-byte swizzle. Two warps load K and two load V, half a block of keys each.
+// The first of them also claims the block's tiles, announces them, and loads Q.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/attention/tile.cuh"
+#include "cuda/device/reduce.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
+
+namespace trine::cuda::sm90 {
+
+struct PrefillArguments {
+  CUtensorMap q;
+  CUtensorMap kv[2];
+  AttentionArguments attention;
+};
+
+template <int kHeadDim>
+struct PrefillTiles {
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kRows = sm90_tile_rows(kDim);
+  static constexpr int kKeys = sm90_block_keys(kDim);
+  static constexpr int kColumns = kDim / 64;
+  static constexpr int kGroups = kRows / 64;  // The warpgroups that compute.
+  static constexpr int kThreads = 128 * (kGroups + 1);
+  static constexpr int kQueryStages = kDim == 256 ? 1 : 2;
+  static constexpr int kKeyStages = kDim == 64 ? 4 : 2;
+};
+
+// Shows the compiler that a whole warp has the same value. It runs products one by one under any
+// branch that might diverge.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+// Callers count their turns, from 0, and a turn names both a stage and its barriers' phase.
+template <int kStages>
+struct Barriers {
+  __device__ void init(int writers, int readers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      ptx::init_barrier(ptx::shared_address(&full_[stage]), writers);
+      ptx::init_barrier(ptx::shared_address(&empty_[stage]), readers);
+    }
+  }
+
+  __device__ uint32_t full(unsigned turn) const { return ptx::shared_address(&full_[turn % kStages]); }
+  __device__ void await_full(unsigned turn) const { ptx::wait_barrier(full(turn), turn / kStages % 2); }
+  __device__ void await_empty(unsigned turn) const {
+    ptx::wait_barrier(ptx::shared_address(&empty_[turn % kStages]), turn / kStages % 2 ^ 1);
+  }
+  // For a whole warp.
+  __device__ void release(unsigned turn) const {
+    if (threadIdx.x % 32 == 0) ptx::arrive(ptx::shared_address(&empty_[turn % kStages]));
+  }
+
+  uint64_t full_[kStages];
+  uint64_t empty_[kStages];
+};
+
+template <class Tiles>
+struct Stages {
+  // The stages of Q keep the loaders within five tiles of the slowest warp, so nobody waits for a
+  // place among the announced tiles. A tile with no rows ends the block.
+  static constexpr int kAnnounced = 8;
+
+  __device__ uint32_t queries_at(unsigned turn) const {
+    return ptx::shared_address(queries[turn % Tiles::kQueryStages]);
+  }
+  __device__ uint32_t keys_at(int is_v, unsigned turn) const {
+    return ptx::shared_address(keys[is_v][turn % Tiles::kKeyStages]);
+  }
+  __device__ Tile& await_tile(unsigned turn) {
+    tile_barriers.await_full(turn);
+    return tiles[turn % kAnnounced];
+  }
+
+  std::byte queries[Tiles::kQueryStages][Tiles::kColumns][Tiles::kRows][128];
+  std::byte keys[2][Tiles::kKeyStages][Tiles::kColumns][Tiles::kKeys][128];
+  std::byte results[4 * Tiles::kGroups][16][128];  // Each warp's, on their way out.
+  Barriers<Tiles::kQueryStages> query_barriers;
+  Barriers<Tiles::kKeyStages> key_barriers[2];
+  Barriers<kAnnounced> tile_barriers;
+  Tile tiles[kAnnounced];
+};
+
+// By one thread. A block's first claim is its own index.
+template <class Tiles>
+__device__ inline void announce_tile(const PrefillArguments& arguments, Stages<Tiles>& stages,
+                                     unsigned turn) {
+  const AttentionParams& params = arguments.attention.params;
+  const PrefillPlan& plan = arguments.attention.plan.prefill;
+  const unsigned count = plan.units * plan.unit_tiles;
+  Tile& tile = stages.tiles[turn % Stages<Tiles>::kAnnounced];
+  bool found = false;
+  for (bool first = turn == 0; !found; first = false) {
+    // One claim follows each tile, so the last leaves the counter at 0.
+    const unsigned number =
+        first ? blockIdx.x : gridDim.x + atomicInc(arguments.attention.counters, count - 1);
+    if (number >= count) break;
+    found = find_prefill_tile(arguments.attention, static_cast<int>(number), tile);
+  }
+  // Whole copies stay inside pages. Rows that see no key go through one block of nothing.
+  tile.begin &= -Tiles::kKeys / 2;
+  tile.end = max(tile.end, tile.begin + 1);
+  if (!found) tile.rows = 0;
+  ptx::arrive(stages.tile_barriers.full(turn));
+  if (!found) return;
+
+  stages.query_barriers.await_empty(turn);
+  const uint32_t full = stages.query_barriers.full(turn);
+  ptx::arrive_expecting(full, plan.tile_rows * 2 * Tiles::kDim);
+  const int query = tile.first_query + tile.first_row / params.group;
+  const int outer = params.q_starts.data != nullptr ? 0 : tile.index;
+#pragma unroll
+  for (int column = 0; column < Tiles::kColumns; ++column) {
+    ptx::copy_box(stages.queries_at(turn) + column * Tiles::kRows * 128, &arguments.q,
+                  {32 * column, tile.kv_head * params.group, query, outer}, full);
+  }
+}
+
+// Half a block, row by row, for what the copy engine cannot do: pages that are too small for it,
+// and leaving out the slots around a sequence, which may hold anything.
+template <class Tiles>
+__device__ inline void gather_keys(const AttentionArguments& arguments, const Heads& view, Tile& tile,
+                                   int first, int lowest, uint32_t to) {
+  constexpr int kPieces = Tiles::kDim / 8;
+  const int lane = threadIdx.x % 32;
+  const int piece = lane % kPieces;
+  const uint64_t from = reinterpret_cast<uint64_t>(view.data) + 16 * piece;
+  to += piece / 8 * Tiles::kKeys * 128;
+#pragma unroll 1
+  for (int key = first + lane; key < first + Tiles::kKeys / 2; key += 32, to += 32 * 128) {
+    const KeyPlace place = key >= lowest && key < tile.keys ? locate_key(arguments, tile, key) : KeyPlace();
+    const int64_t own = place.offset(view, tile.kv_head);
+#pragma unroll 2
+    for (int row = lane / kPieces; row < 32; row += 32 / kPieces) {
+      const int64_t offset = __shfl_sync(kWholeWarp, own, row);
+      ptx::copy_async(to + row * 128 + ((piece ^ row) % 8 << 4),
+                      reinterpret_cast<const void*>(from + 2 * static_cast<uint64_t>(offset)),
+                      offset != KeyPlace::kAbsent && 8 * piece < arguments.params.dim);
+    }
+  }
+  ptx::commit_copies();
+  ptx::wait_copies<0>();
+  ptx::publish_shared();
+  __syncwarp();
+}
+
+// For each of the four loading warps.
+template <class Tiles>
+__device__ inline void load_tiles(const PrefillArguments& arguments, Stages<Tiles>& stages) {
+  constexpr int kHalf = Tiles::kKeys / 2;
+  const AttentionArguments& attention = arguments.attention;
+  const AttentionParams& params = attention.params;
+  const int lane = threadIdx.x % 32;
+  const int warp = uniform(threadIdx.x / 32);
+  const int is_v = warp / 2;
+  const auto& barriers = stages.key_barriers[is_v];
+  // A lane copies one column of one box of keys.
+  const int box_keys = attention.plan.prefill.box_keys;
+  const int box_row = lane / Tiles::kColumns * box_keys;
+  const int column = lane % Tiles::kColumns;
+
+  for (unsigned tile_turn = 0, turn = 0;; ++tile_turn) {
+    if (threadIdx.x == 0) announce_tile(arguments, stages, tile_turn);
+    __syncwarp();
+    Tile& tile = stages.await_tile(tile_turn);
+    if (tile.rows == 0) return;
+    const int lowest = window_begin(params, tile.key_end(params, 0));
+    for (int block = tile.begin; block < tile.end; block += Tiles::kKeys, ++turn) {
+      const int first = block + warp % 2 * kHalf;
+      const uint32_t to = stages.keys_at(is_v, turn) + warp % 2 * kHalf * 128;
+      const bool whole = box_keys > 0 && first >= lowest && first + kHalf <= tile.keys;
+      const bool copies = whole && box_row < kHalf;
+      const KeyPlace place = copies ? locate_key(attention, tile, first + box_row) : KeyPlace();
+      barriers.await_empty(turn);
+      if (whole) {
+        __syncwarp();
+        if (lane == 0) ptx::arrive_expecting(barriers.full(turn), kHalf * 2 * Tiles::kDim);
+        // A bad page has become -1, which the copy engine fills with zeros.
+        if (copies) {
+          ptx::copy_box(to + (column * Tiles::kKeys + box_row) * 128, &arguments.kv[is_v],
+                        {32 * column, tile.kv_head, place.token, static_cast<int>(place.page)},
+                        barriers.full(turn));
+        }
+      } else {
+        gather_keys<Tiles>(attention, is_v ? params.v : params.k, tile, first, lowest, to);
+        if (lane == 0) ptx::arrive(barriers.full(turn));
+      }
+    }
+  }
+}
+
+}  // namespace trine::cuda::sm90

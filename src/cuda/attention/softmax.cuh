@@ -1,0 +1,127 @@
+// The running softmax, on scores as tensor cores leave them: a lane has two rows of a tile of 16,
+// and its element i is of row i / 2 % 2 and of key i / 4 * 8 + lane % 4 * 2 + i % 2.
+#pragma once
+
+#include "cuda/attention/tile.cuh"
+#include "cuda/device/floats.cuh"
+#include "cuda/device/reduce.cuh"
+#include "cuda/ptx/math.cuh"
+
+namespace trine::cuda {
+
+// What to subtract from scores whose largest is `max`. A row that has seen no key has -inf.
+__device__ __forceinline__ float softmax_shift(float max) { return max == -INFINITY ? 0.0F : max; }
+
+// The hardware's tanh has 11 good bits, which a cap of 50 would turn into errors of 2%.
+template <int kCount>
+__device__ __forceinline__ void cap_scores(float (&scores)[kCount], float scale) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) scores[i] = tanhf(scores[i] * scale);
+}
+
+// Hides the keys outside each row's window, if there are any. The scores begin at key `first`.
+template <int kCount>
+__device__ __forceinline__ void mask_scores(float (&scores)[kCount], int first,
+                                            const int (&key_ends)[2], int window) {
+  const int own = first + threadIdx.x % 4 * 2;
+  if (__any_sync(kWholeWarp, first + 2 * kCount > key_ends[0])) {
+    const int limits[2] = {key_ends[0] - own, key_ends[1] - own};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i / 4 * 8 + i % 2 >= limits[i / 2 % 2]) scores[i] = -INFINITY;
+    }
+  }
+  if (__any_sync(kWholeWarp, first < key_ends[1] - window)) {
+    const int limits[2] = {max(key_ends[0] - window, 0) - own, max(key_ends[1] - window, 0) - own};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i / 4 * 8 + i % 2 < limits[i / 2 % 2]) scores[i] = -INFINITY;
+    }
+  }
+}
+
+struct RunningSoftmax {
+  // Turns scores into weights, and says by how much the earlier weights shrink.
+  template <int kCount>
+  __device__ __forceinline__ void weigh(float (&scores)[kCount], float log2_scale,
+                                        float (&shrink)[2]) {
+    float shift[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = scores[2 * half];
+      float odd = scores[2 * half + 1];
+#pragma unroll
+      for (int i = 4 + 2 * half; i < kCount; i += 4) {
+        even = fmaxf(even, scores[i]);
+        odd = fmaxf(odd, scores[i + 1]);
+      }
+      const float largest = fmaxf(max[half], warp_reduce<4>(fmaxf(even, odd), Max()) * log2_scale);
+      shift[half] = softmax_shift(largest);
+      shrink[half] = ptx::exp2(max[half] - shift[half]);
+      max[half] = largest;
+    }
+    float added[2];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int half = i / 2 % 2;
+      scores[i] = ptx::exp2(fmaf(scores[i], log2_scale, -shift[half]));
+      added[half] = i == 2 * half ? scores[i] : added[half] + scores[i];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) sum[half] = fmaf(sum[half], shrink[half], added[half]);
+  }
+
+  __device__ float row_sum(int half) const { return warp_reduce<4>(sum[half], Sum()); }
+
+  float max[2] = {-INFINITY, -INFINITY};
+  float sum[2] = {};  // Of this lane's keys only.
+};
+
+template <int kCount>
+__device__ __forceinline__ void scale_rows(float (&values)[kCount], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] *= factors[i / 2 % 2];
+}
+
+// Weights of 16 keys, as the left operand of the next product.
+template <class T>
+__device__ __forceinline__ void pack_weights(const float* weights, uint32_t (&to)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) to[i] = pack_pair<T>(weights[2 * i], weights[2 * i + 1]);
+}
+
+// Returns what turns a row's weighted values into its output. One of its threads writes its LSE.
+__device__ inline float finish_row(const AttentionParams& params, const Tile& tile, int row,
+                                   float max, float sum, bool writes_lse) {
+  float factor = params.v_scale.at(tile.kv_head);
+  if (params.sinks.data != nullptr && tile.index < params.seqs) {
+    const float sink = load_float(params.sinks, tile.head(params, row) * params.sinks.step) *
+                       static_cast<float>(M_LOG2E);
+    const float joint = fmaxf(max, sink);
+    const float shrink = ptx::exp2(max - softmax_shift(joint));
+    sum = fmaf(sum, shrink, ptx::exp2(sink - softmax_shift(joint)));
+    factor *= shrink;
+    max = joint;
+  }
+  if (tile.poisoned) sum = NAN;
+  if (writes_lse && params.lse.data != nullptr) {
+    static_cast<float*>(params.lse.data)[tile.offset(params, params.lse, row)] =
+        (max + log2f(sum)) * static_cast<float>(M_LN2);
+  }
+  return sum == 0 ? 0 : __fdividef(factor, sum);
+}
+
+__device__ inline void write_four(const AttentionArguments& arguments, int64_t row_offset,
+                                  int channel, float4 values) {
+  const Heads& out = arguments.params.out;
+  if (arguments.vector_out) return store_four(out, row_offset + channel, values);
+  const float each[4] = {values.x, values.y, values.z, values.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (channel + i < arguments.params.dim) {
+      store_float(out, row_offset + (channel + i) * out.step, each[i]);
+    }
+  }
+}
+
+}  // namespace trine::cuda

@@ -1,0 +1,194 @@
+// Bringing queries, keys and values into shared memory, for the kernels that use mma.
+//
+// A row is stored as 16-byte pieces, in an order that depends on the row, so that ldmatrix meets no
+// bank twice. Absent rows and padding channels are zeros.
+#pragma once
+
+#include "cuda/attention/tile.cuh"
+#include "cuda/device/floats.cuh"
+#include "cuda/device/reduce.cuh"
+#include "cuda/ptx/copy.cuh"
+
+namespace trine::cuda {
+
+template <KeyType kKeyType, int kHeadDim>
+struct Staged {
+  static constexpr KeyType kType = kKeyType;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kKeyBytes = kDim * (kType == KeyType::kF32 ? 4 : kType == KeyType::kFp8 ? 1 : 2);
+  // Queries are f16 beside fp8 keys.
+  static constexpr int kQueryBytes = kDim * (kType == KeyType::kF32 ? 4 : 2);
+};
+
+template <int kRowBytes>
+__device__ __forceinline__ uint32_t swizzled(unsigned row, unsigned piece) {
+  return row * kRowBytes + ((piece ^ (kRowBytes == 64 ? row / 2 % 4 : row % 8)) << 4);
+}
+
+// The same row, `pairs` times two pieces further on. `start` is the address of piece 0 or 1, in a
+// buffer that is aligned to 128 bytes.
+__device__ __forceinline__ uint32_t advance(uint32_t start, unsigned pairs) {
+  return (start ^ (pairs % 4 << 5)) + pairs / 4 * 128;
+}
+
+// Both offsets of key `key`, in a table of those in K and then those in V.
+template <int kKeys>
+__device__ inline void note_key(const AttentionArguments& arguments, Tile& tile, int key, int end,
+                                int64_t* entry) {
+  const KeyPlace place = key < end ? locate_key(arguments, tile, key) : KeyPlace();
+  entry[0] = place.offset(arguments.params.k, tile.kv_head);
+  entry[kKeys] = place.offset(arguments.params.v, tile.kv_head);
+}
+
+// Elements of any float type and stride become f32. Neighbouring threads read along the keys, or
+// else along the channels.
+template <class T, int kDim, int kKeys, int kThreads, bool kAlongKeys>
+__device__ __forceinline__ void convert_keys(const Heads& view, int dim, const int64_t* offsets,
+                                             uint32_t to) {
+  constexpr int kKeyStep = kAlongKeys ? kKeys : kThreads / 32;
+  constexpr int kChannelStep = kAlongKeys ? kThreads / kKeys : 32;
+  constexpr int kRun = kAlongKeys ? 32 / kChannelStep : kDim / 32;  // Loads in flight.
+  const unsigned thread = threadIdx.x % kThreads;
+  const unsigned own = kAlongKeys ? thread / kKeys % kChannelStep : thread % 32;
+#pragma unroll 1
+  for (unsigned key = kAlongKeys ? thread % kKeys : thread / 32; key < kKeys; key += kKeyStep) {
+    const bool present = offsets[key] != KeyPlace::kAbsent;
+    const T* from = static_cast<const T*>(view.data) + (present ? offsets[key] : 0) + own * view.step;
+    int left = present ? dim - static_cast<int>(own) : 0;
+    const uint32_t start = to + swizzled<4 * kDim>(key, own / 4) + own % 4 * 4;
+#pragma unroll 1
+    for (uint32_t run = start; run < start + 4 * kDim; run += 4 * kRun * kChannelStep) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i, from += kChannelStep * view.step, left -= kChannelStep) {
+        const uint32_t place = (run ^ (4 * i * kChannelStep % 128)) + i * kChannelStep / 32 * 128;
+        if constexpr (std::is_same_v<T, float>) {
+          ptx::copy_word_async(place, from, left > 0);
+        } else {
+          *static_cast<float*>(__cvta_shared_to_generic(place)) = left > 0 ? static_cast<float>(*from) : 0;
+        }
+      }
+    }
+  }
+}
+
+// Inlined, the addresses of all the variants would crowd the caller's registers.
+template <int kDim, int kKeys, int kThreads>
+__device__ __noinline__ void convert_any_keys(Heads view, int dim, const int64_t* offsets, uint32_t to) {
+  visit_cached(view.dtype, [&]<class T>(T) {
+    if (view.tokens_innermost()) {
+      convert_keys<T, kDim, kKeys, kThreads, true>(view, dim, offsets, to);
+    } else {
+      convert_keys<T, kDim, kKeys, kThreads, false>(view, dim, offsets, to);
+    }
+  });
+}
+
+// Starts copying kKeys rows of K or V, with kThreads neighbouring threads.
+template <class Staged, int kKeys, int kThreads>
+__device__ __forceinline__ void copy_keys(const AttentionArguments& arguments, const Heads& view,
+                                          const int64_t* offsets, uint32_t to) {
+  constexpr int kElementBytes = Staged::kKeyBytes / Staged::kDim;
+  const int dim = arguments.params.dim;
+  if constexpr (Staged::kType == KeyType::kF32) {
+    if (!arguments.plan.vector_keys) {
+      return convert_any_keys<Staged::kDim, kKeys, kThreads>(view, dim, offsets, to);
+    }
+  }
+  constexpr int kPieces = Staged::kKeyBytes / 16;
+  constexpr int kLanes = kPieces < kThreads ? kPieces : kThreads;  // Of one row.
+  const unsigned thread = threadIdx.x % kThreads;
+#pragma unroll
+  for (int round = 0; round < kPieces / kLanes; ++round) {
+    const unsigned piece = round * kLanes + thread % kLanes;
+    const uint64_t from = reinterpret_cast<uint64_t>(view.data) + 16 * piece;
+    const bool wanted = 16 * piece < dim * kElementBytes;
+#pragma unroll 8
+    for (int first = 0; first < kKeys; first += kThreads / kLanes) {
+      const unsigned row = first + thread / kLanes;
+      const int64_t offset = offsets[row];
+      ptx::copy_async(
+          to + swizzled<Staged::kKeyBytes>(row % 8, piece) + row / 8 * 8 * Staged::kKeyBytes,
+          reinterpret_cast<const void*>(from + static_cast<uint64_t>(offset) * kElementBytes),
+          wanted && offset != KeyPlace::kAbsent);
+    }
+  }
+}
+
+// What each row of a tile needs, worked out once. It lives in shared memory, because accumulators
+// want every register.
+template <int kRows>
+struct RowTable {
+  // By kRows threads.
+  __device__ void fill(const AttentionParams& params, const Tile& tile, int row) {
+    key_ends[row] = tile.row_key_end(params, row);
+    q_offsets[row] = tile.offset(params, params.q, row);
+    out_offsets[row] = tile.offset(params, params.out, row);
+  }
+
+  int key_ends[kRows];
+  float factors[kRows];  // For fp8 and f32: what turns a product into a scaled score.
+  int64_t q_offsets[kRows];
+  int64_t out_offsets[kRows];
+};
+
+// Needs a barrier after table.fill, and another before the queries are read.
+template <class Staged, int kThreads, int kRows>
+__device__ __forceinline__ void stage_queries(const AttentionParams& params, const Tile& tile,
+                                              RowTable<kRows>& table, std::byte* to) {
+  constexpr int kRowBytes = Staged::kQueryBytes;
+  if constexpr (Staged::kType == KeyType::kF16 || Staged::kType == KeyType::kBF16) {
+    constexpr int kPieces = kRowBytes / 16;
+    constexpr int kRounds = kRows * kPieces / kThreads;
+    const int piece = threadIdx.x % kPieces;
+    const auto row_of = [](int round) { return (round * kThreads + threadIdx.x) / kPieces; };
+    uint4 loaded[kRounds] = {};
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      if (row_of(i) >= tile.rows || piece * 8 >= params.dim) continue;
+      const auto* row = static_cast<const uint16_t*>(params.q.data) + table.q_offsets[row_of(i)];
+      loaded[i] = reinterpret_cast<const uint4*>(row)[piece];
+    }
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      *reinterpret_cast<uint4*>(to + swizzled<kRowBytes>(row_of(i), piece)) = loaded[i];
+    }
+  } else {
+    const int lane = threadIdx.x % 32;
+    const float scale = params.scale * params.k_scale.at(tile.kv_head);
+#pragma unroll 2
+    for (int row = threadIdx.x / 32; row < kRows; row += kThreads / 32) {
+      float values[Staged::kDim / 32] = {};
+      visit_float(params.q.dtype, [&]<class T>(T) {
+        const T* from = static_cast<const T*>(params.q.data) + table.q_offsets[row];
+#pragma unroll
+        for (int i = 0; i < Staged::kDim / 32; ++i) {
+          const int channel = 32 * i + lane;
+          if (row < tile.rows && channel < params.dim) values[i] = from[channel * params.q.step];
+        }
+      });
+      if constexpr (Staged::kType == KeyType::kF32) {
+#pragma unroll
+        for (int i = 0; i < Staged::kDim / 32; ++i) {
+          reinterpret_cast<float*>(to + swizzled<kRowBytes>(row, 8 * i + lane / 4))[lane % 4] = values[i];
+        }
+        if (lane == 0) table.factors[row] = scale;
+      } else {
+        // A power of two brings the row's largest element near the top of f16's range, so that
+        // bf16 loses nothing that matters. Channels go in the order in which Fp8Products finds K's.
+        float largest = 0;
+#pragma unroll
+        for (const float value : values) largest = fmaxf(largest, fabsf(value));
+        const int exponent = max(__reduce_max_sync(kWholeWarp, __float_as_int(largest)) >> 23, 64);
+        const float gain = __int_as_float((2 * 127 + 14 - exponent) << 23);
+#pragma unroll
+        for (int i = 0; i < Staged::kDim / 32; ++i) {
+          auto* piece = to + swizzled<kRowBytes>(row, 4 * i + lane / 16 * 2 + lane / 2 % 2);
+          reinterpret_cast<__half*>(piece)[lane % 16 / 4 * 2 + lane % 2] = __half(values[i] * gain);
+        }
+        if (lane == 0) table.factors[row] = scale * __int_as_float((exponent - 14) << 23);
+      }
+    }
+  }
+}
+
+}  // namespace trine::cuda
