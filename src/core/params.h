@@ -24,8 +24,8 @@ struct CacheWriteParams {
   int64_t dim = 0;
 };
 
-// Serves both attentions. An unpaged batch is a cache in which sequence s fills page s, and a packed
-// one has a single page, in which the keys of s begin at kv_starts[s].
+// Serves both attentions. An unpaged batch is a cache in which sequence s fills page s, and a
+// packed one has a single page, in which the keys of s begin at kv_starts[s].
 struct AttentionParams {
   Heads q, k, v, out;
   Heads lse;           // May be absent. Its strides follow the same axes as those of out.

@@ -5,7 +5,8 @@ namespace {
 
 Heads heads_before(const Tensor& tensor, int dim_axis) {
   const auto stride = [&](int axis, int64_t unused) {
-    return axis >= 0 && axis < tensor.rank() && tensor.size(axis) > 1 ? tensor.stride(axis) : unused;
+    return axis >= 0 && axis < tensor.rank() && tensor.size(axis) > 1 ? tensor.stride(axis)
+                                                                      : unused;
   };
   return {.data = tensor.data(),
           .dtype = tensor.dtype(),

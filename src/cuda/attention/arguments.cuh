@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cuda/attention/plan.h"
+#include "cuda/device/divisor.cuh"
 #include "cuda/runtime/gpu.h"
 
 namespace trine::cuda {
@@ -11,6 +12,7 @@ namespace trine::cuda {
 struct AttentionArguments {
   AttentionParams params;
   AttentionPlan plan;
+  Divisor group, page_size, kv_heads, tile_rows, section_tiles, row_tiles;
   // A product q.k, or with a softcap tanh(product * cap_scale), times log2_scale is a score in
   // units of log2. fp8 and f32 kernels have multiplied their products by the scale beforehand.
   float cap_scale;
@@ -19,7 +21,6 @@ struct AttentionArguments {
   float* partials;
   unsigned* counters;
   unsigned* errors;
-  int tune[4];  // TUNE
 };
 
 // Each type has a file of its own, so that they compile in parallel.

@@ -5,8 +5,6 @@
 // only at the end of a part. The last block to finish with a sequence joins its parts, in order.
 #pragma once
 
-#include <algorithm>
-
 #include "cuda/attention/decode_shares.cuh"
 #include "cuda/attention/warp_attention.cuh"
 #include "cuda/ptx/launch.cuh"
@@ -16,17 +14,18 @@ namespace trine::cuda {
 template <KeyType kType, int kDim>
 struct DecodeTiles : Staged<kType, kDim> {
   using Base = Staged<kType, kDim>;
+  static constexpr bool kReadsOnce = true;
   static constexpr int kKeys = Base::kKeyBytes < 256 ? 32 : 16;  // Of one warp's step.
   static constexpr int kStepBytes = kKeys * Base::kKeyBytes;     // Of K, and again of V.
-  // 64 KB are in flight.
+  static constexpr int kRingBytes = 64 << 10;                    // In flight, at most.
   static constexpr int kWarps = kStepBytes > 8192 ? 2 : 4;
-  static constexpr int kStages = 32768 / kWarps / kStepBytes;
+  static constexpr int kStages = kRingBytes / 2 / kWarps / kStepBytes;
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kGrain = kWarps * kKeys;
 
   // Queries, then each warp's stages. The warps' results reuse it all.
   static constexpr int kStagesAt = kDecodeRows * Base::kQueryBytes;
-  static constexpr int kSharedBytes = kStagesAt + 65536;
+  static constexpr int kSharedBytes = kStagesAt + kRingBytes;
   static constexpr int kPartFloats = kDecodeRows * partial_floats(kDim);
   static_assert(kWarps * kPartFloats * sizeof(float) <= kSharedBytes);
 };
@@ -68,11 +67,12 @@ class DecodeBlock {
                                        int team, int member) {
     const AttentionParams& params = arguments_.params;
     const DecodePlan& plan = arguments_.plan.decode;
-    Tile tile{stretch.sequence, member / plan.row_tiles, member % plan.row_tiles * kDecodeRows};
+    const int kv_head = member / arguments_.row_tiles;
+    Tile tile{stretch.sequence, kv_head, (member - kv_head * plan.row_tiles) * kDecodeRows};
     tile.rows = min(kDecodeRows, tile.queries * params.group - tile.first_row);
     if (tile.rows <= 0 || share.start + stretch.grains <= team * share.length) return;
     __syncthreads();
-    if (threadIdx.x < kDecodeRows) shared_.table.fill(params, tile, threadIdx.x);
+    if (threadIdx.x < kDecodeRows) shared_.table.fill(arguments_, tile, threadIdx.x);
     if (threadIdx.x == 32) {
       shared_.tile = tile;
       shared_.parts = cut(arguments_, stretch, share, team);
@@ -101,21 +101,23 @@ class DecodeBlock {
         if (channel == 0) *reinterpret_cast<float2*>(to + Tiles::kDim) = {state.max, state.sum};
       });
     }
-    if (parts.teams == 1 || !is_last_block(arguments_.counters + parts.first_block, parts.teams)) return;
+    if (parts.teams == 1 || !is_last_block(arguments_.counters + parts.first_block, parts.teams))
+      return;
 
     for_each_four([&](int row, int channel) {
-      constexpr int kBatch = 17;  // Loads in flight.
+      constexpr int kBatch = 16;  // Loads in flight.
       SoftmaxState state = read(slot(parts.folded - 1), row, channel);
-      for (int first = parts.folded; first < parts.count; first += kBatch) {
+      const float* next = slot(parts.folded);
+      const int step = static_cast<int>(slot(parts.folded + 1) - next);
+      for (int left = parts.count - parts.folded; left > 0; left -= kBatch) {
         SoftmaxState others[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          others[i] = read(slot(min(first + i, parts.count - 1)), row, channel);
+        for (int i = 0; i < kBatch; ++i, next += step) {
+          others[i] = {.max = -INFINITY};
+          if (i < left) others[i] = read(next, row, channel);
         }
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          if (first + i < parts.count) state.merge(others[i]);
-        }
+        for (int i = 0; i < kBatch; ++i) state.merge(others[i]);
       }
       write_output(row, channel, state);
     });
@@ -136,15 +138,18 @@ class DecodeBlock {
     const auto buffer = [&](int stage, int is_v) {
       return queries + Tiles::kStagesAt + ((own * kStages + stage) * 2 + is_v) * Tiles::kStepBytes;
     };
-    const auto look_up = [&](int stage, int first) {
-      if (lane >= kKeys) return;
-      note_key<kKeys>(arguments_, shared_.tile, first + lane, end, &shared_.offsets[own][stage][lane]);
+    const auto locate = [&](int key, bool takes_part) {
+      return locate_key(arguments_, shared_.tile, key, takes_part && key < end);
+    };
+    const auto note = [&](KeyPlace place, int stage, int key) {
+      note_key<kKeys>(arguments_, shared_.tile, place, &shared_.offsets[own][stage][key]);
     };
     const auto fetch = [&](int stage, int is_v, int first) {
       __syncwarp();
       if (first < end) {
         copy_keys<Tiles, kKeys, 32>(arguments_, is_v ? params.v : params.k,
-                                    shared_.offsets[own][stage] + is_v * kKeys, buffer(stage, is_v));
+                                    shared_.offsets[own][stage] + is_v * kKeys,
+                                    buffer(stage, is_v));
       }
       ptx::commit_copies();
     };
@@ -154,22 +159,36 @@ class DecodeBlock {
     };
 
     begin += own * kKeys;
+    constexpr int kRounds = ceil_div(kStages * kKeys, 32);
+    KeyPlace opening[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      const int stage = (32 * i + lane) / kKeys;
+      opening[i] = locate(begin + stage * Tiles::kGrain + lane % kKeys, stage < kStages);
+    }
+    stage_queries<Tiles, Tiles::kThreads>(params, shared_.tile, shared_.table, memory_);
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      const int stage = (32 * i + lane) / kKeys;
+      if (stage < kStages) note(opening[i], stage, lane % kKeys);
+    }
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
-      look_up(stage, begin + stage * Tiles::kGrain);
       fetch(stage, 0, begin + stage * Tiles::kGrain);
       fetch(stage, 1, begin + stage * Tiles::kGrain);
     }
-    stage_queries<Tiles, Tiles::kThreads>(params, shared_.tile, shared_.table, memory_);
+    await();
     __syncthreads();
 
     Warp warp;
-    for (int first = begin, stage = 0; first < end; first += Tiles::kGrain, stage = (stage + 1) % kStages) {
+    for (int first = begin, stage = 0; first < end;
+         first += Tiles::kGrain, stage = (stage + 1) % kStages) {
       const int next = first + kStages * Tiles::kGrain;
-      look_up(stage, next);
+      const KeyPlace place = locate(next + lane, lane < kKeys);
       typename Warp::Block block;
       await();
       Warp::score(queries, buffer(stage, 0), block);
+      if (lane < kKeys) note(place, stage, lane);
       fetch(stage, 0, next);
       warp.weigh(arguments_, shared_.table, 0, first, block);
       await();
@@ -185,7 +204,8 @@ class DecodeBlock {
       if (row >= shared_.tile.rows) continue;
       float* to = warp_result(own) + row * partial_floats(Tiles::kDim);
       warp.store_row(0, half, 1, to);
-      if (lane % 4 == 0) *reinterpret_cast<float2*>(to + Tiles::kDim) = {warp.softmax(0).max[half], sum};
+      if (lane % 4 == 0)
+        *reinterpret_cast<float2*>(to + Tiles::kDim) = {warp.softmax(0).max[half], sum};
     }
   }
 
@@ -224,9 +244,10 @@ class DecodeBlock {
     return {__ldcg(reinterpret_cast<const float4*>(from + channel)), totals.x, totals.y};
   }
 
-  __device__ __forceinline__ void write_output(int row, int channel, const SoftmaxState& state) const {
+  __device__ __forceinline__ void write_output(int row, int channel,
+                                               const SoftmaxState& state) const {
     const float factor =
-        finish_row(arguments_.params, shared_.tile, row, state.max, state.sum, channel == 0);
+        finish_row(arguments_, shared_.tile, row, state.max, state.sum, channel == 0);
     const float4 values = state.values;
     write_four(arguments_, shared_.table.out_offsets[row], channel,
                {values.x * factor, values.y * factor, values.z * factor, values.w * factor});
@@ -242,14 +263,24 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
     decode(const __grid_constant__ AttentionArguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
   __shared__ typename DecodeBlock<Tiles>::Shared shared;
+  __shared__ KnownLengths lengths;
   const DecodePlan& plan = arguments.plan.decode;
   const int team = blockIdx.x / plan.team_blocks;
-  if (arguments.tune[1] == 0) ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start();
+  ptx::prefetch_arguments(arguments);
+  Share share;
+  if (KnownLengths::can_hold(arguments.params)) {
+    lengths.read<Tiles::kThreads>(arguments, false);
+    share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, lengths, team);
+  }
   ptx::wait_for_previous_kernel();
+  if (!KnownLengths::can_hold(arguments.params) || lengths.read<Tiles::kThreads>(arguments, true)) {
+    share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, lengths, team);
+  }
+
   DecodeBlock<Tiles> block(arguments, shared, memory);
-  for (Share share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, team);
-       share.start < share.end; ++share.seq) {
-    const Stretch<Tiles::kGrain> stretch(arguments, share.seq);
+  for (; share.start < share.end; ++share.seq) {
+    const Stretch<Tiles::kGrain> stretch(arguments, lengths, share.seq);
     if (stretch.grains == 0) continue;
     // A block is several members only when there is one team.
     for (int member = blockIdx.x % plan.team_blocks;
@@ -267,7 +298,7 @@ void launch_decode(const Gpu& gpu, const AttentionArguments& arguments) {
     using Tiles = DecodeTiles<kType, kDim>;
     launch(gpu, decode<Tiles>,
            {static_cast<unsigned>(plan.teams * plan.team_blocks), Tiles::kThreads,
-            Tiles::kSharedBytes + arguments.tune[2] * 1024, true},
+            Tiles::kSharedBytes, true},
            arguments);
   });
 }

@@ -1,6 +1,6 @@
 // How teams divide the keys of a batch, whose lengths only the device knows.
 //
-// The short sequences are laid end to end on a line, in grains of keys, each with a little extra
+// The short sequences are laid end to end on a line, in grains of keys, each with one more
 // for the work of starting and ending it. Every block measures that line, and its team takes an
 // equal share. A sequence is cut into parts where shares meet. With batch_invariant it is cut by
 // its own length instead, and a part belongs to the share in which it begins.
@@ -8,16 +8,60 @@
 
 #include "cuda/attention/tile.cuh"
 #include "cuda/device/reduce.cuh"
+#include "cuda/ptx/launch.cuh"
 
 namespace trine::cuda {
 
-inline constexpr int kMinShareKeys = 128;
 inline constexpr int kMinInvariantKeys = 512;
 
+// The lengths of a batch without q_starts, in shared memory.
+//
+// They are seldom the work of the previous kernel. So a block reads them and finds its share while
+// that kernel is still running, and afterwards only makes sure that they are the same.
+class KnownLengths {
+ public:
+  static __device__ bool can_hold(const AttentionParams& params) {
+    return params.q_starts.data == nullptr && params.seqs <= kCapacity;
+  }
+
+  // For the whole block. Once `settled`, it reports bad lengths and says whether any has changed.
+  template <int kThreads>
+  __device__ bool read(const AttentionArguments& arguments, bool settled) {
+    const AttentionParams& params = arguments.params;
+    bool changed = false;
+#pragma unroll 2
+    for (int seq = threadIdx.x; seq < params.seqs; seq += kThreads) {
+      const int64_t offset = seq * params.seq_lens.row_stride;
+      // Past the first-level cache, which would keep an early value.
+      const int64_t given =
+          !params.paged ? params.max_keys
+          : params.seq_lens.wide
+              ? ptx::load_fresh(static_cast<const int64_t*>(params.seq_lens.data) + offset)
+              : ptx::load_fresh(static_cast<const int32_t*>(params.seq_lens.data) + offset);
+      const int length = given >= 0 && given <= params.max_keys ? static_cast<int>(given) : -1;
+      if (settled && length < 0) atomicOr(arguments.errors, kBadLength);
+      changed |= settled && length != lengths_[seq];
+      lengths_[seq] = length;
+    }
+    return __syncthreads_or(changed) != 0;
+  }
+
+  __device__ Sequence sequence(const AttentionArguments& arguments, int seq) const {
+    if (!can_hold(arguments.params)) return read_sequence(arguments, seq);
+    return {seq, 0, arguments.params.queries, 0, max(lengths_[seq], 0), lengths_[seq] < 0};
+  }
+
+ private:
+  static constexpr int kCapacity = 1024;
+
+  int lengths_[kCapacity];
+};
+
+// A sequence on the line.
 template <int kGrain>
 struct Stretch {
-  __device__ Stretch(const AttentionArguments& arguments, int seq)
-      : sequence(read_sequence(arguments, seq)),
+  __device__ Stretch(const AttentionArguments& arguments, const KnownLengths& lengths, int seq)
+      : sequence(lengths.sequence(arguments, seq)),
         begin(window_begin(arguments.params, sequence.key_end(arguments.params, 0))) {
     const bool is_short = sequence.queries > 0 && sequence.queries <= arguments.plan.max_short;
     grains = is_short ? max(ceil_div(sequence.keys - begin, kGrain), 1) : 0;
@@ -39,14 +83,16 @@ struct Share {
 
 // For the whole block. An empty share has start >= end.
 template <int kGrain, int kThreads>
-__device__ inline Share find_share(const AttentionArguments& arguments, int team) {
+__device__ inline Share find_share(const AttentionArguments& arguments, const KnownLengths& lengths,
+                                   int team) {
   __shared__ int64_t warp_totals[kThreads / 32];
   __shared__ Share found;
   const int seqs = arguments.params.seqs;
   const int run = ceil_div(seqs, kThreads);
   int seq = min(static_cast<int>(threadIdx.x) * run, seqs);
   int64_t own = 0;
-  for (int i = seq; i < min(seq + run, seqs); ++i) own += Stretch<kGrain>(arguments, i).length();
+  for (int i = seq; i < min(seq + run, seqs); ++i)
+    own += Stretch<kGrain>(arguments, lengths, i).length();
   int64_t start = own;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -63,13 +109,12 @@ __device__ inline Share find_share(const AttentionArguments& arguments, int team
     total += warp_totals[warp];
   }
 
-  const int64_t length = max(ceil_div(total, arguments.plan.decode.teams),
-                             int64_t{ceil_div(arguments.tune[0] ? arguments.tune[0] : kMinShareKeys, kGrain)});
+  const int64_t length = ceil_div(total, arguments.plan.decode.teams);
   const int64_t begin = team * length;
   if (begin >= total) return {};
   if (start <= begin && begin < start + own) {
     for (const int last = seq + run - 1; seq < last; ++seq) {
-      const int64_t next = start + Stretch<kGrain>(arguments, seq).length();
+      const int64_t next = start + Stretch<kGrain>(arguments, lengths, seq).length();
       if (next > begin) break;
       start = next;
     }
@@ -89,7 +134,8 @@ struct Parts {
     if (arguments.params.batch_invariant) {
       return first_block * partial_slots(true) + (part < folded ? part % 2 : part + 1);
     }
-    return (first_block + part * arguments.plan.decode.team_blocks) * partial_slots(false) + (part > 0);
+    return (first_block + part * arguments.plan.decode.team_blocks) * partial_slots(false) +
+           (part > 0);
   }
 
   int teams;
@@ -108,18 +154,22 @@ __device__ inline Parts cut(const AttentionArguments& arguments, const Stretch<k
                             const Share& share, int team) {
   // In grains of the sequence.
   const auto begin_of = [&](int some_team) {
-    return static_cast<int>(min(max(some_team * share.length - share.start, int64_t{0}), int64_t{stretch.grains}));
+    return static_cast<int>(
+        min(max(some_team * share.length - share.start, int64_t{0}), int64_t{stretch.grains}));
   };
   const int begin = begin_of(team);
   const int end = begin_of(team + 1);
   const int first_team = begin > 0 ? static_cast<int>(share.start / share.length) : team;
-  const int last_team = end < stretch.grains ? static_cast<int>((share.start + stretch.grains - 1) / share.length) : team;
+  const int last_team = end < stretch.grains
+                            ? static_cast<int>((share.start + stretch.grains - 1) / share.length)
+                            : team;
 
   Parts parts;
   parts.teams = last_team - first_team + 1;
   parts.first_block = blockIdx.x - (team - first_team) * arguments.plan.decode.team_blocks;
   if (arguments.params.batch_invariant) {
-    const int grains = max(ceil_div(stretch.grains, kMaxInvariantParts), kMinInvariantKeys / kGrain);
+    const int grains =
+        max(ceil_div(stretch.grains, kMaxInvariantParts), kMinInvariantKeys / kGrain);
     parts.count = ceil_div(stretch.grains, grains);
     parts.folded = ceil_div(begin_of(first_team + 1), grains);
     parts.first = ceil_div(begin, grains);

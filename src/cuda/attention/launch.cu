@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <numbers>
 
 #include "cuda/attention/arguments.cuh"
@@ -6,8 +5,6 @@
 
 namespace trine::cuda {
 namespace {
-
-int tune(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }  // TUNE
 
 template <KeyType kType>
 void launch_for(const Gpu& gpu, AttentionArguments arguments) {
@@ -28,14 +25,20 @@ void launch_for(const Gpu& gpu, AttentionArguments arguments) {
 }  // namespace
 
 void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch) {
+  const AttentionPlan plan = plan_attention(params, gpu.facts);
   const AttentionArguments arguments{
       .params = params,
-      .plan = plan_attention(params, gpu.facts),
+      .plan = plan,
+      .group = Divisor(params.group),
+      .page_size = Divisor(params.page_size),
+      .kv_heads = Divisor(params.kv_heads),
+      .tile_rows = Divisor(plan.prefill.tile_rows),
+      .section_tiles = Divisor(plan.prefill.unit_tiles * plan.prefill.section_units),
+      .row_tiles = Divisor(plan.decode.row_tiles),
       .vector_out = is_vectorizable(params.out, params.dim, 4 * size_of(params.out.dtype)),
       .partials = reinterpret_cast<float*>(scratch),
       .counters = gpu.counters,
-      .errors = gpu.errors,
-      .tune = {tune("T_0", 0), tune("T_1", 0), tune("T_2", 0), tune("T_3", 0)}};  // TUNE
+      .errors = gpu.errors};
   switch (arguments.plan.key_type) {
     case KeyType::kF16: return launch_for<KeyType::kF16>(gpu, arguments);
     case KeyType::kBF16: return launch_for<KeyType::kBF16>(gpu, arguments);

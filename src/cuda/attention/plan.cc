@@ -1,16 +1,13 @@
 #include "cuda/attention/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 
 namespace trine::cuda {
 namespace {
 
-int tune(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }  // TUNE
-
 int decode_blocks(const DeviceFacts& facts) {
-  return std::min(tune("T_DB", 2) * facts.multiprocessors, kCounters);
+  return std::min(2 * facts.multiprocessors, kCounters);
 }
 
 void choose_key_type(const AttentionParams& params, const DeviceFacts& facts, AttentionPlan& plan) {
@@ -36,8 +33,8 @@ int most_short_queries(const AttentionParams& params, const DeviceFacts& facts) 
   if (params.batch_invariant || params.seqs == 0) return one_tile;
   const bool ragged = params.q_starts.data != nullptr;
   const int usual = ragged ? ceil_div(params.queries, params.seqs) : params.queries;
-  const bool few = usual <= kMaxRows / params.group &&
-                   params.seqs * params.kv_heads < facts.multiprocessors / 2;
+  const bool few =
+      usual <= kMaxRows / params.group && params.seqs * params.kv_heads < facts.multiprocessors / 2;
   return few ? std::max(usual, one_tile) : one_tile;
 }
 
@@ -86,7 +83,7 @@ PrefillPlan plan_prefill(const AttentionParams& params, const DeviceFacts& facts
   const int resident = facts.multiprocessors * (plan.sm90 ? 1 : 2);
   const int sequence_tiles = ragged ? ceil_div(plan.unit_tiles, params.seqs + 1) : plan.unit_tiles;
   // Two waves of tiles are enough for the short ones to even out the long ones.
-  plan.section_units = std::min(ceil_div(tune("T_SEC", 2) * resident, sequence_tiles), plan.units);
+  plan.section_units = std::min(ceil_div(2 * resident, sequence_tiles), plan.units);
   plan.blocks = plan.units * plan.unit_tiles;
   if (plan.sm90) {
     plan.blocks = std::min(plan.blocks, resident);

@@ -13,18 +13,24 @@ namespace trine::cuda::sm80 {
 template <KeyType kType, int kDim>
 struct PrefillTiles : Staged<kType, kDim> {
   using Base = Staged<kType, kDim>;
+  static constexpr bool kReadsOnce = false;
   static constexpr bool kF32 = kType == KeyType::kF32;
   static constexpr int kRows = sm80_tile_rows(kType, kDim);
   static constexpr int kRowTiles = kRows == 128 ? 2 : 1;  // Of one warp.
   static constexpr int kThreads = kRows / kRowTiles * 2;
   // As many as leave the accumulators in registers, and the stages in shared memory.
-  static constexpr int kKeys = kDim == 256 ? (kF32 ? 16 : 32) : kF32 ? 32 : kDim == 128 ? 48 : 64;
+  static constexpr int kKeys = kDim == 256              ? (kF32 ? 16 : 32)
+                               : kF32                   ? 32
+                               : kDim == 64             ? 64
+                               : kType == KeyType::kFp8 ? 32
+                                                        : 48;
 
   // Queries, then two stages of keys and values. The results reuse it all on their way out.
   static constexpr int kBlockBytes = kKeys * Base::kKeyBytes;
   static constexpr int kStagesAt = kRows * Base::kQueryBytes;
   static constexpr int kResultFloats = kDim + 8;
-  static constexpr int kSharedBytes = std::max(kStagesAt + 4 * kBlockBytes, 4 * kRows * kResultFloats);
+  static constexpr int kSharedBytes =
+      std::max(kStagesAt + 4 * kBlockBytes, 4 * kRows * kResultFloats);
   static_assert(kSharedBytes + sizeof(RowTable<kRows>) + 32 * kKeys + 256 <= 99 << 10);
 };
 
@@ -36,8 +42,9 @@ __device__ __forceinline__ void write_rows(const AttentionArguments& arguments, 
   for (int i = 0; i < 2 * Tiles::kRowTiles; ++i) {
     const int row = first_row + Warp::row_of(i / 2, i % 2);
     const RunningSoftmax& softmax = warp.softmax(i / 2);
-    const float factor = finish_row(arguments.params, tile, row, softmax.max[i % 2],
-                                    softmax.row_sum(i % 2), threadIdx.x % 4 == 0 && row < tile.rows);
+    const float factor =
+        finish_row(arguments, tile, row, softmax.max[i % 2], softmax.row_sum(i % 2),
+                   threadIdx.x % 4 == 0 && row < tile.rows);
     warp.store_row(i / 2, i % 2, factor, results + row * Tiles::kResultFloats);
   }
   __syncwarp();
@@ -65,7 +72,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   {
     Tile found;
     if (!find_prefill_tile(arguments, blockIdx.x, found)) return;
-    if (threadIdx.x < Tiles::kRows) table.fill(params, found, threadIdx.x);
+    if (threadIdx.x < Tiles::kRows) table.fill(arguments, found, threadIdx.x);
     if (threadIdx.x == 0) tile = found;
     __syncthreads();
   }
@@ -80,12 +87,16 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
                                              keys_at(stage) + Tiles::kBlockBytes);
     ptx::commit_copies();
   };
-  if (const int key = threadIdx.x; key < 2 * kKeys) {
-    note_key<kKeys>(arguments, tile, tile.begin + key, tile.end, &offsets[key / kKeys][key % kKeys]);
-  }
+  const auto locate = [&](int key, bool takes_part) {
+    return locate_key(arguments, tile, key, takes_part && key < tile.end);
+  };
+  const int own = threadIdx.x;
+  const KeyPlace opening = locate(tile.begin + own, own < 2 * kKeys);
+  stage_queries<Tiles, Tiles::kThreads>(params, tile, table, shared);
+  if (own < 2 * kKeys)
+    note_key<kKeys>(arguments, tile, opening, &offsets[own / kKeys][own % kKeys]);
   __syncthreads();
   copy_block(0);
-  stage_queries<Tiles, Tiles::kThreads>(params, tile, table, shared);
 
   using Warp = WarpAttention<Tiles, Tiles::kRowTiles, kKeys>;
   Warp warp;
@@ -94,10 +105,9 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
     ptx::wait_copies<0>();
     __syncthreads();
     if (first + kKeys < tile.end) {
+      const KeyPlace place = locate(first + 2 * kKeys + own, own < kKeys);
       copy_block(stage ^ 1);
-      if (const int key = threadIdx.x; key < kKeys) {
-        note_key<kKeys>(arguments, tile, first + 2 * kKeys + key, tile.end, &offsets[stage][key]);
-      }
+      if (own < kKeys) note_key<kKeys>(arguments, tile, place, &offsets[stage][own]);
     }
     if (first_row >= tile.rows || first >= table.key_ends[first_row + 16 * Tiles::kRowTiles - 1]) {
       continue;
@@ -122,7 +132,8 @@ void launch_sm80_prefill(const Gpu& gpu, const AttentionArguments& arguments) {
   visit_dim(arguments.params.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
     using Tiles = sm80::PrefillTiles<kType, kDim>;
     launch(gpu, sm80::prefill<Tiles>,
-           {static_cast<unsigned>(arguments.plan.prefill.blocks), Tiles::kThreads, Tiles::kSharedBytes},
+           {static_cast<unsigned>(arguments.plan.prefill.blocks), Tiles::kThreads,
+            Tiles::kSharedBytes},
            arguments);
   });
 }

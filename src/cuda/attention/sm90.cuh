@@ -22,9 +22,7 @@ template <class T, class Tiles>
 class WarpgroupAttention {
  public:
   __device__ WarpgroupAttention(const AttentionArguments& arguments, Stages<Tiles>& stages)
-      : arguments_(arguments),
-        stages_(stages),
-        group_(uniform(threadIdx.x / 128 - 1)) {}
+      : arguments_(arguments), stages_(stages), group_(uniform(threadIdx.x / 128 - 1)) {}
 
   __device__ __forceinline__ void run() {
     if (!enter_tile()) return;
@@ -54,9 +52,6 @@ class WarpgroupAttention {
       if (ends) softmax_ = {};
       ptx::wait_products<1>();
       weigh();
-      // This has long been full. The branch keeps the assembler from moving the wait for the
-      // values above the softmax.
-      if (arguments_.tune[1] == 0) stages_.key_barriers[1].await_full(turn_ - 1);
       finish_values(turn_ - 1);
       pack();
       if (ends) {
@@ -75,9 +70,7 @@ class WarpgroupAttention {
 
   __device__ int warp_row() const { return 64 * group_ + threadIdx.x / 32 % 4 * 16; }
 
-  __device__ void pass_turn() const {
-    if (arguments_.tune[0] == 0) ptx::signal_threads(1 + (group_ + 1) % Tiles::kGroups, 256);
-  }
+  __device__ void pass_turn() const { ptx::signal_threads(1 + (group_ + 1) % Tiles::kGroups, 256); }
 
   __device__ __forceinline__ bool enter_tile() {
     const Tile& tile = stages_.await_tile(tile_turn_);
@@ -86,7 +79,7 @@ class WarpgroupAttention {
     end_key_ = uniform(tile.end);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      key_ends_[half] = tile.row_key_end(arguments_.params, warp_row() + 8 * half + threadIdx.x % 32 / 4);
+      key_ends_[half] = tile.row_key_end(arguments_, warp_row() + 8 * half + threadIdx.x % 32 / 4);
     }
     stages_.query_barriers.await_full(tile_turn_);
     return true;
@@ -96,7 +89,7 @@ class WarpgroupAttention {
     const uint64_t q = ptx::describe_swizzled(stages_.queries_at(tile_turn_) + group_ * 64 * 128);
     const uint64_t k = ptx::describe_swizzled(stages_.keys_at(0, turn_));
     stages_.key_barriers[0].await_full(turn_);
-    if (arguments_.tune[0] == 0) ptx::sync_threads(1 + group_, 256);
+    ptx::sync_threads(1 + group_, 256);
     ptx::begin_products();
 #pragma unroll
     for (int step = 0; step < Tiles::kDim / 16; ++step) {
@@ -146,7 +139,8 @@ class WarpgroupAttention {
 
   __device__ __forceinline__ void pack() {
 #pragma unroll
-    for (int step = 0; step < Tiles::kKeys / 16; ++step) pack_weights<T>(&scores_[8 * step], weights_[step]);
+    for (int step = 0; step < Tiles::kKeys / 16; ++step)
+      pack_weights<T>(&scores_[8 * step], weights_[step]);
   }
 
   // The tile before the current one. A column at a time turns in shared memory, so that each row's
@@ -160,10 +154,10 @@ class WarpgroupAttention {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = 8 * half + lane / 4;
-      factors[half] = finish_row(params, tile, warp_row() + row, softmax.max[half],
+      factors[half] = finish_row(arguments_, tile, warp_row() + row, softmax.max[half],
                                  softmax.row_sum(half), lane % 4 == 0 && row < rows);
     }
-    const int64_t own_offset = tile.offset(params, params.out, warp_row() + lane % 16);
+    const int64_t own_offset = tile.offset(arguments_, params.out, warp_row() + lane % 16);
     auto& results = stages_.results[threadIdx.x / 32 - 4];
 #pragma unroll
     for (int column = 0; column < Tiles::kColumns; ++column) {
@@ -185,7 +179,8 @@ class WarpgroupAttention {
       for (int i = 0; i < 4; ++i) {
         const int row = 4 * i + lane / 8;
         const uint4 piece = *reinterpret_cast<const uint4*>(&results[row][(lane ^ row) % 8 * 16]);
-        T* to = static_cast<T*>(params.out.data) + __shfl_sync(kWholeWarp, own_offset, row) + channel;
+        T* to =
+            static_cast<T*>(params.out.data) + __shfl_sync(kWholeWarp, own_offset, row) + channel;
         if (row < rows && channel < params.dim) *reinterpret_cast<uint4*>(to) = piece;
       }
     }
@@ -224,6 +219,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
     ptx::prefetch_map(&arguments.q);
     for (const CUtensorMap& map : arguments.kv) ptx::prefetch_map(&map);
   }
+  ptx::prefetch_arguments(arguments.attention);
   __syncthreads();
   ptx::wait_for_previous_kernel();
   if (uniform(threadIdx.x / 128) == 0) {
@@ -237,12 +233,14 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
 }
 
 // A box is 64 channels of some heads and tokens.
-inline CUtensorMap map_heads(const Heads& view, int dim, int64_t outer, MapAxis tokens, MapAxis heads) {
+inline CUtensorMap map_heads(const Heads& view, int dim, int64_t outer, MapAxis tokens,
+                             MapAxis heads) {
   // An axis of one has a stride of 0.
   const auto bytes = [](int64_t stride) { return std::max<int64_t>(2 * stride, 16); };
   heads.stride_bytes = bytes(view.head_stride);
   tokens.stride_bytes = bytes(view.token_stride);
-  return make_tensor_map(view.data, {{dim / 2, 32}, heads, tokens, {outer, 1, bytes(view.outer_stride)}}, true);
+  return make_tensor_map(
+      view.data, {{dim / 2, 32}, heads, tokens, {outer, 1, bytes(view.outer_stride)}}, true);
 }
 
 }  // namespace trine::cuda::sm90
@@ -255,12 +253,14 @@ void launch_sm90_prefill(const Gpu& gpu, const AttentionArguments& attention) {
   const AttentionParams& params = attention.params;
   const PrefillPlan& plan = attention.plan.prefill;
   sm90::PrefillArguments arguments{.attention = attention};
-  arguments.q = sm90::map_heads(params.q, params.dim, params.q_starts.data != nullptr ? 1 : params.seqs,
-                                {params.queries, plan.tile_rows / params.group},
-                                {params.kv_heads * params.group, params.group});
+  arguments.q =
+      sm90::map_heads(params.q, params.dim, params.q_starts.data != nullptr ? 1 : params.seqs,
+                      {params.queries, plan.tile_rows / params.group},
+                      {params.kv_heads * params.group, params.group});
   for (int is_v = 0; is_v < 2; ++is_v) {
-    arguments.kv[is_v] = sm90::map_heads(is_v ? params.v : params.k, params.dim, params.pages,
-                                         {params.page_size, std::max(plan.box_keys, 1)}, {params.kv_heads, 1});
+    arguments.kv[is_v] =
+        sm90::map_heads(is_v ? params.v : params.k, params.dim, params.pages,
+                        {params.page_size, std::max(plan.box_keys, 1)}, {params.kv_heads, 1});
   }
   visit_dim(params.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
     using Tiles = sm90::PrefillTiles<kDim>;

@@ -46,8 +46,12 @@ struct Barriers {
     }
   }
 
-  __device__ uint32_t full(unsigned turn) const { return ptx::shared_address(&full_[turn % kStages]); }
-  __device__ void await_full(unsigned turn) const { ptx::wait_barrier(full(turn), turn / kStages % 2); }
+  __device__ uint32_t full(unsigned turn) const {
+    return ptx::shared_address(&full_[turn % kStages]);
+  }
+  __device__ void await_full(unsigned turn) const {
+    ptx::wait_barrier(full(turn), turn / kStages % 2);
+  }
   __device__ void await_empty(unsigned turn) const {
     ptx::wait_barrier(ptx::shared_address(&empty_[turn % kStages]), turn / kStages % 2 ^ 1);
   }
@@ -86,22 +90,25 @@ struct Stages {
   Tile tiles[kAnnounced];
 };
 
-// By one thread. A block's first claim is its own index.
+// A block's first claim is its own index. One more follows each, which leaves the counter at 0.
+__device__ inline unsigned claim_tile(const AttentionArguments& arguments) {
+  const PrefillPlan& plan = arguments.plan.prefill;
+  return atomicInc(arguments.counters, plan.units * plan.unit_tiles - 1);
+}
+
+// By one thread.
 template <class Tiles>
 __device__ inline void announce_tile(const PrefillArguments& arguments, Stages<Tiles>& stages,
-                                     unsigned turn) {
+                                     unsigned turn, unsigned number) {
   const AttentionParams& params = arguments.attention.params;
   const PrefillPlan& plan = arguments.attention.plan.prefill;
   const unsigned count = plan.units * plan.unit_tiles;
   Tile& tile = stages.tiles[turn % Stages<Tiles>::kAnnounced];
-  bool found = false;
-  for (bool first = turn == 0; !found; first = false) {
-    // One claim follows each tile, so the last leaves the counter at 0.
-    const unsigned number =
-        first ? blockIdx.x : gridDim.x + atomicInc(arguments.attention.counters, count - 1);
-    if (number >= count) break;
-    found = find_prefill_tile(arguments.attention, static_cast<int>(number), tile);
+  while (number < count &&
+         !find_prefill_tile(arguments.attention, static_cast<int>(number), tile)) {
+    number = gridDim.x + claim_tile(arguments.attention);
   }
+  const bool found = number < count;
   // Whole copies stay inside pages. Rows that see no key go through one block of nothing.
   tile.begin &= -Tiles::kKeys / 2;
   tile.end = max(tile.end, tile.begin + 1);
@@ -112,7 +119,7 @@ __device__ inline void announce_tile(const PrefillArguments& arguments, Stages<T
   stages.query_barriers.await_empty(turn);
   const uint32_t full = stages.query_barriers.full(turn);
   ptx::arrive_expecting(full, plan.tile_rows * 2 * Tiles::kDim);
-  const int query = tile.first_query + tile.first_row / params.group;
+  const int query = tile.first_query + tile.query(arguments.attention, 0);
   const int outer = params.q_starts.data != nullptr ? 0 : tile.index;
 #pragma unroll
   for (int column = 0; column < Tiles::kColumns; ++column) {
@@ -124,8 +131,8 @@ __device__ inline void announce_tile(const PrefillArguments& arguments, Stages<T
 // Half a block, row by row, for what the copy engine cannot do: pages that are too small for it,
 // and leaving out the slots around a sequence, which may hold anything.
 template <class Tiles>
-__device__ inline void gather_keys(const AttentionArguments& arguments, const Heads& view, Tile& tile,
-                                   int first, int lowest, uint32_t to) {
+__device__ inline void gather_keys(const AttentionArguments& arguments, const Heads& view,
+                                   Tile& tile, int first, int lowest, uint32_t to) {
   constexpr int kPieces = Tiles::kDim / 8;
   const int lane = threadIdx.x % 32;
   const int piece = lane % kPieces;
@@ -133,7 +140,8 @@ __device__ inline void gather_keys(const AttentionArguments& arguments, const He
   to += piece / 8 * Tiles::kKeys * 128;
 #pragma unroll 1
   for (int key = first + lane; key < first + Tiles::kKeys / 2; key += 32, to += 32 * 128) {
-    const KeyPlace place = key >= lowest && key < tile.keys ? locate_key(arguments, tile, key) : KeyPlace();
+    KeyPlace place = locate_key(arguments, tile, key, key >= lowest && key < tile.keys);
+    place.check(arguments, tile);
     const int64_t own = place.offset(view, tile.kv_head);
 #pragma unroll 2
     for (int row = lane / kPieces; row < 32; row += 32 / kPieces) {
@@ -164,18 +172,21 @@ __device__ inline void load_tiles(const PrefillArguments& arguments, Stages<Tile
   const int box_row = lane / Tiles::kColumns * box_keys;
   const int column = lane % Tiles::kColumns;
 
+  unsigned claim = blockIdx.x - gridDim.x;
   for (unsigned tile_turn = 0, turn = 0;; ++tile_turn) {
-    if (threadIdx.x == 0) announce_tile(arguments, stages, tile_turn);
+    if (threadIdx.x == 0) announce_tile(arguments, stages, tile_turn, gridDim.x + claim);
     __syncwarp();
     Tile& tile = stages.await_tile(tile_turn);
     if (tile.rows == 0) return;
-    const int lowest = window_begin(params, tile.key_end(params, 0));
     for (int block = tile.begin; block < tile.end; block += Tiles::kKeys, ++turn) {
+      if (threadIdx.x == 0 && block + Tiles::kKeys >= tile.end) claim = claim_tile(attention);
+      const int lowest = window_begin(params, tile.key_end(params, 0));
       const int first = block + warp % 2 * kHalf;
       const uint32_t to = stages.keys_at(is_v, turn) + warp % 2 * kHalf * 128;
       const bool whole = box_keys > 0 && first >= lowest && first + kHalf <= tile.keys;
       const bool copies = whole && box_row < kHalf;
-      const KeyPlace place = copies ? locate_key(attention, tile, first + box_row) : KeyPlace();
+      KeyPlace place = locate_key(attention, tile, first + box_row, copies);
+      place.check(attention, tile);
       barriers.await_empty(turn);
       if (whole) {
         __syncwarp();

@@ -45,7 +45,6 @@ struct RunningSoftmax {
   template <int kCount>
   __device__ __forceinline__ void weigh(float (&scores)[kCount], float log2_scale,
                                         float (&shrink)[2]) {
-    float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float even = scores[2 * half];
@@ -56,15 +55,14 @@ struct RunningSoftmax {
         odd = fmaxf(odd, scores[i + 1]);
       }
       const float largest = fmaxf(max[half], warp_reduce<4>(fmaxf(even, odd), Max()) * log2_scale);
-      shift[half] = softmax_shift(largest);
-      shrink[half] = ptx::exp2(max[half] - shift[half]);
+      shrink[half] = ptx::exp2(max[half] - softmax_shift(largest));
       max[half] = largest;
     }
     float added[2];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int half = i / 2 % 2;
-      scores[i] = ptx::exp2(fmaf(scores[i], log2_scale, -shift[half]));
+      scores[i] = ptx::exp2(fmaf(scores[i], log2_scale, -softmax_shift(max[half])));
       added[half] = i == 2 * half ? scores[i] : added[half] + scores[i];
     }
 #pragma unroll
@@ -91,11 +89,12 @@ __device__ __forceinline__ void pack_weights(const float* weights, uint32_t (&to
 }
 
 // Returns what turns a row's weighted values into its output. One of its threads writes its LSE.
-__device__ inline float finish_row(const AttentionParams& params, const Tile& tile, int row,
+__device__ inline float finish_row(const AttentionArguments& arguments, const Tile& tile, int row,
                                    float max, float sum, bool writes_lse) {
+  const AttentionParams& params = arguments.params;
   float factor = params.v_scale.at(tile.kv_head);
   if (params.sinks.data != nullptr && tile.index < params.seqs) {
-    const float sink = load_float(params.sinks, tile.head(params, row) * params.sinks.step) *
+    const float sink = load_float(params.sinks, tile.head(arguments, row) * params.sinks.step) *
                        static_cast<float>(M_LOG2E);
     const float joint = fmaxf(max, sink);
     const float shrink = ptx::exp2(max - softmax_shift(joint));
@@ -105,7 +104,7 @@ __device__ inline float finish_row(const AttentionParams& params, const Tile& ti
   }
   if (tile.poisoned) sum = NAN;
   if (writes_lse && params.lse.data != nullptr) {
-    static_cast<float*>(params.lse.data)[tile.offset(params, params.lse, row)] =
+    static_cast<float*>(params.lse.data)[tile.offset(arguments, params.lse, row)] =
         (max + log2f(sum)) * static_cast<float>(M_LN2);
   }
   return sum == 0 ? 0 : __fdividef(factor, sum);

@@ -15,7 +15,9 @@ template <KeyType kKeyType, int kHeadDim>
 struct Staged {
   static constexpr KeyType kType = kKeyType;
   static constexpr int kDim = kHeadDim;
-  static constexpr int kKeyBytes = kDim * (kType == KeyType::kF32 ? 4 : kType == KeyType::kFp8 ? 1 : 2);
+  static constexpr int kKeyBytes = kDim * (kType == KeyType::kF32   ? 4
+                                           : kType == KeyType::kFp8 ? 1
+                                                                    : 2);
   // Queries are f16 beside fp8 keys.
   static constexpr int kQueryBytes = kDim * (kType == KeyType::kF32 ? 4 : 2);
 };
@@ -31,13 +33,14 @@ __device__ __forceinline__ uint32_t advance(uint32_t start, unsigned pairs) {
   return (start ^ (pairs % 4 << 5)) + pairs / 4 * 128;
 }
 
-// Both offsets of key `key`, in a table of those in K and then those in V.
+// Enters a key in a table of offsets: kKeys in K, then as many in V.
 template <int kKeys>
-__device__ inline void note_key(const AttentionArguments& arguments, Tile& tile, int key, int end,
+__device__ inline void note_key(const AttentionArguments& arguments, Tile& tile, KeyPlace place,
                                 int64_t* entry) {
-  const KeyPlace place = key < end ? locate_key(arguments, tile, key) : KeyPlace();
-  entry[0] = place.offset(arguments.params.k, tile.kv_head);
-  entry[kKeys] = place.offset(arguments.params.v, tile.kv_head);
+  const int kv_head = tile.kv_head;
+  place.check(arguments, tile);
+  entry[0] = place.offset(arguments.params.k, kv_head);
+  entry[kKeys] = place.offset(arguments.params.v, kv_head);
 }
 
 // Elements of any float type and stride become f32. Neighbouring threads read along the keys, or
@@ -53,7 +56,8 @@ __device__ __forceinline__ void convert_keys(const Heads& view, int dim, const i
 #pragma unroll 1
   for (unsigned key = kAlongKeys ? thread % kKeys : thread / 32; key < kKeys; key += kKeyStep) {
     const bool present = offsets[key] != KeyPlace::kAbsent;
-    const T* from = static_cast<const T*>(view.data) + (present ? offsets[key] : 0) + own * view.step;
+    const T* from =
+        static_cast<const T*>(view.data) + (present ? offsets[key] : 0) + own * view.step;
     int left = present ? dim - static_cast<int>(own) : 0;
     const uint32_t start = to + swizzled<4 * kDim>(key, own / 4) + own % 4 * 4;
 #pragma unroll 1
@@ -64,7 +68,8 @@ __device__ __forceinline__ void convert_keys(const Heads& view, int dim, const i
         if constexpr (std::is_same_v<T, float>) {
           ptx::copy_word_async(place, from, left > 0);
         } else {
-          *static_cast<float*>(__cvta_shared_to_generic(place)) = left > 0 ? static_cast<float>(*from) : 0;
+          *static_cast<float*>(__cvta_shared_to_generic(place)) =
+              left > 0 ? static_cast<float>(*from) : 0;
         }
       }
     }
@@ -73,7 +78,8 @@ __device__ __forceinline__ void convert_keys(const Heads& view, int dim, const i
 
 // Inlined, the addresses of all the variants would crowd the caller's registers.
 template <int kDim, int kKeys, int kThreads>
-__device__ __noinline__ void convert_any_keys(Heads view, int dim, const int64_t* offsets, uint32_t to) {
+__device__ __noinline__ void convert_any_keys(Heads view, int dim, const int64_t* offsets,
+                                              uint32_t to) {
   visit_cached(view.dtype, [&]<class T>(T) {
     if (view.tokens_innermost()) {
       convert_keys<T, kDim, kKeys, kThreads, true>(view, dim, offsets, to);
@@ -97,19 +103,25 @@ __device__ __forceinline__ void copy_keys(const AttentionArguments& arguments, c
   constexpr int kPieces = Staged::kKeyBytes / 16;
   constexpr int kLanes = kPieces < kThreads ? kPieces : kThreads;  // Of one row.
   const unsigned thread = threadIdx.x % kThreads;
+  constexpr int kRowStep = kThreads / kLanes;
+  constexpr int kBatch = kKeys / kRowStep < 8 ? kKeys / kRowStep : 8;
+#pragma unroll 1
+  for (unsigned first = 0; first < kKeys; first += kBatch * kRowStep) {
+    // All read first, because the assembler does not move a read past a copy.
+    int64_t batch[kBatch];
 #pragma unroll
-  for (int round = 0; round < kPieces / kLanes; ++round) {
-    const unsigned piece = round * kLanes + thread % kLanes;
-    const uint64_t from = reinterpret_cast<uint64_t>(view.data) + 16 * piece;
-    const bool wanted = 16 * piece < dim * kElementBytes;
-#pragma unroll 8
-    for (int first = 0; first < kKeys; first += kThreads / kLanes) {
-      const unsigned row = first + thread / kLanes;
-      const int64_t offset = offsets[row];
-      ptx::copy_async(
-          to + swizzled<Staged::kKeyBytes>(row % 8, piece) + row / 8 * 8 * Staged::kKeyBytes,
-          reinterpret_cast<const void*>(from + static_cast<uint64_t>(offset) * kElementBytes),
-          wanted && offset != KeyPlace::kAbsent);
+    for (int i = 0; i < kBatch; ++i) batch[i] = offsets[first + i * kRowStep + thread / kLanes];
+#pragma unroll
+    for (int i = 0; i < kBatch * kPieces / kLanes; ++i) {
+      const unsigned row = i % kBatch * kRowStep + thread / kLanes;
+      const unsigned piece = i / kBatch * kLanes + thread % kLanes;
+      const uint64_t from = reinterpret_cast<uint64_t>(view.data) + 16 * piece +
+                            static_cast<uint64_t>(batch[i % kBatch]) * kElementBytes;
+      constexpr auto kCopy = Staged::kReadsOnce ? ptx::stream_async : ptx::copy_async;
+      kCopy(to + swizzled<Staged::kKeyBytes>(row % 8, piece) +
+                (first + row / 8 * 8) * Staged::kKeyBytes,
+            reinterpret_cast<const void*>(from),
+            16 * piece < dim * kElementBytes && batch[i % kBatch] >> 32 != KeyPlace::kAbsent >> 32);
     }
   }
 }
@@ -119,10 +131,10 @@ __device__ __forceinline__ void copy_keys(const AttentionArguments& arguments, c
 template <int kRows>
 struct RowTable {
   // By kRows threads.
-  __device__ void fill(const AttentionParams& params, const Tile& tile, int row) {
-    key_ends[row] = tile.row_key_end(params, row);
-    q_offsets[row] = tile.offset(params, params.q, row);
-    out_offsets[row] = tile.offset(params, params.out, row);
+  __device__ void fill(const AttentionArguments& arguments, const Tile& tile, int row) {
+    key_ends[row] = tile.row_key_end(arguments, row);
+    q_offsets[row] = tile.offset(arguments, arguments.params.q, row);
+    out_offsets[row] = tile.offset(arguments, arguments.params.out, row);
   }
 
   int key_ends[kRows];
@@ -131,7 +143,8 @@ struct RowTable {
   int64_t out_offsets[kRows];
 };
 
-// Needs a barrier after table.fill, and another before the queries are read.
+// Needs a barrier after table.fill. The queries are there after the next group of copies and
+// another barrier.
 template <class Staged, int kThreads, int kRows>
 __device__ __forceinline__ void stage_queries(const AttentionParams& params, const Tile& tile,
                                               RowTable<kRows>& table, std::byte* to) {
@@ -141,16 +154,15 @@ __device__ __forceinline__ void stage_queries(const AttentionParams& params, con
     constexpr int kRounds = kRows * kPieces / kThreads;
     const int piece = threadIdx.x % kPieces;
     const auto row_of = [](int round) { return (round * kThreads + threadIdx.x) / kPieces; };
-    uint4 loaded[kRounds] = {};
+    const auto* from = static_cast<const uint16_t*>(params.q.data) + 8 * piece;
+    const int rows = 8 * piece < params.dim ? tile.rows : 0;
+    int64_t offsets[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) offsets[i] = table.q_offsets[row_of(i)];
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      if (row_of(i) >= tile.rows || piece * 8 >= params.dim) continue;
-      const auto* row = static_cast<const uint16_t*>(params.q.data) + table.q_offsets[row_of(i)];
-      loaded[i] = reinterpret_cast<const uint4*>(row)[piece];
-    }
-#pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      *reinterpret_cast<uint4*>(to + swizzled<kRowBytes>(row_of(i), piece)) = loaded[i];
+      ptx::copy_async(ptx::shared_address(to) + swizzled<kRowBytes>(row_of(i), piece),
+                      from + offsets[i], row_of(i) < rows);
     }
   } else {
     const int lane = threadIdx.x % 32;
@@ -169,7 +181,8 @@ __device__ __forceinline__ void stage_queries(const AttentionParams& params, con
       if constexpr (Staged::kType == KeyType::kF32) {
 #pragma unroll
         for (int i = 0; i < Staged::kDim / 32; ++i) {
-          reinterpret_cast<float*>(to + swizzled<kRowBytes>(row, 8 * i + lane / 4))[lane % 4] = values[i];
+          reinterpret_cast<float*>(to + swizzled<kRowBytes>(row, 8 * i + lane / 4))[lane % 4] =
+              values[i];
         }
         if (lane == 0) table.factors[row] = scale;
       } else {

@@ -59,17 +59,21 @@ __device__ inline Sequence read_sequence(const AttentionArguments& arguments, in
 }
 
 struct Tile : Sequence {
-  __device__ int row_key_end(const AttentionParams& params, int row) const {
-    return key_end(params, (first_row + min(row, rows - 1)) / params.group);
+  __device__ int query(const AttentionArguments& arguments, int row) const {
+    return (first_row + row) / arguments.group;
   }
 
-  __device__ int head(const AttentionParams& params, int row) const {
-    return kv_head * params.group + (first_row + row) % params.group;
+  __device__ int head(const AttentionArguments& arguments, int row) const {
+    return (kv_head - query(arguments, row)) * arguments.params.group + first_row + row;
+  }
+
+  __device__ int row_key_end(const AttentionArguments& arguments, int row) const {
+    return key_end(arguments.params, query(arguments, min(row, rows - 1)));
   }
 
   // Where a row lies in q, out or lse.
-  __device__ int64_t offset(const AttentionParams& params, const Heads& view, int row) const {
-    return view.offset(index, first_query + (first_row + row) / params.group, head(params, row));
+  __device__ int64_t offset(const AttentionArguments& arguments, const Heads& view, int row) const {
+    return view.offset(index, first_query + query(arguments, row), head(arguments, row));
   }
 
   int kv_head;
@@ -83,7 +87,7 @@ struct Tile : Sequence {
 __device__ inline int first_prefill_tile(const AttentionArguments& arguments, int seq) {
   const AttentionParams& params = arguments.params;
   const int64_t start = min(max(params.q_starts.at(seq), int64_t{0}), int64_t{params.queries});
-  return static_cast<int>(start) * params.group / arguments.plan.prefill.tile_rows + seq;
+  return static_cast<int>(start) * params.group / arguments.tile_rows + seq;
 }
 
 // Returns false if prefill tile `number` is empty. In each section the last rows come first, since
@@ -93,12 +97,13 @@ __device__ inline bool find_prefill_tile(const AttentionArguments& arguments, in
   const AttentionParams& params = arguments.params;
   const PrefillPlan& plan = arguments.plan.prefill;
   const int left = plan.units * plan.unit_tiles - 1 - number;
-  const int section = left / (plan.unit_tiles * plan.section_units) * plan.section_units;
+  const int section = left / arguments.section_tiles * plan.section_units;
   const int width = min(plan.section_units, plan.units - section);
   const int within = left - section * plan.unit_tiles;
   const int unit = section + within % width;
   int index = within / width;
-  int seq = unit / params.kv_heads;
+  int seq = unit / arguments.kv_heads;
+  tile.kv_head = unit - seq * params.kv_heads;
   if (params.q_starts.data != nullptr) {
     for (int high = params.seqs; seq < high;) {
       const int middle = (seq + high + 1) / 2;
@@ -113,12 +118,14 @@ __device__ inline bool find_prefill_tile(const AttentionArguments& arguments, in
   static_cast<Sequence&>(tile) = read_sequence(arguments, seq);
   if (seq < params.seqs && tile.queries <= arguments.plan.max_short) return false;
   const int rows = tile.queries * params.group;
-  if (index < 0 || int64_t{index} * plan.tile_rows >= rows) return false;
-  tile.kv_head = unit % params.kv_heads;
-  tile.first_row = index * plan.tile_rows;
-  tile.rows = min(plan.tile_rows, rows - tile.first_row);
-  tile.begin = window_begin(params, tile.row_key_end(params, 0));
-  tile.end = tile.row_key_end(params, tile.rows - 1);
+  const int tiles = (rows + plan.tile_rows - 1) / arguments.tile_rows;
+  if (index < 0 || index >= tiles) return false;
+  // The partly filled tile is the first, which has the fewest keys.
+  const int end_row = rows - (tiles - 1 - index) * plan.tile_rows;
+  tile.rows = min(plan.tile_rows, end_row);
+  tile.first_row = end_row - tile.rows;
+  tile.begin = window_begin(params, tile.row_key_end(arguments, 0));
+  tile.end = tile.row_key_end(arguments, tile.rows - 1);
   return true;
 }
 
@@ -127,23 +134,33 @@ struct KeyPlace {
   // Strides may be negative, so no small offset can mean "absent".
   static constexpr int64_t kAbsent = INT64_MIN;
 
+  // The place as the page table gave it is checked apart, so that work can go on while it loads.
+  // A bad page poisons the tile, and its keys are absent.
+  __device__ void check(const AttentionArguments& arguments, Tile& tile) {
+    if (token < 0 || static_cast<uint64_t>(page) < static_cast<uint64_t>(arguments.params.pages))
+      return;
+    atomicOr(arguments.errors, kBadPage);
+    tile.poisoned = true;
+    *this = {};
+  }
+
   __device__ int64_t offset(const Heads& view, int kv_head) const {
-    return page < 0 ? kAbsent : view.offset(page, token, kv_head);
+    return token < 0 ? kAbsent : view.offset(page, token, kv_head);
   }
 
   int64_t page = -1;
-  int token = 0;
+  int token = -1;
 };
 
-// `key` must be one that some query of the sequence sees. A bad page poisons the tile.
-__device__ inline KeyPlace locate_key(const AttentionArguments& arguments, Tile& tile, int key) {
+// A key is wanted only if some query of the sequence sees it.
+__device__ inline KeyPlace locate_key(const AttentionArguments& arguments, const Tile& tile,
+                                      int key, bool wanted) {
   const AttentionParams& params = arguments.params;
-  if (!params.paged) return {params.kv_starts.data != nullptr ? 0 : tile.index, tile.first_key + key};
-  const int64_t page = params.page_table.at(tile.index, key / params.page_size);
-  if (page >= 0 && page < params.pages) return {page, key % params.page_size};
-  atomicOr(arguments.errors, kBadPage);
-  tile.poisoned = true;
-  return {};
+  if (!wanted) return {};
+  if (!params.paged)
+    return {params.kv_starts.data != nullptr ? 0 : tile.index, tile.first_key + key};
+  const int entry = key / arguments.page_size;
+  return {params.page_table.at(tile.index, entry), key - entry * params.page_size};
 }
 
 }  // namespace trine::cuda

@@ -99,25 +99,32 @@ class WarpAttention {
     }
   }
 
-  // The block's keys begin at `first`. `first_row` is the
-  // warp's, in the table.
+  // The block's keys begin at `first`. `first_row` is the warp's, in the table.
   template <int kRows>
   __device__ __forceinline__ void weigh(const AttentionArguments& arguments,
                                         const RowTable<kRows>& table, int first_row, int first,
                                         Block& block) {
+    const AttentionParams& params = arguments.params;
+    const bool plain = params.softcap == 0 && first + kKeys <= table.key_ends[first_row] &&
+                       first >= table.key_ends[first_row + 16 * kRowTiles - 1] - params.window;
 #pragma unroll
-    for (int r = 0; r < kRowTiles; ++r) {
+    for (int r = 0; r < kRowTiles && !kHalves; ++r) {
       const int row = first_row + row_of(r, 0);
-      if constexpr (!kHalves) scale_rows(block.scores[r], {table.factors[row], table.factors[row + 8]});
-      if (arguments.params.softcap > 0) {
-        cap_scores(block.scores[r], arguments.cap_scale);
+      scale_rows(block.scores[r], {table.factors[row], table.factors[row + 8]});
+    }
+    if (!plain) {
+#pragma unroll
+      for (int r = 0; r < kRowTiles; ++r) {
+        const int row = first_row + row_of(r, 0);
+        if (params.softcap > 0) cap_scores(block.scores[r], arguments.cap_scale);
+        mask_scores(block.scores[r], first, {table.key_ends[row], table.key_ends[row + 8]},
+                    params.window);
       }
-      mask_scores(block.scores[r], first, {table.key_ends[row], table.key_ends[row + 8]},
-                  arguments.params.window);
     }
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
       softmax_[r].weigh(block.scores[r], arguments.log2_scale, block.shrink[r]);
+      if constexpr (kType != KeyType::kF32) scale_rows(values_[r], block.shrink[r]);
     }
   }
 
@@ -125,17 +132,11 @@ class WarpAttention {
     if constexpr (kType == KeyType::kF32) {
       add_f32_values(from, dim, block);
     } else {
-#pragma unroll
-      for (int r = 0; r < kRowTiles; ++r) {
-        if (__any_sync(kWholeWarp, block.shrink[r][0] != 1 || block.shrink[r][1] != 1)) {
-          scale_rows(values_[r], block.shrink[r]);
-        }
-      }
       add_narrow_values(from, block);
     }
   }
 
-  const __device__ RunningSoftmax& softmax(int row_tile) const { return softmax_[row_tile]; }
+  __device__ const RunningSoftmax& softmax(int row_tile) const { return softmax_[row_tile]; }
 
   // The lane's share of one row, times `factor`, into kDim floats.
   __device__ __forceinline__ void store_row(int row_tile, int half, float factor, float* to) const {
@@ -197,7 +198,8 @@ class WarpAttention {
     uint32_t starts[2];
 #pragma unroll
     for (int key = 0; key < 2; ++key) {
-      starts[key] = from + swizzled<Staged::kKeyBytes>(lane % 4 * 2 + key, lane / 8) + lane / 4 % 2 * 8;
+      starts[key] =
+          from + swizzled<Staged::kKeyBytes>(lane % 4 * 2 + key, lane / 8) + lane / 4 % 2 * 8;
     }
 #pragma unroll
     for (int n = 0; n < kDim / 16; ++n) {
@@ -210,8 +212,8 @@ class WarpAttention {
         Tf32Terms<4> v;
 #pragma unroll
         for (int key = 0; key < 2; ++key) {
-          const float2 pair = *static_cast<const float2*>(__cvta_shared_to_generic(
-              advance(starts[key], 2 * n) + step * 8 * Staged::kKeyBytes));
+          const float2 pair = *static_cast<const float2*>(
+              __cvta_shared_to_generic(advance(starts[key], 2 * n) + step * 8 * Staged::kKeyBytes));
           v.set(key, pair.x);
           v.set(2 + key, pair.y);
         }

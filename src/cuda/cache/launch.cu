@@ -23,8 +23,8 @@ struct alignas(kLanes * sizeof(T) < 16 ? kLanes * sizeof(T) : 16) Unit {
 };
 
 template <class To, class From, int kLanes>
-__device__ __forceinline__ void store(const Unit<From, kLanes>& unit, float scale, const Heads& cache,
-                                      int64_t offset, bool as_vector) {
+__device__ __forceinline__ void store(const Unit<From, kLanes>& unit, float scale,
+                                      const Heads& cache, int64_t offset, bool as_vector) {
   Unit<To, kLanes> result;
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
@@ -36,12 +36,21 @@ __device__ __forceinline__ void store(const Unit<From, kLanes>& unit, float scal
     }
   }
   To* to = static_cast<To*>(cache.data) + offset;
-  if (as_vector) {
-    *reinterpret_cast<Unit<To, kLanes>*>(to) = result;
-  } else {
+  if constexpr (kLanes > 1) {
+    if (as_vector) {
+      // As words, and with an intrinsic, or the compiler shares small stores between the branches.
+      constexpr int kBytes = alignof(Unit<To, kLanes>);
+      using Word =
+          std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, unsigned>>;
+      constexpr int kWords = sizeof(result) / sizeof(Word);
+      const auto words = bits_as<Unit<Word, kWords>>(result);
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) to[i * cache.step] = result.elements[i];
+      for (int i = 0; i < kWords; ++i) __stwb(reinterpret_cast<Word*>(to) + i, words.elements[i]);
+      return;
+    }
   }
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) to[i * cache.step] = result.elements[i];
 }
 
 template <class To, class From, int kLanes>
@@ -73,10 +82,13 @@ __global__ void __launch_bounds__(kThreads)
       continue;
     }
     const auto place = [&](const Heads& cache) {
-      return cache.offset(slot / params.page_size, slot % params.page_size, head) + channel * cache.step;
+      return cache.offset(slot / params.page_size, slot % params.page_size, head) +
+             channel * cache.step;
     };
-    store<To>(k, params.k_scale.at(head), params.k_cache, place(params.k_cache), arguments.vector_caches);
-    store<To>(v, params.v_scale.at(head), params.v_cache, place(params.v_cache), arguments.vector_caches);
+    store<To>(k, params.k_scale.at(head), params.k_cache, place(params.k_cache),
+              arguments.vector_caches);
+    store<To>(v, params.v_scale.at(head), params.v_cache, place(params.v_cache),
+              arguments.vector_caches);
   }
 }
 
@@ -86,7 +98,8 @@ void cache_write(const Gpu& gpu, const CacheWriteParams& params) {
   const auto both_vectorizable = [&](const Heads& k, const Heads& v, int64_t bytes) {
     return is_vectorizable(k, params.dim, bytes) && is_vectorizable(v, params.dim, bytes);
   };
-  const bool vectors = gpu.facts.target != Target::kGeneral && both_vectorizable(params.k, params.v, 16);
+  const bool vectors =
+      gpu.facts.target != Target::kGeneral && both_vectorizable(params.k, params.v, 16);
   const int64_t lanes = vectors ? 16 / size_of(params.k.dtype) : 1;
   const Heads& cache = params.k_cache;
   const Arguments arguments{
@@ -94,10 +107,12 @@ void cache_write(const Gpu& gpu, const CacheWriteParams& params) {
       .token_shift = cache.tokens_innermost() && params.tokens >= 16 ? 4 : 0,
       .vector_caches = both_vectorizable(cache, params.v_cache, lanes * size_of(cache.dtype)),
       .errors = gpu.errors};
-  const Grid grid{blocks_for(params.tokens * params.kv_heads * params.dim / lanes, kThreads), kThreads, 0, true};
+  const Grid grid{blocks_for(params.tokens * params.kv_heads * params.dim / lanes, kThreads),
+                  kThreads, 0, true};
   visit_float(params.k.dtype, [&]<class From>(From) {
     visit_cached(cache.dtype, [&]<class To>(To) {
-      launch(gpu, vectors ? write_cache<To, From, 16 / sizeof(From)> : write_cache<To, From, 1>, grid, arguments);
+      launch(gpu, vectors ? write_cache<To, From, 16 / sizeof(From)> : write_cache<To, From, 1>,
+             grid, arguments);
     });
   });
 }

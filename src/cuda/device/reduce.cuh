@@ -1,6 +1,8 @@
 // Reductions in a fixed order. Every thread gets the result.
 #pragma once
 
+#include "cuda/ptx/launch.cuh"
+
 namespace trine::cuda {
 
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
@@ -46,12 +48,7 @@ __device__ __forceinline__ T block_reduce(T value, Combine combine) {
 // last block sees what the others wrote before, if it reads past its first-level cache.
 __device__ __forceinline__ bool is_last_block(unsigned* counter, unsigned blocks) {
   __syncthreads();
-  bool last = false;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    last = atomicInc(counter, blocks - 1) == blocks - 1;
-    __threadfence();
-  }
+  const bool last = threadIdx.x == 0 && ptx::count_up(counter, blocks - 1) == blocks - 1;
   return __syncthreads_or(last) != 0;
 }
 

@@ -17,7 +17,17 @@ __device__ inline void copy_async(uint32_t to, const void* from, bool present = 
                : "memory");
 }
 
-// The same for four bytes, which may be gathered into any order.
+// The same for what is read only once, which is then the first to leave the second-level cache.
+__device__ inline void stream_async(uint32_t to, const void* from, bool present) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+      "l"(from), "r"(present ? 16 : 0), "l"(policy)
+      : "memory");
+}
+
+// Copies four bytes, which may be gathered into any order.
 __device__ inline void copy_word_async(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
                "r"(present ? 4 : 0)

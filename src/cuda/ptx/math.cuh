@@ -26,7 +26,8 @@ __device__ inline uint2 widen_fp8(uint32_t bytes) {
   // top bit of the exponent.
   const auto widen = [](uint32_t high_bytes) {
     const uint32_t magnitudes = high_bytes >> 1U & 0x3F803F80U;
-    uint32_t pair = magnitudes | (high_bytes & 0x80008000U) | (magnitudes + 0x00800080U & 0x40004000U);
+    uint32_t pair =
+        magnitudes | (high_bytes & 0x80008000U) | (magnitudes + 0x00800080U & 0x40004000U);
     asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5C005C00U));
     return pair;
   };

@@ -89,26 +89,29 @@ __device__ inline void store_matrices_transposed(uint32_t row, const uint32_t (&
                "}, " operands ", add" options "; }"                                       \
                : TRINE_SUMS_##count(kind, 0)                                              \
                : "l"(b), "r"(int{add}), __VA_ARGS__)
-#define TRINE_FLOAT_PRODUCT(n, count, ...)                          \
-  if constexpr (std::is_same_v<T, __half>) {                        \
-    TRINE_PRODUCT(n, count, "k16.f32.f16.f16", "+f", __VA_ARGS__);  \
-  } else {                                                          \
+#define TRINE_FLOAT_PRODUCT(n, count, ...)                           \
+  if constexpr (std::is_same_v<T, __half>) {                         \
+    TRINE_PRODUCT(n, count, "k16.f32.f16.f16", "+f", __VA_ARGS__);   \
+  } else {                                                           \
     TRINE_PRODUCT(n, count, "k16.f32.bf16.bf16", "+f", __VA_ARGS__); \
   }
 #define TRINE_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 // The names are those of the operands after the sums.
-#define TRINE_WGMMA(n, count, b_name, flag, a0, a1, a2, a3, last) \
-  template <class T, bool kTransposed = false, class Sum> \
-  __device__ __forceinline__ void wgmma(Sum(&d)[count], const uint32_t (&a)[4], uint64_t b, bool add) { \
-    if constexpr (std::is_same_v<T, int8_t>) { \
-      TRINE_PRODUCT(n, count, "k32.s32.s8.s8", "+r", "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_name, flag, "", TRINE_A); \
-    } else { \
-      TRINE_FLOAT_PRODUCT(n, count, "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_name, flag, ", 1, 1, " last, TRINE_A, "n"(int{kTransposed})) \
-    } \
-  } \
-  template <class T> \
-  __device__ __forceinline__ void wgmma(float (&d)[count], uint64_t a, uint64_t b, bool add) { \
-    TRINE_FLOAT_PRODUCT(n, count, a0 ", " b_name, flag, ", 1, 1, 0, 0", "l"(a)) \
+#define TRINE_WGMMA(n, count, b_name, flag, a0, a1, a2, a3, last)                                 \
+  template <class T, bool kTransposed = false, class Sum>                                         \
+  __device__ __forceinline__ void wgmma(Sum(&d)[count], const uint32_t (&a)[4], uint64_t b,       \
+                                        bool add) {                                               \
+    if constexpr (std::is_same_v<T, int8_t>) {                                                    \
+      TRINE_PRODUCT(n, count, "k32.s32.s8.s8", "+r", "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_name, \
+                    flag, "", TRINE_A);                                                           \
+    } else {                                                                                      \
+      TRINE_FLOAT_PRODUCT(n, count, "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_name, flag,            \
+                          ", 1, 1, " last, TRINE_A, "n"(int{kTransposed}))                        \
+    }                                                                                             \
+  }                                                                                               \
+  template <class T>                                                                              \
+  __device__ __forceinline__ void wgmma(float (&d)[count], uint64_t a, uint64_t b, bool add) {    \
+    TRINE_FLOAT_PRODUCT(n, count, a0 ", " b_name, flag, ", 1, 1, 0, 0", "l"(a))                   \
   }
 
 // wgmma<T>(d, a, b, add) for T of int8_t, __half or __nv_bfloat16. Without `add` it overwrites d.

@@ -14,8 +14,8 @@ struct MapAxis {
   int64_t stride_bytes = 4;  // A multiple of 16, but for the first axis.
 };
 
-// Describes 32-bit words by up to five axes, innermost first. A box lands densely, in that order. Swizzled
-// is how wgmma wants its right operand, and needs rows of 128 bytes.
+// Describes 32-bit words by up to five axes, innermost first. A box lands densely, in that order.
+// Swizzled is how wgmma wants its right operand, and needs rows of 128 bytes.
 CUtensorMap make_tensor_map(const void* data, std::initializer_list<MapAxis> axes, bool swizzled);
 
 }  // namespace trine::cuda
