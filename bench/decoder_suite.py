@@ -9,12 +9,7 @@ from torch.nn import functional
 from timing import Bench, Call, relative_error
 from trine import _core
 
-HIDDEN, INNER, VOCAB, HEADS, DIM = 2560, 6912, 128256, 25, 128
-
-
-def _rotate(x: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cosines - high * sines, high * cosines + low * sines], dim=-1)
+HIDDEN, INNER, VOCAB = 2560, 6912, 128256
 
 
 def _compare(
@@ -46,13 +41,6 @@ def _rowwise(bench: Bench, table: torch.Tensor, tokens: int) -> None:
     ours = partial(_core.silu_gate, gate, up, out)
     name = f"gated silu, {tokens} tokens"
     _compare(bench, name, ours, out, lambda: functional.silu(gate) * up, 2 * gate.nbytes)
-
-    angles = bench.random(tokens, DIM // 2, dtype=torch.float32)
-    angles = torch.cat([angles.cos(), angles.sin()], dim=-1)
-    heads = bench.random(tokens, HEADS, DIM)
-    theirs = partial(_rotate, heads, *angles[:, None].to(bench.dtype).chunk(2, dim=-1))
-    ours = partial(_core.rope, angles, heads)
-    _compare(bench, f"rope, {tokens} tokens", ours, heads, theirs, heads.nbytes)
 
 
 def decoder(bench: Bench) -> None:

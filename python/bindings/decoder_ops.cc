@@ -21,10 +21,6 @@ void bind_decoder_ops(nb::module_& module) {
     gated_activation(call.context(), Gate::kSilu, call.first(), call.view("up", up),
                      call.view("out", out));
   });
-  module.def("rope", [](nb::handle angles, nb::handle x) {
-    Call call("rope", "angles", angles);
-    rope(call.context(), call.first(), call.view("x", x));
-  });
   module.def("dense_linear", [](nb::handle x, nb::handle weight, nb::handle out) {
     Call call("dense_linear", "x", x);
     dense_linear(call.context(), call.first(), call.view("weight", weight), call.view("out", out),

@@ -3,11 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
+#include "core/decoder_params.h"
 #include "core/fused_kernel.h"
-#include "core/params.h"
+#include "core/readback.h"
 #include "trine/context.h"
 
 namespace trine {
@@ -40,6 +42,8 @@ class Backend {
   virtual void upload(void* to, const void* from, size_t bytes) = 0;
   virtual void download(void* to, const void* from, size_t bytes) = 0;
   virtual void synchronize() = 0;
+  virtual std::unique_ptr<Readback> make_readback(size_t bytes) = 0;
+  virtual std::function<void()> record(const std::function<void()>& ops) = 0;
 
   virtual void cache_write(const CacheWriteParams& params) = 0;
   virtual size_t attention_scratch(int dim, bool batch_invariant) const = 0;
@@ -47,6 +51,7 @@ class Backend {
   virtual void merge_attention(const MergeParams& params) = 0;
 
   virtual PanelCodec panel_codec() const = 0;
+  virtual bool can_fuse(const TernaryLinearParams& params) const = 0;
   virtual size_t ternary_linear_scratch(const TernaryLinearParams& params) const = 0;
   virtual void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) = 0;
 

@@ -89,63 +89,33 @@ struct TritPanels {
   int64_t group_columns = 0;  // padded_columns when there is one group.
 };
 
+enum class Gate { kSilu, kRelu2 };
+
+// An RMSNorm that is part of another op. With no weight there is none.
+struct NormParams {
+  Floats weight;
+  float epsilon = 0;
+};
+
+// Only for a back end that says it can. With a gate, each row of x is followed by as many up
+// values.
+struct FusionParams {
+  NormParams norm;
+  bool gated = false;
+  Gate gate = Gate::kSilu;
+  bool accumulate = false;
+};
+
 struct TernaryLinearParams {
   Rows x, out;
   TritPanels weight;
   Floats bias;
   bool int8 = false;
+  FusionParams fusion;
 };
 
 // BitNet's activation rule: q = round(x * kInt8Peak / max(max |x|, kMinMagnitude)).
 inline constexpr float kInt8Peak = 127.0F;
 inline constexpr float kMinMagnitude = 1e-5F;
-
-struct DenseLinearParams {
-  Rows x, weight, out;
-};
-
-struct EmbeddingParams {
-  Rows table, out;
-  Indices ids;
-};
-
-struct RmsNormParams {
-  Rows x, out;
-  Floats weight;
-  float epsilon = 0;
-};
-
-struct AccumulateParams {
-  Rows addend, sum;
-};
-
-enum class Gate { kSilu, kRelu2 };
-
-struct GatedParams {
-  Rows gate, up, out;
-  Gate kind = Gate::kSilu;
-};
-
-struct RopeAnglesParams {
-  Indices positions;
-  Floats frequencies;
-  Rows out;
-};
-
-struct RopeParams {
-  Heads x;
-  Rows angles;  // For each token, dim / 2 cosines and then as many sines.
-  int64_t heads = 0;
-};
-
-// The columns of a row of sampling settings.
-enum SampleSetting { kTemperature, kTopK, kTopP, kUniform, kSampleSettings };
-
-struct SampleParams {
-  Rows logits;
-  Rows settings;  // f32
-  int32_t* tokens = nullptr;
-  int64_t token_stride = 1;
-};
 
 }  // namespace trine

@@ -14,6 +14,18 @@
 namespace trine::cpu {
 namespace {
 
+class ImmediateReadback final : public Readback {
+ public:
+  void start(const void* from, size_t bytes) override {
+    const auto* first = static_cast<const std::byte*>(from);
+    bytes_.assign(first, first + bytes);
+  }
+  const void* finish() override { return bytes_.data(); }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Cpu& cpu) : cpu_(cpu) {}
@@ -39,6 +51,10 @@ class CpuBackend final : public Backend {
   }
   void download(void* to, const void* from, size_t bytes) override { upload(to, from, bytes); }
   void synchronize() override {}
+  std::unique_ptr<Readback> make_readback(size_t /*bytes*/) override {
+    return std::make_unique<ImmediateReadback>();
+  }
+  std::function<void()> record(const std::function<void()>& ops) override { return ops; }
 
   void cache_write(const CacheWriteParams& params) override {
     check_indices(params);
@@ -54,6 +70,7 @@ class CpuBackend final : public Backend {
   void merge_attention(const MergeParams& params) override { cpu::merge_attention(cpu_, params); }
 
   PanelCodec panel_codec() const override { return cpu::panel_codec(); }
+  bool can_fuse(const TernaryLinearParams& /*params*/) const override { return false; }
   size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
     return cpu::ternary_linear_scratch(cpu_, params);
   }
@@ -86,7 +103,11 @@ class CpuBackend final : public Backend {
   void accumulate(const AccumulateParams& params) override { cpu::accumulate(cpu_, params); }
   void gated_activation(const GatedParams& params) override { cpu::gated_activation(cpu_, params); }
   void rope_angles(const RopeAnglesParams& params) override { cpu::rope_angles(cpu_, params); }
-  void rope(const RopeParams& params) override { cpu::rope(cpu_, params); }
+  void rope(const RopeParams& params) override {
+    check_indices(params.cache);
+    cpu::rope(cpu_, params);
+    cpu::cache_write(cpu_, params.cache);
+  }
   void sample(const SampleParams& params, float* scratch) override {
     cpu::sample(cpu_, params, scratch);
   }

@@ -1,7 +1,7 @@
 // On the CPU a bad index raises before anything is written.
 #pragma once
 
-#include "core/params.h"
+#include "core/decoder_params.h"
 
 namespace trine::cpu {
 

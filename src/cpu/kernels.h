@@ -5,7 +5,7 @@
 #include <cstddef>
 
 #include "core/backend.h"
-#include "core/params.h"
+#include "core/decoder_params.h"
 #include "cpu/fused_program.h"
 #include "cpu/target.h"
 

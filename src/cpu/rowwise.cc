@@ -92,18 +92,29 @@ void rope_row(const RopeParams& params, int64_t token) {
   const int64_t angles = params.angles.offset(token);
   const Chunk cosines(params.angles, angles, 0, half);
   const Chunk sines(params.angles, angles, half, 2 * half);
-  for (int64_t head = 0; head < params.heads; ++head) {
-    const int64_t offset = params.x.offset(0, token, head);
-    Chunk low(params.x, offset, 0, half);
-    Chunk high(params.x, offset, half, 2 * half);
+  for (int64_t head = 0; head < params.heads + params.cache.kv_heads; ++head) {
+    const bool is_key = head >= params.heads;
+    const Heads& x = is_key ? params.cache.k : params.q;
+    const int64_t offset = x.offset(0, token, is_key ? head - params.heads : head);
+    if (const NormParams& norm = is_key ? params.k_norm : params.q_norm;
+        norm.weight.data != nullptr) {
+      const Rows row{.data = static_cast<std::byte*>(x.data) + offset * size_of(x.dtype),
+                     .dtype = x.dtype,
+                     .count = 1,
+                     .width = 2 * half,
+                     .step = x.step};
+      rms_norm_row({row, row, norm.weight, norm.epsilon}, 0);
+    }
+    Chunk low(x, offset, 0, half);
+    Chunk high(x, offset, half, 2 * half);
     for (int64_t i = 0; i < half; i += kLanes) {
       const Vector a = low.at(i);
       const Vector b = high.at(i);
       store(hn::NegMulAdd(b, sines.at(i), hn::Mul(a, cosines.at(i))), low.values + i);
       store(hn::MulAdd(a, sines.at(i), hn::Mul(b, cosines.at(i))), high.values + i);
     }
-    write(low.values, half, params.x, offset);
-    write(high.values, half, params.x, offset + half * params.x.step);
+    write(low.values, half, x, offset);
+    write(high.values, half, x, offset + half * x.step);
   }
 }
 
@@ -129,8 +140,8 @@ void rope_angles_row(const RopeAnglesParams& params, int64_t token) {
   float* out = static_cast<float*>(params.out.data) + params.out.offset(token);
   for (int64_t i = 0; i < half; ++i) {
     const float angle = position * frequencies[i * params.frequencies.step];
-    out[i * params.out.step] = std::cos(angle);
-    out[(half + i) * params.out.step] = std::sin(angle);
+    out[i * params.out.step] = std::cos(angle) * params.magnitude;
+    out[(half + i) * params.out.step] = std::sin(angle) * params.magnitude;
   }
 }
 

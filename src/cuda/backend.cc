@@ -8,6 +8,7 @@
 #include "cuda/launches.h"
 #include "cuda/runtime/blas.h"
 #include "cuda/runtime/gpu.h"
+#include "cuda/runtime/replay.h"
 #include "cuda/ternary/layout.h"
 #include "cuda/ternary/plan.h"
 
@@ -40,11 +41,9 @@ class CudaBackend final : public Backend {
     const DeviceGuard guard(device);
     constexpr size_t kBytes = (kCounters + 1) * sizeof(unsigned);
     words_ = allocate_on(device, kBytes);
-    cudaStream_t side = nullptr;
-    check_cuda(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking), "making a context");
-    const std::shared_ptr<CUstream_st> side_owner(side, cudaStreamDestroy);
-    check_cuda(cudaMemsetAsync(words_.get(), 0, kBytes, side), "making a context");
-    check_cuda(cudaStreamSynchronize(side), "making a context");
+    const std::shared_ptr<CUstream_st> side = make_stream();
+    check_cuda(cudaMemsetAsync(words_.get(), 0, kBytes, side.get()), "making a context");
+    check_cuda(cudaStreamSynchronize(side.get()), "making a context");
     auto* words = reinterpret_cast<unsigned*>(words_.get());
     gpu_ = {info.facts, static_cast<cudaStream_t>(stream), words + kCounters, words};
   }
@@ -93,6 +92,12 @@ class CudaBackend final : public Backend {
     const DeviceGuard guard(device_);
     check_cuda(cudaStreamSynchronize(gpu_.stream), "waiting for the stream");
   }
+  std::unique_ptr<Readback> make_readback(size_t bytes) override {
+    return cuda::make_readback(device_, gpu_.stream, bytes);
+  }
+  std::function<void()> record(const std::function<void()>& ops) override {
+    return record_graph(device_, gpu_, ops);
+  }
 
   void cache_write(const CacheWriteParams& params) override { run(cuda::cache_write, params); }
   size_t attention_scratch(int dim, bool batch_invariant) const override {
@@ -104,6 +109,7 @@ class CudaBackend final : public Backend {
   void merge_attention(const MergeParams& params) override { run(cuda::merge_attention, params); }
 
   PanelCodec panel_codec() const override { return {pack_panel, unpack_panel}; }
+  bool can_fuse(const TernaryLinearParams& params) const override { return cuda::can_fuse(params); }
   size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
     return cuda::ternary_linear_scratch(params);
   }

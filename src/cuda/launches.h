@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "core/params.h"
+#include "core/decoder_params.h"
 #include "cuda/runtime/gpu.h"
 
 namespace trine::cuda {

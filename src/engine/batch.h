@@ -6,13 +6,13 @@
 #include <span>
 #include <vector>
 
-#include "core/params.h"
+#include "core/decoder_params.h"
 
 namespace trine {
 
 inline constexpr int64_t kPageSize = 16;
 // The most sequences in a batch, and the most rows of logits at a time.
-inline constexpr int64_t kMaxSequences = 64;
+inline constexpr int64_t kMaxSequences = 128;
 
 // New tokens of one sequence.
 struct Chunk {
@@ -29,7 +29,10 @@ struct Draw {
 
 struct Batch {
   std::vector<Chunk> chunks;
-  std::vector<Draw> draws;
+  std::vector<Draw> draws;  // In the order of their rows.
+  // Chunk i is one token, the one that draw i of the batch before gave, which the host need not
+  // know yet: `tokens` holds any one id.
+  bool follows = false;
 };
 
 }  // namespace trine

@@ -44,6 +44,7 @@ struct Config {
   bool mlp_bias = false;
   bool tied_head = false;
   std::vector<float> rope_frequencies;  // [dim / 2]
+  float rope_magnitude = 1;             // Multiplies the cosines and sines.
   std::vector<int64_t> stop_tokens;
   std::optional<Quantization> quantization;
 };

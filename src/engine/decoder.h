@@ -1,70 +1,51 @@
-// The forward pass over a paged cache. It calls ops and knows no device.
+// Runs batches: their inputs go to the device, and their draws come back.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <span>
+#include <functional>
+#include <map>
+#include <memory>
 #include <vector>
 
 #include "engine/batch.h"
-#include "engine/config.h"
-#include "engine/weights.h"
+#include "engine/network.h"
 
 namespace trine {
-
-struct DecoderSizes {
-  DType dtype = DType::kF32;
-  DType cache_dtype = DType::kF32;
-  int64_t pages = 0;
-  int64_t max_context = 0;
-  int64_t step_tokens = 0;  // The most tokens in a batch.
-};
-
-// Bytes of keys and values that one page holds, over all layers.
-size_t page_bytes(const Config& config, DType cache_dtype);
 
 class Decoder {
  public:
   Decoder(const Context& context, const Config& config, Weights weights, const DecoderSizes& sizes);
 
-  // Runs the layers over the chunks' tokens, whose keys and values go into the cache.
-  void forward(std::span<const Chunk> chunks);
-  // These two read what the last forward left. Rows count its tokens, and both wait for the device.
-  std::vector<int32_t> draw(std::span<const Draw> draws);
-  void logits(int64_t rows, float* out);
+  // Queues a batch of at least one chunk; on the GPU it returns before the batch has run. At most
+  // two batches may be uncollected.
+  void submit(const Batch& batch);
+  // Waits for the oldest uncollected batch, and returns one token for each of its draws.
+  std::vector<int32_t> collect();
+
+  // The f32 logits of at most kMaxSequences rows of the latest batch, on the device. Rows count its
+  // tokens. They are valid until the next call.
+  Tensor logits(int64_t first, int64_t last) { return network_.logits(first, last); }
 
  private:
-  struct Inputs {
-    Tensor tokens, positions, slots, seq_lens, page_table;
-    std::optional<Tensor> q_starts;
-  };
-
-  Inputs upload_inputs(std::span<const Chunk> chunks);
-  void attention_block(int64_t index, const Inputs& inputs, const Tensor& hidden,
-                       const Tensor& angles);
-  void mlp_block(const Layer& layer, const Tensor& hidden);
-  Tensor head(const Tensor& hidden);
-  Tensor normalise(const Norm& norm, const Tensor& x, const Array& buffer);
-  void project(const Projection& projection, const Tensor& x, const Tensor& out);
-  size_t scratch_bytes() const;
+  Network::Inputs upload_inputs(const Batch& batch);
+  void run(const Network::Inputs& inputs);
 
   const Context& context_;
-  const Config& config_;
-  Weights weights_;
   DecoderSizes sizes_;
-  Array cache_;  // [layers, 2, pages, kv_heads, page_size, dim]
+  Network network_;
+  Array inputs_;
+  std::vector<int32_t> host_inputs_;
+  // Decode steps by their number of sequences. A size is recorded when it comes up again.
+  std::map<int64_t, std::function<void()>> recordings_;
 
-  // Buffers for a full batch. Each holds one thing at a time.
-  Array indices_;
-  Array settings_;
-  Array drawn_;
-  Array angles_;
-  Array hidden_;     // The residual stream, always f32.
-  Array normed_;     // The input of a projection.
-  Array renormed_;   // The same after a projection's own norm.
-  Array projected_;  // The output of a projection.
-  Array mixed_;      // The output of attention or of the gate.
-  Array logits_;
-  Array scratch_;
+  struct Pending {
+    std::unique_ptr<Readback> readback;
+    int64_t draws = 0;
+  };
+  std::array<Pending, 2> pending_;
+  uint64_t submitted_ = 0;
+  uint64_t collected_ = 0;
 };
 
 }  // namespace trine

@@ -22,7 +22,7 @@ DecoderSizes choose_types(const ModelOptions& options, Device device) {
   }
   return {.dtype = options.dtype.value_or(device.is_cuda() ? DType::kBF16 : DType::kF32),
           .cache_dtype = options.dtype.value_or(DType::kBF16),
-          .step_tokens = device.is_cuda() ? 2048 : 512};
+          .step_tokens = device.is_cuda() ? 4096 : 512};
 }
 
 int64_t wanted_context(const ModelOptions& options, const Config& config) {
@@ -147,8 +147,12 @@ void Model::logits(std::span<const int32_t> tokens, std::span<float> out) {
   for (int64_t first = 0; first < count; first += state_->sizes.step_tokens) {
     const int64_t rows = std::min(state_->sizes.step_tokens, count - first);
     const Chunk chunk{tokens.subspan(first, rows), first, lease.pages()};
-    state_->decoder.forward({&chunk, 1});
-    state_->decoder.logits(rows, out.data() + first * info().vocab);
+    state_->decoder.submit({.chunks = {chunk}, .draws = {}});
+    state_->decoder.collect();
+    for (int64_t row = 0; row < rows; row += kMaxSequences) {
+      download(state_->context, state_->decoder.logits(row, std::min(row + kMaxSequences, rows)),
+               out.data() + (first + row) * info().vocab);
+    }
   }
 }
 
@@ -161,8 +165,9 @@ RequestId Model::add(std::span<const int32_t> prompt, const GenerateOptions& opt
 
 std::vector<Event> Model::step() {
   const Batch batch = state_->scheduler.schedule();
-  if (!batch.chunks.empty()) state_->decoder.forward(batch.chunks);
-  return state_->scheduler.update(state_->decoder.draw(batch.draws));
+  if (batch.chunks.empty()) return state_->scheduler.update({});
+  state_->decoder.submit(batch);
+  return state_->scheduler.update(state_->decoder.collect());
 }
 
 void Model::cancel(RequestId request) { state_->scheduler.cancel(request); }

@@ -25,6 +25,7 @@ struct Linear {
   std::optional<Norm> norm;  // Applied to the input first.
   std::variant<Array, TernaryWeight> weight;
   std::optional<Array> bias;
+  Activations activations = Activations::kInt8;  // For a ternary weight.
 };
 
 // Layers that read the same input and write neighbouring columns: q, k and v, or gate and up.
@@ -34,6 +35,7 @@ using Projection = std::vector<Linear>;
 struct Layer {
   Norm attention_norm;
   Projection qkv;
+  std::optional<Norm> q_norm, k_norm;  // Of each head, before RoPE.
   std::optional<Norm> attention_sub_norm;
   Projection attention_out;
   Norm mlp_norm;

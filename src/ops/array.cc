@@ -63,6 +63,14 @@ Array upload_as(const Context& context, const Tensor& tensor, DType dtype) {
   return result;
 }
 
+std::unique_ptr<Readback> make_readback(const Context& context, size_t bytes) {
+  return Backend::of(context).make_readback(bytes);
+}
+
+std::function<void()> record(const Context& context, const std::function<void()>& ops) {
+  return Backend::of(context).record(ops);
+}
+
 void synchronize(const Context& context) { Backend::of(context).synchronize(); }
 
 size_t free_bytes(const Context& context) { return Backend::of(context).free_bytes(); }

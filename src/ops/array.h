@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 
+#include "core/readback.h"
 #include "trine/context.h"
 #include "trine/tensor.h"
 
@@ -29,6 +31,12 @@ void download(const Context& context, const Tensor& from, void* to);
 
 // A dense copy of a dense float tensor of the CPU, on the context's device and in `dtype`.
 Array upload_as(const Context& context, const Tensor& tensor, DType dtype);
+
+std::unique_ptr<Readback> make_readback(const Context& context, size_t bytes);
+
+// Returns a function that does what `ops` does, on the same memory; on the GPU, as one graph. The
+// ops must have run before, and no other thread may be using the context.
+std::function<void()> record(const Context& context, const std::function<void()>& ops);
 
 void synchronize(const Context& context);
 size_t free_bytes(const Context& context);

@@ -33,4 +33,20 @@ HeadScales checked_scales(OpCheck& check, const char* name, const CacheScale& sc
           .step = tensor.rank() > 0 ? tensor.stride(0) : 0};
 }
 
+CacheWriteParams cache_write_params(const Tensor& k, const Tensor& v, const Tensor& k_cache,
+                                    const Tensor& v_cache, const Tensor& slots) {
+  return {.k = heads_of(k),
+          .v = heads_of(v),
+          .k_cache = heads_of(k_cache),
+          .v_cache = heads_of(v_cache),
+          .slots = indices_of(slots),
+          .k_scale = {},
+          .v_scale = {},
+          .tokens = k.size(0),
+          .pages = k_cache.size(0),
+          .page_size = k_cache.size(1),
+          .kv_heads = k.size(1),
+          .dim = k.size(2)};
+}
+
 }  // namespace trine

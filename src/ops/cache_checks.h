@@ -16,4 +16,8 @@ void check_cache(const OpCheck& check, const Tensor& k_cache);
 HeadScales checked_scales(OpCheck& check, const char* name, const CacheScale& scale,
                           const Tensor& cache);
 
+// From checked arguments, with scales of 1.
+CacheWriteParams cache_write_params(const Tensor& k, const Tensor& v, const Tensor& k_cache,
+                                    const Tensor& v_cache, const Tensor& slots);
+
 }  // namespace trine

@@ -22,18 +22,10 @@ void cache_write(const Context& context, const Tensor& k, const Tensor& v, const
   check.typed_output("v_cache", v_cache, k_cache.dtype());
   if (k.elements() == 0) return;
 
-  Backend::of(context).cache_write({.k = heads_of(k),
-                                    .v = heads_of(v),
-                                    .k_cache = heads_of(k_cache),
-                                    .v_cache = heads_of(v_cache),
-                                    .slots = indices_of(slots),
-                                    .k_scale = k_scale,
-                                    .v_scale = v_scale,
-                                    .tokens = k.size(0),
-                                    .pages = k_cache.size(0),
-                                    .page_size = k_cache.size(1),
-                                    .kv_heads = k.size(1),
-                                    .dim = k.size(2)});
+  CacheWriteParams params = cache_write_params(k, v, k_cache, v_cache, slots);
+  params.k_scale = k_scale;
+  params.v_scale = v_scale;
+  Backend::of(context).cache_write(params);
 }
 
 }  // namespace trine

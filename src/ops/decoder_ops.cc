@@ -1,7 +1,8 @@
 #include "ops/decoder_ops.h"
 
 #include "core/backend.h"
-#include "core/check.h"
+#include "ops/cache_checks.h"
+#include "ops/packed_weight.h"
 
 namespace trine {
 namespace {
@@ -10,7 +11,35 @@ constexpr const char* kRowAxes = "[count, width]";
 
 size_t sample_bytes(const Tensor& logits) { return logits.elements() * sizeof(float); }
 
+NormParams checked_norm(OpCheck& check, const char* name, const std::optional<RmsNorm>& norm,
+                        int64_t width) {
+  if (!norm) return {};
+  check.floats(name, norm->weight);
+  check.shape(name, norm->weight, {width}, "[width]");
+  return {floats_of(norm->weight), norm->epsilon};
+}
+
 }  // namespace
+
+bool try_fused_linear(const Context& context, const Tensor& x, const TernaryWeight& weight,
+                      const Tensor& out, Scratch scratch, const TernaryLinearOptions& options,
+                      const LinearFusion& fusion) {
+  OpCheck check("fused_linear", context.device());
+  check.floats("x", x);
+  check.rank("x", x, 2, "[M, K]");
+  const int64_t width = weight.shape()[1];
+  check.shape("x", x, {x.size(0), fusion.gate ? 2 * width : width},
+              fusion.gate ? "[M, 2K]" : "[M, K]");
+  const NormParams norm = checked_norm(check, "norm", fusion.norm, width);
+  TernaryLinearParams params =
+      ternary_linear_params(check, context, x.slice(1, 0, width), weight, out, options);
+  params.fusion = {norm, fusion.gate.has_value(), fusion.gate.value_or(Gate::kSilu),
+                   fusion.accumulate};
+  Backend& backend = Backend::of(context);
+  if (out.elements() == 0 || !backend.can_fuse(params)) return false;
+  backend.ternary_linear(params, check.scratch(scratch, backend.ternary_linear_scratch(params)));
+  return true;
+}
 
 void embedding(const Context& context, const Tensor& table, const Tensor& ids, const Tensor& out) {
   OpCheck check("embedding", context.device());
@@ -62,7 +91,7 @@ void gated_activation(const Context& context, Gate kind, const Tensor& gate, con
 }
 
 void rope_angles(const Context& context, const Tensor& positions, const Tensor& frequencies,
-                 const Tensor& out) {
+                 const Tensor& out, float magnitude) {
   OpCheck check("rope_angles", context.device());
   check.indices("positions", positions);
   check.typed("frequencies", frequencies, DType::kF32);
@@ -71,20 +100,39 @@ void rope_angles(const Context& context, const Tensor& positions, const Tensor& 
   check.shape("out", out, {positions.size(0), 2 * frequencies.size(0)}, "[tokens, dim]");
   check.typed_output("out", out, DType::kF32);
   if (out.elements() == 0) return;
-  Backend::of(context).rope_angles({indices_of(positions), floats_of(frequencies), rows_of(out)});
+  Backend::of(context).rope_angles(
+      {indices_of(positions), floats_of(frequencies), rows_of(out), magnitude});
 }
 
-void rope(const Context& context, const Tensor& angles, const Tensor& x) {
-  OpCheck check("rope", context.device());
+void rope_and_cache(const Context& context, const Tensor& angles, const Tensor& qkv,
+                    const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots,
+                    const std::optional<RmsNorm>& q_norm, const std::optional<RmsNorm>& k_norm) {
+  OpCheck check("rope_and_cache", context.device());
   check.typed("angles", angles, DType::kF32);
-  check.rank("x", x, 3, "[tokens, heads, dim]");
-  if (x.size(2) % 2 != 0 || x.size(2) > kMaxHeadDim) {
-    check.fail("dim must be even and at most ", kMaxHeadDim, ", got ", x.size(2));
+  check.indices("slots", slots);
+  check.rank("qkv", qkv, 3, "[tokens, heads + 2 * kv_heads, dim]");
+  check.rank("k_cache", k_cache, 4, kCacheAxes);
+  const int64_t dim = qkv.size(2);
+  const int64_t kv_heads = k_cache.size(2);
+  const int64_t heads = qkv.size(1) - 2 * kv_heads;
+  if (dim % 2 != 0 || dim > kMaxHeadDim) {
+    check.fail("dim must be even and at most ", kMaxHeadDim, ", got ", dim);
   }
-  check.shape("angles", angles, {x.size(0), x.size(2)}, "[tokens, dim]");
-  check.float_output("x", x);
-  if (x.elements() == 0) return;
-  Backend::of(context).rope({heads_of(x), rows_of(angles), x.size(1)});
+  if (heads < 0) check.fail("qkv must have at least ", 2 * kv_heads, " heads, got ", qkv.size(1));
+  check.shape("angles", angles, {qkv.size(0), dim}, "[tokens, dim]");
+  check.shape("slots", slots, {qkv.size(0)}, "[tokens]");
+  check.shape("k_cache", k_cache, {k_cache.size(0), k_cache.size(1), kv_heads, dim}, kCacheAxes);
+  check.shape("v_cache", v_cache, k_cache.shape(), kCacheAxes);
+  const NormParams for_q = checked_norm(check, "q_norm", q_norm, dim);
+  const NormParams for_k = checked_norm(check, "k_norm", k_norm, dim);
+  check.float_output("qkv", qkv);
+  check.float_output("k_cache", k_cache);
+  check.typed_output("v_cache", v_cache, k_cache.dtype());
+  if (qkv.elements() == 0) return;
+  const Tensor k = qkv.slice(1, heads, heads + kv_heads);
+  const Tensor v = qkv.slice(1, heads + kv_heads, qkv.size(1));
+  Backend::of(context).rope({heads_of(qkv), cache_write_params(k, v, k_cache, v_cache, slots),
+                             rows_of(angles), for_q, for_k, heads});
 }
 
 void dense_linear(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& out,

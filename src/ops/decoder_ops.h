@@ -3,12 +3,32 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
-#include "core/params.h"
+#include "core/decoder_params.h"
 #include "trine/context.h"
 #include "trine/tensor.h"
+#include "trine/ternary.h"
 
 namespace trine {
+
+struct RmsNorm {
+  Tensor weight;
+  float epsilon = 0;
+};
+
+// What comes before and after a linear layer, in this order.
+struct LinearFusion {
+  std::optional<Gate> gate{};  // x is [M, 2K]: the gates and then the up values.
+  std::optional<RmsNorm> norm{};
+  bool accumulate = false;  // Adds to out.
+};
+
+// ternary_linear on x [M, K] with all of `fusion`, in the same launches and scratch, and with no
+// rounding in between. Does nothing and returns false where the device has no such kernel.
+bool try_fused_linear(const Context& context, const Tensor& x, const TernaryWeight& weight,
+                      const Tensor& out, Scratch scratch, const TernaryLinearOptions& options,
+                      const LinearFusion& fusion);
 
 // out [count, width] = the rows of table that ids [count] name.
 void embedding(const Context& context, const Tensor& table, const Tensor& ids, const Tensor& out);
@@ -24,12 +44,18 @@ void accumulate(const Context& context, const Tensor& addend, const Tensor& sum)
 void gated_activation(const Context& context, Gate kind, const Tensor& gate, const Tensor& up,
                       const Tensor& out);
 
-// out [tokens, dim], in f32: the cosines and then the sines of positions * frequencies [dim / 2].
+// out [tokens, dim], in f32: the cosines and then the sines of positions * frequencies [dim / 2],
+// times `magnitude`.
 void rope_angles(const Context& context, const Tensor& positions, const Tensor& frequencies,
-                 const Tensor& out);
+                 const Tensor& out, float magnitude = 1);
 
-// Rotates x [tokens, heads, dim] in place, pairing channel i with i + dim / 2.
-void rope(const Context& context, const Tensor& angles, const Tensor& x);
+// qkv is [tokens, heads + 2 * kv_heads, dim]. Each head of q and k is normalised, if there is a
+// norm, and rotated, pairing channel i with i + dim / 2. q stays in place, k and v go into a float
+// cache as by cache_write, and what is left of k in qkv is unspecified.
+void rope_and_cache(const Context& context, const Tensor& angles, const Tensor& qkv,
+                    const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots,
+                    const std::optional<RmsNorm>& q_norm = {},
+                    const std::optional<RmsNorm>& k_norm = {});
 
 // out [M, N] = x [M, K] @ weight [N, K].T. The rows of the weight must be contiguous. On the GPU,
 // where this is cuBLASLt, so must the others be; x has the weight's type, and out that or f32.

@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "core/check.h"
 #include "core/params.h"
 #include "ops/array.h"
 #include "trine/ternary.h"
@@ -23,3 +24,12 @@ struct PackedWeight {
 };
 
 }  // namespace trine::detail
+
+namespace trine {
+
+// Checks and declares the arguments of a ternary layer, after x.
+TernaryLinearParams ternary_linear_params(OpCheck& check, const Context& context, const Tensor& x,
+                                          const TernaryWeight& weight, const Tensor& out,
+                                          const TernaryLinearOptions& options);
+
+}  // namespace trine

@@ -25,10 +25,9 @@ TernaryLinearParams input_params(const OpCheck& check, const Tensor& x, const Te
 
 }  // namespace
 
-void ternary_linear(const Context& context, const Tensor& x, const TernaryWeight& weight,
-                    const Tensor& out, Scratch scratch, const TernaryLinearOptions& options) {
-  OpCheck check("ternary_linear", context.device());
-  check.floats("x", x);
+TernaryLinearParams ternary_linear_params(OpCheck& check, const Context& context, const Tensor& x,
+                                          const TernaryWeight& weight, const Tensor& out,
+                                          const TernaryLinearOptions& options) {
   if (weight.device() != context.device()) {
     check.fail("the weight must be on ", context.device(), ", got ", weight.device());
   }
@@ -42,9 +41,16 @@ void ternary_linear(const Context& context, const Tensor& x, const TernaryWeight
   shape[x.rank() - 1] = params.weight.rows;
   check.shape("out", out, shape, "[..., N]");
   check.float_output("out", out);
-  if (out.elements() == 0) return;
-
   params.out = rows_of(out);
+  return params;
+}
+
+void ternary_linear(const Context& context, const Tensor& x, const TernaryWeight& weight,
+                    const Tensor& out, Scratch scratch, const TernaryLinearOptions& options) {
+  OpCheck check("ternary_linear", context.device());
+  check.floats("x", x);
+  const TernaryLinearParams params = ternary_linear_params(check, context, x, weight, out, options);
+  if (out.elements() == 0) return;
   Backend& backend = Backend::of(context);
   backend.ternary_linear(params, check.scratch(scratch, backend.ternary_linear_scratch(params)));
 }

@@ -175,52 +175,6 @@ TEST_P(DecoderOps, RmsNormOfZerosAndOfLargeF16) {
   EXPECT_TRUE(identical(out.read(), constant_rows({3, 70}, {0, 2, kNan})));
 }
 
-TEST_P(DecoderOps, RopeAngles) {
-  const Values positions = Values::list({0, 1, 17, 4095, 131071, 1000000});
-  for (const int64_t half : {1, 23, 128}) {
-    Values frequencies = Values::filled({half}, 0);
-    Values expected = Values::filled({positions.size(), 2 * half}, 0);
-    for (int64_t i = 0; i < half; ++i) {
-      const float frequency = std::pow(5e5F, -static_cast<float>(i) / static_cast<float>(half));
-      frequencies.at(i) = frequency;
-      for (int64_t token = 0; token < positions.size(); ++token) {
-        // transformers rounds the angle to f32, and checkpoints were trained that way.
-        const double angle = static_cast<float>(positions.at(token)) * frequency;
-        expected.at(token, i) = std::cos(angle);
-        expected.at(token, half + i) = std::sin(angle);
-      }
-    }
-    for (const Layout& layout : {Layout{}, kScattered}) {
-      const TestTensor out(context(), DType::kF32, expected.shape, layout);
-      rope_angles(context(), TestTensor(context(), DType::kI32, positions, layout),
-                  f32(frequencies, layout), out);
-      EXPECT_TRUE(near(out.read(), expected, 1e-5));
-    }
-  }
-}
-
-TEST_P(DecoderOps, RopePairsTheTwoHalves) {
-  for (const DType dtype : kFloatTypes) {
-    for (const int64_t half : {1, 23, 64, 128}) {
-      const Values x = random_.normal({5, 7, 2 * half}, dtype);
-      const Values angles = random_.normal({5, 2 * half}, DType::kF32);
-      Values expected = x;
-      for (int64_t pair = 0; pair < x.size() / 2; ++pair) {
-        const int64_t low = pair / half * 2 * half + pair % half;
-        const double cosine = angles.at(pair / half / 7, pair % half);
-        const double sine = angles.at(pair / half / 7, half + pair % half);
-        expected.data[low] = x.data[low] * cosine - x.data[low + half] * sine;
-        expected.data[low + half] = x.data[low + half] * cosine + x.data[low] * sine;
-      }
-      for (const Layout& layout : {Layout{}, kScattered, kReversed}) {
-        const TestTensor turned(context(), dtype, x, layout);
-        rope(context(), f32(angles, layout), turned);
-        EXPECT_TRUE(near(turned.read(), expected, tolerance(dtype))) << dtype;
-      }
-    }
-  }
-}
-
 TEST_P(DecoderOps, DenseLinear) {
   const std::array<int64_t, 3> shapes[] = {{1, 1, 1},     {1, 130, 576}, {3, 33, 101},
                                            {9, 70, 2560}, {70, 64, 128}, {200, 17, 300}};

@@ -61,8 +61,11 @@ TEST_P(Errors, DecoderOps) {
                      {"gated_activation: up", "[2, 7]"}));
   EXPECT_TRUE(throws([&] { rope_angles(context(), indices({2}), make({8}), out); },
                      {"rope_angles: out", "[2, 16]"}));
-  EXPECT_TRUE(
-      throws([&] { rope(context(), make({2, 7}), make({2, 1, 7})); }, {"rope", "even", "got 7"}));
+  const auto odd_dim = [&] {
+    rope_and_cache(context(), make({2, 7}), make({2, 3, 7}), make({1, 2, 1, 7}), make({1, 2, 1, 7}),
+                   indices({2}));
+  };
+  EXPECT_TRUE(throws(odd_dim, {"rope_and_cache", "even", "got 7"}));
   EXPECT_TRUE(throws([&] { dense_linear(context(), x, make({8, 8}).permute({1, 0}), out, {}); },
                      {"dense_linear", "contiguous", "[1, 8]"}));
   EXPECT_TRUE(throws([&] { sample(context(), make({2, 0}), make({2, 4}), indices({2}), {}); },

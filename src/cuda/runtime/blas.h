@@ -5,7 +5,7 @@
 #include <memory>
 #include <mutex>
 
-#include "core/params.h"
+#include "core/decoder_params.h"
 #include "cuda/runtime/gpu.h"
 
 namespace trine::cuda {

@@ -90,6 +90,12 @@ std::shared_ptr<std::byte> allocate_on(int device, size_t bytes) {
           }};
 }
 
+std::shared_ptr<CUstream_st> make_stream() {
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  return {stream, cudaStreamDestroy};
+}
+
 void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments) {
   constexpr int kSharedWithoutAsking = 32 << 10;  // 48 KB, less room for static arrays.
   if (grid.shared_bytes > kSharedWithoutAsking) {

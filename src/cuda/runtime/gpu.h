@@ -84,6 +84,9 @@ const char* target_name(Target target);
 // On the current device, which must be `device`.
 std::shared_ptr<std::byte> allocate_on(int device, size_t bytes);
 
+// On the current device. It does not wait for the default stream.
+std::shared_ptr<CUstream_st> make_stream();
+
 void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments);
 
 // Every kernel takes one struct.

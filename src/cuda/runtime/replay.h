@@ -1,0 +1,18 @@
+// Keeping a GPU busy while the host does something else: graphs, and copies that nobody waits for.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/readback.h"
+#include "cuda/runtime/gpu.h"
+
+namespace trine::cuda {
+
+// Captures what `ops` launch on gpu.stream, which meanwhile is another stream, since the default
+// one cannot be captured. The result launches the graph on the usual stream.
+std::function<void()> record_graph(int device, Gpu& gpu, const std::function<void()>& ops);
+
+std::unique_ptr<Readback> make_readback(int device, cudaStream_t stream, size_t bytes);
+
+}  // namespace trine::cuda
