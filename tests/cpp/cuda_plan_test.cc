@@ -96,6 +96,7 @@ TEST(AttentionPlan, HopperPrefillNeedsViewsThatItsCopiesFollow) {
       [](AttentionParams& params) { params.out.dtype = DType::kF32; },
       [](AttentionParams& params) { params.k.token_stride *= -1; },
       [](AttentionParams& params) { params.v.head_stride = 0; },
+      [](AttentionParams& params) { params.k.outer_stride = int64_t{1} << 40; },
       [](AttentionParams& params) { params.pages = 0; },
       [](AttentionParams& params) { params.group = 130; },
   };

@@ -52,7 +52,7 @@ DecodePlan plan_decode(const AttentionParams& params, const DeviceFacts& facts, 
 // Whether the copy engine can follow a view. A stride of 0 is fine only along an axis of one.
 bool suits_copy_engine(const Heads& view, int64_t outer, int64_t tokens, int64_t heads) {
   const auto suits = [](int64_t size, int64_t stride) {
-    return size == 1 || (size <= INT32_MAX && stride > 0 && stride < int64_t{1} << 39);
+    return size == 1 || (size > 0 && size <= INT32_MAX && stride > 0 && stride < int64_t{1} << 39);
   };
   return suits(outer, view.outer_stride) && suits(tokens, view.token_stride) &&
          suits(heads, view.head_stride);

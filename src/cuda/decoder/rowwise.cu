@@ -1,45 +1,55 @@
-// The decoder's small ops. A block takes a row, or a stretch of one; a thread takes single
-// elements, so any strides work.
-#include "cuda/device/floats.cuh"
+// The decoder's small ops. A block takes a row, or a stretch of one.
+#include "cuda/decoder/runs.cuh"
+#include "cuda/device/gate.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/launches.h"
+#include "cuda/ptx/launch.cuh"
 
 namespace trine::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 
-__device__ float element(const Rows& rows, int64_t row, int64_t column) {
-  return load_float(rows, rows.offset(row) + column * rows.step);
-}
-
-// out[row][column] = op(row, column)
-template <class Op>
+// out[row][column...] = op.at(row, column)
+template <class Op, int kRun>
 __global__ void __launch_bounds__(kThreads) map_elements(const __grid_constant__ Op op) {
   const Rows& out = op.out();
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
   for (int64_t row = blockIdx.x; row < out.count; row += gridDim.x) {
-    for (int64_t column = blockIdx.y * kThreads + threadIdx.x; column < out.width;
-         column += gridDim.y * kThreads) {
-      store_float(out, out.offset(row) + column * out.step, op(row, column));
+    for (int64_t column = (blockIdx.y * kThreads + threadIdx.x) * kRun; column < out.width;
+         column += gridDim.y * kThreads * kRun) {
+      store_run(out, row * out.strides[0], column, op.template at<kRun>(row, column));
     }
   }
 }
 
+// All the views have two axes.
 template <class Op>
-void launch_map(const Gpu& gpu, const Op& op) {
-  // With many rows, a thread takes several elements.
-  const unsigned most = op.out().count < 1024 ? 1024 : 2;
-  const dim3 blocks(blocks_for(op.out().count, 1), min(blocks_for(op.out().width, kThreads), most));
-  launch(gpu, map_elements<Op>, {blocks, kThreads}, op);
+void launch_map(const Gpu& gpu, const Op& op, bool fours) {
+  fours = fours && takes_fours(op.out());
+  // With many rows, a thread takes several runs.
+  const unsigned most = op.out().count < 1024 ? 1024 : 1;
+  const dim3 blocks(blocks_for(op.out().count, 1),
+                    min(blocks_for(op.out().width, fours ? 4 * kThreads : kThreads), most));
+  launch(gpu, fours ? map_elements<Op, 4> : map_elements<Op, 1>, {blocks, kThreads, 0, true}, op);
+}
+
+template <int kRun>
+__device__ Run<kRun> run_at(const Rows& rows, int64_t row, int64_t column) {
+  return load_run<kRun>(rows, row * rows.strides[0], column);
 }
 
 struct Embedding {
   __host__ __device__ const Rows& out() const { return params.out; }
-  __device__ float operator()(int64_t row, int64_t column) const {
+  template <int kRun>
+  __device__ Run<kRun> at(int64_t row, int64_t column) const {
     const int64_t id = params.ids.at(row);
-    if (id >= 0 && id < params.table.count) return element(params.table, id, column);
+    if (id >= 0 && id < params.table.count) return run_at<kRun>(params.table, id, column);
     atomicOr(errors, kBadToken);
-    return NAN;
+    Run<kRun> run;
+    for (float& value : run.values) value = NAN;
+    return run;
   }
 
   EmbeddingParams params;
@@ -48,8 +58,12 @@ struct Embedding {
 
 struct Accumulate {
   __host__ __device__ const Rows& out() const { return params.sum; }
-  __device__ float operator()(int64_t row, int64_t column) const {
-    return element(params.sum, row, column) + element(params.addend, row, column);
+  template <int kRun>
+  __device__ Run<kRun> at(int64_t row, int64_t column) const {
+    Run<kRun> sum = run_at<kRun>(params.sum, row, column);
+    const Run<kRun> addend = run_at<kRun>(params.addend, row, column);
+    for (int i = 0; i < kRun; ++i) sum.values[i] += addend.values[i];
+    return sum;
   }
 
   AccumulateParams params;
@@ -57,11 +71,11 @@ struct Accumulate {
 
 struct Gated {
   __host__ __device__ const Rows& out() const { return params.out; }
-  __device__ float operator()(int64_t row, int64_t column) const {
-    const float gate = element(params.gate, row, column);
-    const float up = element(params.up, row, column);
-    if (params.kind == Gate::kSilu) return gate / (1 + expf(-gate)) * up;
-    return (gate < 0 ? 0 : gate * gate) * up;
+  template <int kRun>
+  __device__ Run<kRun> at(int64_t row, int64_t column) const {
+    Run<kRun> run = run_at<kRun>(params.gate, row, column);
+    apply_gate(params.kind, run.values, run_at<kRun>(params.up, row, column).values);
+    return run;
   }
 
   GatedParams params;
@@ -69,57 +83,35 @@ struct Gated {
 
 struct RopeAngles {
   __host__ __device__ const Rows& out() const { return params.out; }
-  __device__ float operator()(int64_t token, int64_t column) const {
+  template <int kRun>
+  __device__ Run<kRun> at(int64_t token, int64_t column) const {
     const int64_t half = params.out.width / 2;
     const float angle = static_cast<float>(params.positions.at(token)) *
-                        load_float(params.frequencies, column % half * params.frequencies.step);
-    return column < half ? cosf(angle) : sinf(angle);
+                        load_run<1>(params.frequencies, 0, column % half).values[0];
+    return {(column < half ? cosf(angle) : sinf(angle)) * params.magnitude};
   }
 
   RopeAnglesParams params;
 };
 
-constexpr int kNormThreads = 512;
-
-__global__ void __launch_bounds__(kNormThreads)
+template <int kRun>
+__global__ void __launch_bounds__(kThreads)
     normalise_rows(const __grid_constant__ RmsNormParams params) {
   const int64_t width = params.x.width;
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
   for (int64_t row = blockIdx.x; row < params.x.count; row += gridDim.x) {
-    visit_float(params.x.dtype, [&]<class T>(T) {
-      const T* x = static_cast<const T*>(params.x.data) + params.x.offset(row);
-      float squares = 0;
+    float squares = 0;
 #pragma unroll 4
-      for (int64_t column = threadIdx.x; column < width; column += kNormThreads) {
-        const auto value = static_cast<float>(__ldg(x + column * params.x.step));
-        squares += value * value;
-      }
-      const float factor =
-          rsqrtf(block_reduce<kNormThreads>(squares, Sum()) / width + params.epsilon);
-      const int64_t out = params.out.offset(row);
-      for (int64_t column = threadIdx.x; column < width; column += kNormThreads) {
-        store_float(params.out, out + column * params.out.step,
-                    static_cast<float>(__ldg(x + column * params.x.step)) * factor *
-                        load_float(params.weight, column * params.weight.step));
-      }
-    });
-  }
-}
-
-// A thread turns one pair of channels.
-__global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ RopeParams params) {
-  const int half = static_cast<int>(params.angles.width / 2);
-  for (int64_t token = blockIdx.x; token < params.angles.count; token += gridDim.x) {
-    for (int64_t pair = blockIdx.y * kThreads + threadIdx.x; pair < params.heads * half;
-         pair += gridDim.y * kThreads) {
-      const int64_t channel = pair % half;
-      const int64_t low = params.x.offset(0, token, pair / half) + channel * params.x.step;
-      const int64_t high = low + half * params.x.step;
-      const float cosine = element(params.angles, token, channel);
-      const float sine = element(params.angles, token, half + channel);
-      const float a = load_float(params.x, low);
-      const float b = load_float(params.x, high);
-      store_float(params.x, low, a * cosine - b * sine);
-      store_float(params.x, high, b * cosine + a * sine);
+    for (int64_t column = threadIdx.x * kRun; column < width; column += kThreads * kRun) {
+      for (const float value : run_at<kRun>(params.x, row, column).values) squares += value * value;
+    }
+    const float factor = rsqrtf(block_reduce<kThreads>(squares, Sum()) / width + params.epsilon);
+    for (int64_t column = threadIdx.x * kRun; column < width; column += kThreads * kRun) {
+      Run<kRun> run = run_at<kRun>(params.x, row, column);
+      const Run<kRun> weights = load_run<kRun>(params.weight, 0, column);
+      for (int i = 0; i < kRun; ++i) run.values[i] = run.values[i] * factor * weights.values[i];
+      store_run(params.out, row * params.out.strides[0], column, run);
     }
   }
 }
@@ -127,27 +119,25 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ RopeP
 }  // namespace
 
 void embedding(const Gpu& gpu, const EmbeddingParams& params) {
-  launch_map(gpu, Embedding{params, gpu.errors});
+  launch_map(gpu, Embedding{params, gpu.errors}, takes_fours(params.table));
 }
 
 void accumulate(const Gpu& gpu, const AccumulateParams& params) {
-  launch_map(gpu, Accumulate{params});
+  launch_map(gpu, Accumulate{params}, takes_fours(params.addend));
 }
 
-void gated_activation(const Gpu& gpu, const GatedParams& params) { launch_map(gpu, Gated{params}); }
+void gated_activation(const Gpu& gpu, const GatedParams& params) {
+  launch_map(gpu, Gated{params}, takes_fours(params.gate) && takes_fours(params.up));
+}
 
 void rope_angles(const Gpu& gpu, const RopeAnglesParams& params) {
-  launch_map(gpu, RopeAngles{params});
+  launch_map(gpu, RopeAngles{params}, false);
 }
 
 void rms_norm(const Gpu& gpu, const RmsNormParams& params) {
-  launch(gpu, normalise_rows, {blocks_for(params.x.count, 1), kNormThreads}, params);
-}
-
-void rope(const Gpu& gpu, const RopeParams& params) {
-  const unsigned stretches = blocks_for(params.heads * params.angles.width / 2, kThreads);
-  launch(gpu, rotate, {dim3(blocks_for(params.angles.count, 1), min(stretches, 64U)), kThreads},
-         params);
+  const bool fours = takes_fours(params.x) && takes_fours(params.out) && takes_fours(params.weight);
+  launch(gpu, fours ? normalise_rows<4> : normalise_rows<1>,
+         {blocks_for(params.x.count, 1), kThreads, 0, true}, params);
 }
 
 }  // namespace trine::cuda

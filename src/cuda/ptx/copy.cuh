@@ -34,6 +34,11 @@ __device__ inline void copy_word_async(uint32_t to, const void* from, bool prese
                : "memory");
 }
 
+// Into the first-level cache.
+__device__ inline void prefetch(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are unfinished.

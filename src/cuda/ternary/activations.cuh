@@ -1,48 +1,76 @@
 // Turning one row of x into the form of layout.h: quantised, split into terms, or just copied.
 // Several threads share a row, and each takes pieces of 16 elements.
+//
+// A fused row goes through a gate and a norm on its way to being quantised. The norm's factor is
+// the same for the whole row, so one pass finds both it and the largest magnitude.
 #pragma once
 
 #include "cuda/device/floats.cuh"
+#include "cuda/device/gate.cuh"
 #include "cuda/device/reduce.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ternary/arguments.cuh"
 
 namespace trine::cuda {
-
-inline constexpr int kPieceColumns = 16;
 
 struct Piece {
   float values[kPieceColumns];
 };
 
+// Of part of a row.
+struct RowMeasures {
+  int peak;  // The largest magnitude, as bits: they order as floats do, and NaN is the largest.
+  float squares;
+};
+
+struct Quantiser {
+  float factor = 1;  // NaN if the row is not finite.
+  float unit = 1;    // What a quantised 1 stands for.
+};
+
+template <bool kFused>
 class InputRow {
  public:
   __device__ InputRow(const TernaryArguments& arguments, int64_t token, int thread, int threads)
       : x_(arguments.params.x),
+        fusion_(arguments.params.fusion),
         offset_(x_.offset(token)),
         whole_pieces_(arguments.aligned_x ? static_cast<int>(x_.width / kPieceColumns) : 0),
         last_(thread - threads +
               ceil_div(arguments.chunks * (kChunkColumns / kPieceColumns) - thread, threads) *
                   threads),
         thread_(thread),
-        threads_(threads) {}
+        threads_(threads) {
+    if (kFused && has_norm() && thread < whole_pieces_) ptx::prefetch(norm_weights(thread));
+  }
 
-  // This warp's largest magnitude, as bits: they order as floats do, and NaN is the largest. It
-  // goes backwards, so that the thread's first piece, usually its only one, is at hand for write().
-  __device__ __forceinline__ int peak_bits() {
-    int largest = __float_as_int(kMinMagnitude);
+  // For this warp. It goes backwards, so that the thread's first piece, usually its only one, is at
+  // hand for write().
+  __device__ __forceinline__ RowMeasures measure() {
+    int largest = 0;
 #pragma unroll 1
     for (int index = last_; index >= 0; index -= threads_) {
       piece_ = load(index);
 #pragma unroll
       for (const float value : piece_.values) largest = max(largest, __float_as_int(fabsf(value)));
     }
-    return __reduce_max_sync(kWholeWarp, largest);
+    return {__reduce_max_sync(kWholeWarp, largest), kFused ? warp_reduce(squares_, Sum()) : 0};
   }
 
-  // What takes the row's largest magnitude to 127, or NaN if that is not finite.
-  __device__ static float factor_for(int bits) {
-    const float peak = __int_as_float(bits);
-    return isfinite(peak) ? kInt8Peak / peak : NAN;
+  // From the measures of the row's warps, of which there are at most 16.
+  __device__ __forceinline__ Quantiser quantiser(const RowMeasures* warps, int count) const {
+    const RowMeasures own = threadIdx.x % 16 < count ? warps[threadIdx.x % 16] : RowMeasures{};
+    int bits = __reduce_max_sync(kWholeWarp, own.peak);
+    float gain = 1;
+    if (kFused && has_norm()) {
+      const float mean =
+          __fdividef(warp_reduce<16>(own.squares, Sum()), static_cast<int>(x_.width));
+      gain = rsqrtf(mean + fusion_.norm.epsilon);
+      bits = __float_as_int(fabsf(__int_as_float(bits) * gain));
+    }
+    const float peak = __int_as_float(max(bits, __float_as_int(kMinMagnitude)));
+    const float factor = isfinite(peak) ? kInt8Peak / peak : NAN;
+    return {factor * gain, 1 / factor};
   }
 
   template <Operand kOperand>
@@ -65,13 +93,19 @@ class InputRow {
   }
 
  private:
-  __device__ __forceinline__ Piece load(int index) const {
+  __device__ bool has_norm() const { return fusion_.norm.weight.data != nullptr; }
+  __device__ const float* norm_weights(int index) const {
+    return static_cast<const float*>(fusion_.norm.weight.data) + index * kPieceColumns;
+  }
+
+  __device__ __forceinline__ Piece load(int index) {
     Piece piece;
     const int64_t first = int64_t{index} * kPieceColumns;
     if (index >= whole_pieces_) {
 #pragma unroll
       for (int i = 0; i < kPieceColumns; ++i) piece.values[i] = 0;
-      if (first >= x_.width) return piece;
+      // A fused row has only whole pieces.
+      if (kFused ? index >= whole_pieces_ : first >= x_.width) return piece;
       // Rolled up, to keep the code short: a small layer runs for about as long as its code loads.
 #pragma unroll 1
       for (int column = 0; column < kPieceColumns; ++column) {
@@ -83,21 +117,42 @@ class InputRow {
       return piece;
     }
     visit_float(x_.dtype, [&]<class T>(T) {
-      constexpr int kLanes = 16 / sizeof(T);
-      struct Vector {
-        T lanes[kLanes];
-      };
-      const auto* from =
-          reinterpret_cast<const uint4*>(static_cast<const T*>(x_.data) + offset_ + first);
-#pragma unroll
-      for (int v = 0; v < kPieceColumns / kLanes; ++v) {
-        const uint4 bits = from[v];
-        const auto vector = bits_as<Vector>(bits);
-#pragma unroll
-        for (int i = 0; i < kLanes; ++i)
-          piece.values[v * kLanes + i] = static_cast<float>(vector.lanes[i]);
+      const T* from = static_cast<const T*>(x_.data) + offset_ + first;
+      if (kFused && fusion_.gated) {
+        piece = read(from);
+        apply_gate(fusion_.gate, piece.values, read(from + x_.width).values);
+      } else {
+        piece = read(from);
       }
     });
+    if (kFused && has_norm()) {
+      const Piece weights = read(norm_weights(index));
+      float squares[2] = {};
+#pragma unroll
+      for (int i = 0; i < kPieceColumns; ++i) {
+        squares[i % 2] += piece.values[i] * piece.values[i];
+        piece.values[i] *= weights.values[i];
+      }
+      squares_ += squares[0] + squares[1];
+    }
+    return piece;
+  }
+
+  template <class T>
+  __device__ __forceinline__ static Piece read(const T* from) {
+    constexpr int kLanes = 16 / sizeof(T);
+    struct Vector {
+      T lanes[kLanes];
+    };
+    Piece piece;
+#pragma unroll
+    for (int v = 0; v < kPieceColumns / kLanes; ++v) {
+      const uint4 bits = reinterpret_cast<const uint4*>(from)[v];
+      const auto vector = bits_as<Vector>(bits);
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i)
+        piece.values[v * kLanes + i] = static_cast<float>(vector.lanes[i]);
+    }
     return piece;
   }
 
@@ -130,6 +185,8 @@ class InputRow {
   }
 
   const Rows& x_;
+  const FusionParams& fusion_;
+  float squares_ = 0;
   int64_t offset_;
   int whole_pieces_;
   int last_;  // This thread's last piece; negative if it has none.

@@ -23,6 +23,11 @@ struct TernaryArguments {
   float* units;        // [tokens]: what an int8 activation of 1 stands for.
 };
 
+inline bool has_fusion(const TernaryArguments& arguments) {
+  const FusionParams& fusion = arguments.params.fusion;
+  return fusion.gated || fusion.norm.weight.data != nullptr || fusion.accumulate;
+}
+
 void launch_prepare(const Gpu& gpu, const TernaryArguments& arguments);
 void launch_stream_ternary(const Gpu& gpu, const TernaryArguments& arguments);
 void launch_sm80_ternary(const Gpu& gpu, const TernaryArguments& arguments);

@@ -13,6 +13,11 @@ Operand operand_of(const TernaryLinearParams& params) {
   return params.x.dtype == DType::kF16 ? Operand::kF16 : Operand::kBF16;
 }
 
+bool is_stepwise(const TernaryLinearParams& params) {
+  return params.weight.groups > 1 || operand_of(params) == Operand::kSplitF32 ||
+         params.weight.padded_columns > kMaxExactColumns;
+}
+
 int64_t chunks_of(const TernaryLinearParams& params) {
   return params.weight.padded_columns / kChunkColumns;
 }
@@ -91,10 +96,18 @@ void plan_tiles(const TernaryLinearParams& params, const DeviceFacts& facts, Ter
 
 TernaryPlan plan_ternary_linear(const TernaryLinearParams& params, const DeviceFacts& facts) {
   TernaryPlan plan{.operand = operand_of(params)};
-  plan.stepwise = params.weight.groups > 1 || plan.operand == Operand::kSplitF32 ||
-                  params.weight.padded_columns > kMaxExactColumns;
+  plan.stepwise = is_stepwise(params);
   if (!plan_stream(params, facts, plan)) plan_tiles(params, facts, plan);
   return plan;
+}
+
+bool can_fuse(const TernaryLinearParams& params) {
+  const Floats& norm = params.fusion.norm.weight;
+  return params.int8 && !is_stepwise(params) && has_aligned_rows(params.x) &&
+         params.x.width % kPieceColumns == 0 &&
+         (norm.data == nullptr || (norm.dtype == DType::kF32 && norm.step == 1 &&
+                                   reinterpret_cast<uintptr_t>(norm.data) % 16 == 0)) &&
+         (!params.fusion.accumulate || params.out.dtype == DType::kF32);
 }
 
 bool has_aligned_rows(const Rows& rows) {

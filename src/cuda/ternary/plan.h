@@ -9,6 +9,9 @@
 
 namespace trine::cuda {
 
+// Activations are prepared so many at a time.
+inline constexpr int kPieceColumns = 16;
+
 // What the tensor cores multiply.
 enum class Operand { kInt8, kF16, kBF16, kSplitF32 };
 
@@ -82,6 +85,10 @@ struct TernaryPlan {
 };
 
 TernaryPlan plan_ternary_linear(const TernaryLinearParams& params, const DeviceFacts& facts);
+
+// Whether the kernels can do params.fusion: for int8 activations and one scale a row, on whole
+// aligned pieces, with a norm's weight and an accumulated output in f32.
+bool can_fuse(const TernaryLinearParams& params);
 
 // Whether each row of x starts on a multiple of 16 bytes and is contiguous.
 bool has_aligned_rows(const Rows& rows);

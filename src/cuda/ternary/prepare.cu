@@ -9,24 +9,23 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 
-template <Operand kOperand>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+template <Operand kOperand, bool kFused = false>
+__global__ void __launch_bounds__(kMaxThreads, kFused ? 2 : 1)
     prepare(const __grid_constant__ TernaryArguments arguments) {
   ptx::let_next_kernel_start();
-  InputRow row(arguments, blockIdx.x, threadIdx.x, blockDim.x);
+  InputRow<kFused> row(arguments, blockIdx.x, threadIdx.x, blockDim.x);
   ptx::wait_for_previous_kernel();
-  float factor = 1;
+  Quantiser quantiser;
   if constexpr (kOperand == Operand::kInt8) {
-    __shared__ int peaks[kMaxThreads / 32];
-    const int peak = row.peak_bits();
-    const unsigned lane = threadIdx.x % 32;
-    if (lane == 0) peaks[threadIdx.x / 32] = peak;
+    __shared__ RowMeasures measures[kMaxThreads / 32];
+    const RowMeasures own = row.measure();
+    if (threadIdx.x % 32 == 0) measures[threadIdx.x / 32] = own;
     __syncthreads();
-    factor = InputRow::factor_for(
-        __reduce_max_sync(kWholeWarp, lane < blockDim.x / 32 ? peaks[lane] : 0));
-    if (threadIdx.x == 0) arguments.units[blockIdx.x] = 1 / factor;
+    quantiser = row.quantiser(measures, blockDim.x / 32);
+    if (threadIdx.x == 0) arguments.units[blockIdx.x] = quantiser.unit;
   }
-  row.write<kOperand>(factor, arguments.activations + blockIdx.x * arguments.row_stride);
+  row.template write<kOperand>(quantiser.factor,
+                               arguments.activations + blockIdx.x * arguments.row_stride);
 }
 
 }  // namespace
@@ -36,6 +35,7 @@ void launch_prepare(const Gpu& gpu, const TernaryArguments& arguments) {
   const Grid grid{.blocks = static_cast<unsigned>(arguments.params.x.count),
                   .threads = round_up(ceil_div(pieces, ceil_div(pieces, kMaxThreads)), 32),
                   .early_start = true};
+  if (has_fusion(arguments)) return launch(gpu, prepare<Operand::kInt8, true>, grid, arguments);
   visit_operand(arguments.plan.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
     launch(gpu, prepare<kOperand>, grid, arguments);
   });

@@ -35,7 +35,7 @@ struct Cursor {
   int slot;
 };
 
-template <Operand kOperand>
+template <Operand kOperand, bool kFused>
 __device__ __forceinline__ void prepare_tokens(const TernaryArguments& arguments, std::byte* to,
                                                float* units) {
   const int tokens = static_cast<int>(arguments.params.x.count);
@@ -44,23 +44,22 @@ __device__ __forceinline__ void prepare_tokens(const TernaryArguments& arguments
   const int threads = kThreads >> shift;
   const int token = threadIdx.x << shift >> 9;
   static_assert(kThreads == 1 << 9 && StreamLayout::kMaxTokens == 4);
-  InputRow row(arguments, min(token, tokens - 1), threadIdx.x & (threads - 1), threads);
+  InputRow<kFused> row(arguments, min(token, tokens - 1), threadIdx.x & (threads - 1), threads);
   ptx::wait_for_previous_kernel();
-  float factor = 1;
+  Quantiser quantiser;
   if constexpr (kOperand == Operand::kInt8) {
-    __shared__ int peaks[kWarps];
-    const int peak = row.peak_bits();
-    if (threadIdx.x % 32 == 0) peaks[warp] = peak;
+    __shared__ RowMeasures measures[kWarps];
+    const RowMeasures own = row.measure();
+    if (threadIdx.x % 32 == 0) measures[warp] = own;
     __syncthreads();
-    const int others = threads / 32 - 1;
-    factor = InputRow::factor_for(
-        __reduce_max_sync(kWholeWarp, peaks[(warp & ~others) + (threadIdx.x & others)]));
-    if ((threadIdx.x & (threads - 1)) == 0) units[token] = 1 / factor;
+    quantiser = row.quantiser(measures + token * (threads / 32), threads / 32);
+    if ((threadIdx.x & (threads - 1)) == 0) units[token] = quantiser.unit;
   }
-  if (token < tokens) row.write<kOperand>(factor, to + token * arguments.plan.stream.token_bytes);
+  if (token >= tokens) return;
+  row.template write<kOperand>(quantiser.factor, to + token * arguments.plan.stream.token_bytes);
 }
 
-template <Operand kOperand, bool kStepwise>
+template <Operand kOperand, bool kStepwise, bool kFused = false>
 __global__ void __launch_bounds__(kThreads, 2)
     stream_product(const __grid_constant__ TernaryArguments arguments) {
   constexpr int kTerms = terms_of(kOperand);
@@ -115,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     ptx::pin(last_warp);
   }
 
-  prepare_tokens<kOperand>(arguments, shared + layout.activations_at, units);
+  prepare_tokens<kOperand, kFused>(arguments, shared + layout.activations_at, units);
   const float bias = bias_of(params, first_row + threadIdx.x);
   __syncthreads();
 
@@ -186,8 +185,14 @@ __global__ void __launch_bounds__(kThreads, 2)
       for (int w = first_warp; w <= last_warp; ++w)
         sum += from[(panel + w) * pairs * 2 * kPanelRows];
     }
-    store_float(params.out, params.out.offset(token) + (first_row + threadIdx.x) * params.out.step,
-                scaled_result<kOperand>(static_cast<float>(sum), scale, units[token], bias));
+    const int64_t offset = params.out.offset(token) + (first_row + threadIdx.x) * params.out.step;
+    const float result =
+        scaled_result<kOperand>(static_cast<float>(sum), scale, units[token], bias);
+    if (kFused && params.fusion.accumulate) {
+      add_result(static_cast<float*>(params.out.data) + offset, result);
+    } else {
+      store_float(params.out, offset, result);
+    }
   }
 }
 
@@ -196,6 +201,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 void launch_stream_ternary(const Gpu& gpu, const TernaryArguments& arguments) {
   const TernaryPlan& plan = arguments.plan;
   const Grid grid{static_cast<unsigned>(plan.blocks), kThreads, plan.stream.shared_bytes, true};
+  if (has_fusion(arguments))
+    return launch(gpu, stream_product<Operand::kInt8, false, true>, grid, arguments);
   visit_operand(plan.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
     visit_stepwise<kOperand>(plan, [&]<bool kStepwise>(std::bool_constant<kStepwise>) {
       launch(gpu, stream_product<kOperand, kStepwise>, grid, arguments);

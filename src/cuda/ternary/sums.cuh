@@ -76,8 +76,8 @@ struct WarpOutput {
                                         OffsetOf offset_of, UnitOf unit_of) const {
     const int tokens = static_cast<int>(params.x.count) - first_token;
     const int rows = static_cast<int>(params.weight.rows) - row_of(0);
-    visit_float(params.out.dtype, [&]<class T>(T) {
-      T* out = static_cast<T*>(params.out.data) + row_of(0) * params.out.step;
+    const auto for_each = [&]<class T>(T* out, auto put) {
+      out += row_of(0) * params.out.step;
 #pragma unroll
       for (int index = 0; index < Traits::kTokens / 4; ++index) {
         if (token_of(index) >= tokens) break;
@@ -85,9 +85,18 @@ struct WarpOutput {
         T* to = out + offset_of(token_of(index));
 #pragma unroll
         for (int half = 0; half < kHalves; ++half) {
-          if (8 * half < rows) to[8 * half * params.out.step] = T(value(sums, half, index, unit));
+          if (8 * half < rows) put(to + 8 * half * params.out.step, value(sums, half, index, unit));
         }
       }
+    };
+    if constexpr (Traits::kOperand == Operand::kInt8 && !Traits::kStepwise) {
+      if (params.fusion.accumulate) {
+        return for_each(static_cast<float*>(params.out.data),
+                        [](float* to, float result) { add_result(to, result); });
+      }
+    }
+    visit_float(params.out.dtype, [&]<class T>(T) {
+      for_each(static_cast<T*>(params.out.data), [](T* to, float result) { *to = T(result); });
     });
   }
 

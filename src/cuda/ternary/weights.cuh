@@ -75,6 +75,10 @@ __device__ __forceinline__ float scaled_result(float sum, float scale, float uni
   return fmaf(sum, kOperand == Operand::kInt8 ? __fmul_rn(factor, unit) : factor, bias);
 }
 
+// An element gets one addend, so there is no order to vary. An atomic just saves waiting for a
+// load.
+__device__ __forceinline__ void add_result(float* to, float result) { atomicAdd(to, result); }
+
 __device__ __forceinline__ float bias_of(const TernaryLinearParams& params, int64_t row) {
   return params.bias.data != nullptr && row < params.weight.rows
              ? load_float(params.bias, row * params.bias.step)

@@ -1,0 +1,63 @@
+// Runs of neighbouring elements in any float type: of four where all the views allow, else of one.
+#pragma once
+
+#include "core/views.h"
+#include "cuda/device/floats.cuh"
+
+namespace trine::cuda {
+
+// Setting a view's dtype to a constant removes the branches from its loads, so that they overlap.
+template <class T>
+inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kF32
+                                  : std::is_same_v<T, __half> ? DType::kF16
+                                                              : DType::kBF16;
+
+inline bool takes_fours(const void* data, DType dtype, int64_t step, int64_t sizes_and_strides) {
+  return step == 1 && sizes_and_strides % 4 == 0 &&
+         reinterpret_cast<uintptr_t>(data) % (4 * size_of(dtype)) == 0;
+}
+
+inline bool takes_fours(const Rows& rows) {
+  return rows.axes == 1 &&
+         takes_fours(rows.data, rows.dtype, rows.step, rows.width | rows.strides[0]);
+}
+
+inline bool takes_fours(const Floats& vector) {
+  return vector.data == nullptr || takes_fours(vector.data, vector.dtype, vector.step, 0);
+}
+
+template <int kCount>
+struct Run {
+  float values[kCount];
+};
+
+// `start` is the offset of the row.
+template <int kCount, class View>
+__device__ __forceinline__ Run<kCount> load_run(const View& view, int64_t start, int64_t column) {
+  if constexpr (kCount == 1) {
+    return {load_float(view, start + column * view.step)};
+  } else {
+    return visit_float(view.dtype, [&]<class T>(T) {
+      struct Four {
+        T lanes[4];
+      };
+      using Word = std::conditional_t<sizeof(T) == 4, uint4, uint2>;
+      const Word bits =
+          *reinterpret_cast<const Word*>(static_cast<const T*>(view.data) + start + column);
+      const auto four = bits_as<Four>(bits);
+      return Run<4>{four.lanes[0], four.lanes[1], four.lanes[2], four.lanes[3]};
+    });
+  }
+}
+
+template <int kCount, class View>
+__device__ __forceinline__ void store_run(const View& view, int64_t start, int64_t column,
+                                          const Run<kCount>& run) {
+  if constexpr (kCount == 1) {
+    store_float(view, start + column * view.step, run.values[0]);
+  } else {
+    store_four(view, start + column, {run.values[0], run.values[1], run.values[2], run.values[3]});
+  }
+}
+
+}  // namespace trine::cuda
