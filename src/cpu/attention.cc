@@ -2,7 +2,6 @@
 // here can change a result.
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <cstring>
 #include <span>
 #include <vector>
@@ -77,13 +76,10 @@ int64_t cost_of(std::span<const Job> jobs) {
   return cost;
 }
 
-// Whether the segments make many rounds of the threads, or a few that are nearly full.
 bool keeps_busy(std::span<const Job> jobs, int threads) {
-  int64_t longest = 1;
+  int64_t longest = 0;
   for (const Job& job : jobs) longest = std::max(longest, job.segment_cost);
-  const double rounds = static_cast<double>(cost_of(jobs)) / static_cast<double>(longest * threads);
-  // A last round of less than a tenth is only the unevenness of the estimates.
-  return rounds >= kTasksPerThread || rounds >= 0.85 * std::max(std::ceil(rounds - 0.1), 1.0);
+  return cost_of(jobs) >= longest * threads * kTasksPerThread;
 }
 
 // The largest tiles that keep the threads busy, costliest first. More rows share the loading of a

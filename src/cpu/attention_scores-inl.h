@@ -73,9 +73,12 @@ HWY_INLINE void score_panel(const float* queries, KeyRows<T> rows, int first, in
   for (int key = 0; key < kKeys; ++key) keys[key] = rows[first + key];
 #pragma GCC unroll 24
   for (int i = 0; i < kVectors * kKeys; ++i) sums[i / kKeys][i % kKeys] = splat(0);
-  for (int64_t channel = 0; channel < depth; channel += 2 * kQuad) {
+  // No more in a turn than one load holds: GCC would interleave them and run out of registers.
+  constexpr int kQuads = std::is_same_v<T, BF16> ? 2 : 1;
 #pragma GCC unroll 2
-    for (int quad = 0; quad < 2; ++quad, queries += kVectors * kLanes) {
+  for (int64_t channel = 0; channel < depth; channel += kQuads * kQuad) {
+#pragma GCC unroll 2
+    for (int quad = 0; quad < kQuads; ++quad, queries += kVectors * kLanes) {
       Vector left[kVectors];
 #pragma GCC unroll 6
       for (int v = 0; v < kVectors; ++v) left[v] = load(queries + v * kLanes);
