@@ -1,15 +1,12 @@
-"""Whole models: greedy decode of one stream after a prompt of 128 tokens."""
+"""A real model beside transformers: greedy decode of one stream after a prompt of 128 tokens."""
 
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
 
-import random_bitnet
 import trine
 from timing import Bench, Result
 
@@ -55,11 +52,3 @@ def _decode(bench: Bench, name: str, source: str, peer_dtype: torch.dtype, token
 def demo_model(bench: Bench) -> None:
     for dtype in (torch.bfloat16,) if bench.on_gpu else (torch.float32, torch.bfloat16):
         _decode(bench, "SmolLM2-135M", DEMO_MODEL, dtype, 64)
-
-
-def bitnet(bench: Bench) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        random_bitnet.write(Path(folder))
-        # Compiling its BitNet layers for each shape would take transformers minutes.
-        with torch.compiler.set_stance("force_eager"):
-            _decode(bench, "2B-4T's size", folder, bench.dtype, 32 if bench.on_gpu else 8)

@@ -20,7 +20,7 @@ CONFIG = {
     "quantization_config": {"quant_method": "bitnet", "linear_class": "autobitlinear"},
 }
 
-_LINEARS = {
+LINEARS = {
     "self_attn.q_proj": (2560, 2560),
     "self_attn.k_proj": (640, 2560),
     "self_attn.v_proj": (640, 2560),
@@ -29,7 +29,7 @@ _LINEARS = {
     "mlp.up_proj": (6912, 2560),
     "mlp.down_proj": (2560, 6912),
 }
-_NORMS = {
+NORMS = {
     "input_layernorm": 2560,
     "post_attention_layernorm": 2560,
     "self_attn.attn_sub_norm": 2560,
@@ -48,10 +48,10 @@ def write(folder: Path) -> None:
         "model.norm.weight": torch.ones(2560).bfloat16(),
     }
     for layer in range(30):
-        for name, shape in _LINEARS.items():
+        for name, shape in LINEARS.items():
             tensors[f"model.layers.{layer}.{name}.weight"] = _packed(*shape)
             tensors[f"model.layers.{layer}.{name}.weight_scale"] = torch.tensor([0.02]).bfloat16()
-        for name, width in _NORMS.items():
+        for name, width in NORMS.items():
             tensors[f"model.layers.{layer}.{name}.weight"] = torch.randn(width).bfloat16()
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(CONFIG))

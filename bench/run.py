@@ -10,7 +10,9 @@ import cache_suite
 import causal_suite
 import decode_suite
 import decoder_suite
+import engine_suite
 import fused_suite
+import llama_cpp_suite
 import model_suite
 import ternary_suite
 from timing import Bench
@@ -37,14 +39,17 @@ SUITES = {
     "fused-calls": fused_suite.fused_calls,
     "decoder": decoder_suite.decoder,
     "demo": model_suite.demo_model,
-    "bitnet": model_suite.bitnet,
+    "engine": engine_suite.throughput,
+    "engine-profile": engine_suite.step_profile,
+    "llama-cpp": llama_cpp_suite.beside_llama_cpp,
 }
 # Without a GPU these run only when named.
 FOR_GPU = {
-    "bitnet",
     "causal-f32",
     "causal-sm80",
     "decode-invariant",
+    "engine",
+    "engine-profile",
     "ternary-f32",
     "ternary-sweep",
 }
@@ -63,7 +68,6 @@ def print_ceilings(bench: Bench) -> None:
 
 
 def main() -> None:
-    # 2B-4T's size takes transformers 10 GB and minutes on a CPU, and the demo needs the hub.
     on_gpu = _core.cuda_device_count() > 0
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
@@ -74,7 +78,7 @@ def main() -> None:
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
 
     bench = Bench(arguments.device)
-    skipped = set() if bench.on_gpu else set(FOR_GPU)
+    skipped = {"llama-cpp"} | (set() if bench.on_gpu else FOR_GPU)  # That peer needs installing.
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         skipped.add("demo")
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"
