@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "harness/attention.h"
 #include "harness/ternary.h"
 #include "ops/decoder_ops.h"
 
@@ -53,7 +52,7 @@ class Fusions : public TargetTest {
 
     const TestTensor turned(context(), dtype, qkv, layout);
     const TestTensor k_cache(context(), dtype, caches[0].shape, layout);
-    const TestTensor v_cache(context(), dtype, caches[0].shape, kHeadMajor);
+    const TestTensor v_cache(context(), dtype, caches[0].shape, {.order = {0, 2, 1, 3}});
     const TestTensor q_norm(context(), DType::kF32, norms[0]);
     const TestTensor k_norm(context(), DType::kF32, norms[1]);
     const auto norm = [&](const Tensor& weight) {
