@@ -13,6 +13,7 @@ import decoder_suite
 import engine_suite
 import fused_suite
 import llama_cpp_suite
+import load_suite
 import model_suite
 import ternary_suite
 from timing import Bench
@@ -41,6 +42,7 @@ SUITES = {
     "demo": model_suite.demo_model,
     "engine": engine_suite.throughput,
     "engine-profile": engine_suite.step_profile,
+    "load": load_suite.load,
     "llama-cpp": llama_cpp_suite.beside_llama_cpp,
 }
 # Without a GPU these run only when named.
@@ -50,6 +52,7 @@ FOR_GPU = {
     "decode-invariant",
     "engine",
     "engine-profile",
+    "load",
     "ternary-f32",
     "ternary-sweep",
 }

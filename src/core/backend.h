@@ -65,6 +65,7 @@ class Backend {
   virtual size_t dense_linear_scratch(const DenseLinearParams& params) const = 0;
   virtual void dense_linear(const DenseLinearParams& params, std::byte* scratch) = 0;
   virtual void embedding(const EmbeddingParams& params) = 0;
+  virtual void ternary_embedding(const TernaryEmbeddingParams& params) = 0;
   virtual void rms_norm(const RmsNormParams& params) = 0;
   virtual void accumulate(const AccumulateParams& params) = 0;
   virtual void gated_activation(const GatedParams& params) = 0;

@@ -16,6 +16,12 @@ struct EmbeddingParams {
   Indices ids;
 };
 
+struct TernaryEmbeddingParams {
+  TritPanels table;
+  Rows out;
+  Indices ids;
+};
+
 struct RmsNormParams {
   Rows x, out;
   Floats weight;

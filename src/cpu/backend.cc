@@ -1,7 +1,5 @@
 #include "cpu/backend.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <new>
@@ -10,6 +8,7 @@
 #include "core/parallel.h"
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
+#include "cpu/memory.h"
 
 namespace trine::cpu {
 namespace {
@@ -44,8 +43,7 @@ class CpuBackend final : public Backend {
       fail<Error::Kind::kMemory>("cannot allocate ", bytes, " bytes on the CPU");
     return {memory, [](std::byte* pointer) { ::operator delete(pointer, kCacheLine); }};
   }
-  // All of it: pages are committed only when touched, and the file cache gives way.
-  size_t free_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+  size_t free_bytes() const override { return free_memory(); }
   void upload(void* to, const void* from, size_t bytes) override {
     std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
   }
@@ -98,6 +96,10 @@ class CpuBackend final : public Backend {
   void embedding(const EmbeddingParams& params) override {
     check_indices(params);
     cpu::embedding(cpu_, params);
+  }
+  void ternary_embedding(const TernaryEmbeddingParams& params) override {
+    check_indices(params);
+    cpu::ternary_embedding(cpu_, params);
   }
   void rms_norm(const RmsNormParams& params) override { cpu::rms_norm(cpu_, params); }
   void accumulate(const AccumulateParams& params) override { cpu::accumulate(cpu_, params); }

@@ -20,6 +20,14 @@ void check_starts(const AttentionParams& params, const char* name, const Indices
   }
 }
 
+void check_ids(const Indices& ids, int64_t count, int64_t rows) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (const int64_t id = ids.at(i); id < 0 || id >= rows) {
+      fail("embedding: ids[", i, "] must name one of ", rows, " rows, got ", id);
+    }
+  }
+}
+
 }  // namespace
 
 void check_indices(const CacheWriteParams& params) {
@@ -60,11 +68,11 @@ void check_indices(const AttentionParams& params) {
 }
 
 void check_indices(const EmbeddingParams& params) {
-  for (int64_t row = 0; row < params.out.count; ++row) {
-    if (const int64_t id = params.ids.at(row); id < 0 || id >= params.table.count) {
-      fail("embedding: ids[", row, "] must name one of ", params.table.count, " rows, got ", id);
-    }
-  }
+  check_ids(params.ids, params.out.count, params.table.count);
+}
+
+void check_indices(const TernaryEmbeddingParams& params) {
+  check_ids(params.ids, params.out.count, params.table.rows);
 }
 
 }  // namespace trine::cpu

@@ -8,5 +8,6 @@ namespace trine::cpu {
 void check_indices(const CacheWriteParams& params);
 void check_indices(const AttentionParams& params);
 void check_indices(const EmbeddingParams& params);
+void check_indices(const TernaryEmbeddingParams& params);
 
 }  // namespace trine::cpu

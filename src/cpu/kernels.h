@@ -37,6 +37,7 @@ void run_fused(const Cpu& cpu, const BlockProgram& program, const FusedBuffers& 
 size_t dense_linear_scratch(const DenseLinearParams& params);
 void dense_linear(const Cpu& cpu, const DenseLinearParams& params, std::byte* scratch);
 void embedding(const Cpu& cpu, const EmbeddingParams& params);
+void ternary_embedding(const Cpu& cpu, const TernaryEmbeddingParams& params);
 void rms_norm(const Cpu& cpu, const RmsNormParams& params);
 void accumulate(const Cpu& cpu, const AccumulateParams& params);
 void gated_activation(const Cpu& cpu, const GatedParams& params);

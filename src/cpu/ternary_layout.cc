@@ -1,7 +1,6 @@
 #include "cpu/ternary_layout.h"
 
-#include <cstring>
-
+#include "core/trit_words.h"
 #include "cpu/kernels.h"
 
 namespace trine::cpu {
@@ -9,14 +8,14 @@ namespace {
 
 void pack(const int8_t* trits, int64_t columns, uint8_t* panel) {
   for (int64_t column = 0; column < columns; column += kLineColumns) {
-    for (int64_t row = 0; row < kPanelRows; ++row, panel += 4) {
-      uint32_t fields[4];
-      std::memcpy(fields, trits + row * columns + column, sizeof(fields));
-      uint32_t word = 0;
-      for (unsigned field = 0; field < 4; ++field) {
-        word |= (((fields[field] & 0x03030303U) + 0x01010101U) & 0x03030303U) << (2 * field);
-      }
-      std::memcpy(panel, &word, sizeof(word));
+    for (int64_t row = 0; row < kPanelRows; row += 4, panel += sizeof(TritWords)) {
+      TritWords fields[4];
+      for (int i = 0; i < 4; ++i) fields[i] = load_trits(trits + (row + i) * columns + column);
+      transpose(fields);
+      const TritWords twos = fields[0] | fields[1] << 2 | fields[2] << 4 | fields[3] << 6;
+      // Adds 1 to each field: the low bit flips, and carries into the high one.
+      constexpr uint32_t kLowBits = 0x55555555U;
+      store_words(twos ^ kLowBits ^ (twos & kLowBits) << 1, panel);
     }
   }
 }

@@ -137,6 +137,9 @@ class CudaBackend final : public Backend {
     blas_.dense_linear(gpu_, params, scratch);
   }
   void embedding(const EmbeddingParams& params) override { run(cuda::embedding, params); }
+  void ternary_embedding(const TernaryEmbeddingParams& params) override {
+    run(cuda::ternary_embedding, params);
+  }
   void rms_norm(const RmsNormParams& params) override { run(cuda::rms_norm, params); }
   void accumulate(const AccumulateParams& params) override { run(cuda::accumulate, params); }
   void gated_activation(const GatedParams& params) override { run(cuda::gated_activation, params); }

@@ -14,6 +14,7 @@ void merge_attention(const Gpu& gpu, const MergeParams& params);
 void ternary_linear(const Gpu& gpu, const TernaryLinearParams& params, std::byte* scratch);
 
 void embedding(const Gpu& gpu, const EmbeddingParams& params);
+void ternary_embedding(const Gpu& gpu, const TernaryEmbeddingParams& params);
 void rms_norm(const Gpu& gpu, const RmsNormParams& params);
 void accumulate(const Gpu& gpu, const AccumulateParams& params);
 void gated_activation(const Gpu& gpu, const GatedParams& params);

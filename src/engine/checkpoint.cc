@@ -1,5 +1,8 @@
 #include "engine/checkpoint.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "core/floats.h"
 #include "engine/json.h"
 #include "engine/safetensors.h"
@@ -33,7 +36,7 @@ std::set<std::string> list_files(const std::filesystem::path& folder) {
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder) : folder_(folder) {
   for (const std::string& file : list_files(folder)) {
-    for (auto& [name, array] : read_safetensors(folder / file)) {
+    for (auto& [name, array] : read_safetensors(files_.emplace_back(folder / file))) {
       // Old checkpoints saved this table, which follows from the config.
       if (name.ends_with(".rotary_emb.inv_freq")) continue;
       total_bytes_ += array.bytes().size();
@@ -60,6 +63,25 @@ Array Checkpoint::take_floats(const std::string& name, const Dims& shape) {
   }
   expect_shape(name, array.view, shape);
   return array;
+}
+
+bool Checkpoint::are_equal(const std::string& name, const std::string& other) {
+  const Array a = take(name);
+  const Array b = take(other);
+  if (name == other) return true;
+  if (a.view.dtype() != b.view.dtype() || a.view.shape() != b.view.shape()) return false;
+  constexpr size_t kPiece = size_t{16} << 20U;
+  for (size_t first = 0; first < a.bytes().size(); first += kPiece) {
+    const size_t size = std::min(kPiece, a.bytes().size() - first);
+    if (std::memcmp(&a.bytes()[first], &b.bytes()[first], size) != 0) return false;
+    release(a.bytes().subspan(first, size));
+    release(b.bytes().subspan(first, size));
+  }
+  return true;
+}
+
+void Checkpoint::release(std::span<const std::byte> part) const {
+  for (const MappedFile& file : files_) file.release(part);
 }
 
 void Checkpoint::expect_shape(const std::string& name, const Tensor& tensor,

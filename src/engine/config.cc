@@ -1,14 +1,15 @@
 #include "engine/config.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 #include <string_view>
 
 #include "engine/json.h"
+#include "engine/rope.h"
 
 namespace trine {
 namespace {
+
+enum class Family { kBitNet, kLlama, kQwen3 };
 
 // With the values that transformers takes for keys that a file leaves out.
 struct Architecture {
@@ -17,12 +18,15 @@ struct Architecture {
   const char* activation;
   double norm_epsilon;
   double rope_theta;
-  bool is_bitnet;
+  int64_t max_positions;
+  int64_t dim;  // 0 for hidden / heads.
+  Family family;
 };
 
 constexpr Architecture kArchitectures[] = {
-    {"BitNetForCausalLM", "bitnet", "relu2", 1e-5, 500000, true},
-    {"LlamaForCausalLM", "llama", "silu", 1e-6, 10000, false},
+    {"BitNetForCausalLM", "bitnet", "relu2", 1e-5, 500000, 2048, 0, Family::kBitNet},
+    {"LlamaForCausalLM", "llama", "silu", 1e-6, 10000, 2048, 0, Family::kLlama},
+    {"Qwen3ForCausalLM", "qwen3", "silu", 1e-6, 10000, 32768, 128, Family::kQwen3},
 };
 
 const Architecture& find_architecture(const JsonObject& file) {
@@ -36,40 +40,27 @@ const Architecture& find_architecture(const JsonObject& file) {
   file.fail("the architecture ", name, " is not supported; trine runs ", known);
 }
 
-// Llama 3 slows the long waves, keeps the short ones, and blends those between.
-float stretch_as_llama3(float frequency, const JsonObject& rope, int64_t max_positions) {
-  const double low = rope.positive("low_freq_factor");
-  const double high = rope.positive("high_freq_factor");
-  if (high <= low) rope.fail("high_freq_factor must be above low_freq_factor");
-  const double turns = rope.positive("original_max_position_embeddings", max_positions) *
-                       frequency / (2 * std::numbers::pi);
-  const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
-  return static_cast<float>(frequency * (kept + (1 - kept) / rope.positive("factor")));
-}
-
-std::vector<float> rope_frequencies(const JsonObject& file, const Config& config,
-                                    double default_theta) {
-  // transformers 5 writes rope_parameters; older files have rope_theta and rope_scaling.
-  const char* key = file.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  const JsonObject rope = file.has(key) ? file.object(key) : JsonObject::parse("{}", key);
-  const std::string type = rope.text("rope_type", rope.text("type", "default"));
-  if (type != "default" && type != "linear" && type != "llama3") {
-    rope.fail("the RoPE type ", type, " is not supported; trine runs default, linear and llama3");
+// The decoder has one kind of layer: full attention, and then one MLP.
+void refuse_other_layers(const JsonObject& file, Family family, const Config& config) {
+  for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+    if (file.non_negative(key) > 1) file.fail("mixtures of experts (", key, ") are not supported");
   }
-  if (rope.positive("partial_rotary_factor", file.positive("partial_rotary_factor", 1)) != 1) {
-    file.fail("a partial_rotary_factor other than 1 is not supported");
+  for (const std::string& type : file.texts("layer_types")) {
+    if (type != "full_attention") {
+      file.fail("the layer type ", type, " is not supported; trine runs full_attention");
+    }
   }
-  const auto theta =
-      static_cast<float>(rope.positive("rope_theta", file.positive("rope_theta", default_theta)));
-  std::vector<float> frequencies;
-  for (int64_t i = 0; i < config.dim; i += 2) {
-    // In f32, as transformers computes it: models were trained with these roundings.
-    float frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(config.dim));
-    if (type == "linear") frequency /= static_cast<float>(rope.positive("factor"));
-    if (type == "llama3") frequency = stretch_as_llama3(frequency, rope, config.max_positions);
-    frequencies.push_back(frequency);
+  if (file.has("layer_types")) return;
+  if (family == Family::kQwen3) {
+    const double first_windowed = file.non_negative("max_window_layers", 28);
+    if (file.flag("use_sliding_window", false) && !file.is_null("sliding_window") &&
+        first_windowed < static_cast<double>(config.layers)) {
+      file.fail("sliding-window layers (use_sliding_window) are not supported");
+    }
+  } else if (const double window = file.non_negative("sliding_window");
+             window > 0 && window < static_cast<double>(config.max_positions)) {
+    file.fail("sliding-window layers (sliding_window) are not supported");
   }
-  return frequencies;
 }
 
 Quantization read_quantization(const JsonObject& file) {
@@ -127,7 +118,7 @@ bool matches_leading_modules(std::string_view pattern, std::string_view name) {
   return false;
 }
 
-void read_sizes(const JsonObject& file, Config& config) {
+void read_sizes(const JsonObject& file, const Architecture& architecture, Config& config) {
   constexpr int64_t kMaxWidth = 1 << 20;
   config.vocab = file.count("vocab_size", 1 << 24);
   config.hidden = file.count("hidden_size", kMaxWidth);
@@ -135,8 +126,10 @@ void read_sizes(const JsonObject& file, Config& config) {
   config.layers = file.count("num_hidden_layers", 4096);
   config.heads = file.count("num_attention_heads", 4096);
   config.kv_heads = file.count("num_key_value_heads", config.heads, config.heads);
-  config.dim = file.count("head_dim", kMaxWidth, config.hidden / config.heads);
-  config.max_positions = file.count("max_position_embeddings", kMaxAttentionLength, 2048);
+  config.dim = file.count("head_dim", kMaxWidth,
+                          architecture.dim != 0 ? architecture.dim : config.hidden / config.heads);
+  config.max_positions =
+      file.count("max_position_embeddings", kMaxAttentionLength, architecture.max_positions);
   if (config.heads % config.kv_heads != 0) {
     file.fail("num_attention_heads must be a multiple of num_key_value_heads, got ", config.heads,
               " and ", config.kv_heads);
@@ -159,7 +152,8 @@ Config read_config(const std::filesystem::path& folder) {
   const Architecture& architecture = find_architecture(file);
   Config config;
   config.architecture = architecture.name;
-  read_sizes(file, config);
+  read_sizes(file, architecture, config);
+  refuse_other_layers(file, architecture.family, config);
   config.norm_epsilon =
       static_cast<float>(file.positive("rms_norm_eps", architecture.norm_epsilon));
   const std::string activation = file.text("hidden_act", architecture.activation);
@@ -167,11 +161,12 @@ Config read_config(const std::filesystem::path& folder) {
     file.fail("the activation ", activation, " is not supported; trine runs silu and relu2");
   }
   config.gate = activation == "relu2" ? Gate::kRelu2 : Gate::kSilu;
-  config.sub_norms = architecture.is_bitnet;
+  config.sub_norms = architecture.family == Family::kBitNet;
+  config.head_norms = architecture.family == Family::kQwen3;
   config.attention_bias = file.flag("attention_bias", false);
-  config.mlp_bias = !architecture.is_bitnet && file.flag("mlp_bias", false);
+  config.mlp_bias = architecture.family == Family::kLlama && file.flag("mlp_bias", false);
   config.tied_head = file.flag("tie_word_embeddings", false);
-  config.rope_frequencies = rope_frequencies(file, config, architecture.rope_theta);
+  read_rope(file, architecture.rope_theta, config);
   if (file.has("quantization_config")) {
     config.quantization = read_quantization(file.object("quantization_config"));
   }

@@ -39,7 +39,8 @@ struct Config {
   int64_t max_positions = 0;
   float norm_epsilon = 0;
   Gate gate = Gate::kSilu;
-  bool sub_norms = false;
+  bool sub_norms = false;   // BitNet's, before o_proj and down_proj.
+  bool head_norms = false;  // Qwen3's, on each head of q and k.
   bool attention_bias = false;
   bool mlp_bias = false;
   bool tied_head = false;

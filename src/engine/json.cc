@@ -46,6 +46,10 @@ bool JsonObject::has(const std::string& key) const {
   return found != value_->end() && !found->is_null();
 }
 
+bool JsonObject::is_null(const std::string& key) const {
+  return value_->contains(key) && !has(key);
+}
+
 const json& JsonObject::at(const std::string& key) const {
   if (!has(key)) fail(key, " is missing");
   return (*value_)[key];
@@ -82,6 +86,12 @@ std::string JsonObject::text(const std::string& key,
 double JsonObject::positive(const std::string& key, std::optional<double> fallback) const {
   if (fallback && !has(key)) return *fallback;
   if (!at(key).is_number() || at(key).get<double>() <= 0) expected(key, "a number above 0");
+  return at(key).get<double>();
+}
+
+double JsonObject::non_negative(const std::string& key, double fallback) const {
+  if (!has(key)) return fallback;
+  if (!at(key).is_number() || at(key).get<double>() < 0) expected(key, "a number of at least 0");
   return at(key).get<double>();
 }
 

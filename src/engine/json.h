@@ -28,12 +28,15 @@ class JsonObject {
   }
 
   bool has(const std::string& key) const;
+  // Whether the key is there, with the value null.
+  bool is_null(const std::string& key) const;
   std::vector<std::string> keys() const;
   JsonObject object(const std::string& key) const;
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;
   // A finite number above 0.
   double positive(const std::string& key, std::optional<double> fallback = {}) const;
+  double non_negative(const std::string& key, double fallback = 0) const;
   // A whole number from 1 to `most`.
   int64_t count(const std::string& key, int64_t most, std::optional<int64_t> fallback = {}) const;
   // A list, or a lone value as a list of one. Empty if the key is missing.

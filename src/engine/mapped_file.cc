@@ -5,13 +5,14 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdint>
 #include <system_error>
 
 #include "core/fail.h"
 
 namespace trine {
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
+MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
   std::error_code error;
   size_ = std::filesystem::file_size(path, error);
   if (!error && size_ > 0) {
@@ -26,6 +27,15 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
     if (descriptor >= 0) close(descriptor);
   }
   if (error) fail<Error::Kind::kFile>("cannot read ", path.string(), ": ", error.message());
+}
+
+void MappedFile::release(std::span<const std::byte> part) const {
+  const size_t offset =
+      reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(data_.get());
+  if (offset >= size_ || part.size() > size_ - offset) return;
+  const size_t first = offset - offset % sysconf(_SC_PAGESIZE);
+  // Only advice: where it is refused, the pages stay until the system wants them.
+  madvise(const_cast<char*>(data_.get()) + first, offset + part.size() - first, MADV_DONTNEED);
 }
 
 }  // namespace trine

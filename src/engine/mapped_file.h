@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string_view>
 
 namespace trine {
@@ -12,10 +13,15 @@ class MappedFile {
  public:
   explicit MappedFile(const std::filesystem::path& path);
 
+  const std::filesystem::path& path() const { return path_; }
   std::string_view bytes() const { return {data_.get(), size_}; }
   std::shared_ptr<const void> owner() const { return data_; }
 
+  // Takes these bytes out of the resident set, if they lie in this file. They stay readable.
+  void release(std::span<const std::byte> part) const;
+
  private:
+  std::filesystem::path path_;
   std::shared_ptr<const char> data_;
   size_t size_ = 0;
 };

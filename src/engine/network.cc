@@ -163,7 +163,11 @@ void Network::forward(const Inputs& inputs) {
   const int64_t tokens = inputs.ids.size(0);
   const Tensor hidden = hidden_.view.slice(0, 0, tokens);
   const Tensor angles = angles_.view.slice(0, 0, tokens);
-  embedding(context_, weights_.embedding.view, inputs.ids, hidden);
+  if (const auto* table = std::get_if<TernaryWeight>(&weights_.embedding)) {
+    embedding(context_, *table, inputs.ids, hidden);
+  } else {
+    embedding(context_, std::get<Array>(weights_.embedding).view, inputs.ids, hidden);
+  }
   rope_angles(context_, inputs.positions, weights_.rope_frequencies.view, angles,
               config_.rope_magnitude);
   for (int64_t index = 0; index < config_.layers; ++index) {

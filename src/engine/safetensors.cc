@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "engine/json.h"
-#include "engine/mapped_file.h"
 
 namespace trine {
 namespace {
@@ -34,8 +33,8 @@ Tensor shape_of(const JsonObject& entry) {
 
 }  // namespace
 
-std::map<std::string, Array> read_safetensors(const std::filesystem::path& path) {
-  const MappedFile file(path);
+std::map<std::string, Array> read_safetensors(const MappedFile& file) {
+  const std::filesystem::path& path = file.path();
   std::string_view bytes = file.bytes();
   uint64_t header_bytes = 0;
   if (bytes.size() >= sizeof(header_bytes)) std::memcpy(&header_bytes, bytes.data(), 8);
@@ -71,6 +70,7 @@ std::map<std::string, Array> read_safetensors(const std::filesystem::path& path)
     if (reinterpret_cast<intptr_t>(data) % item != 0) {
       array = Array::allocate(Context(), form.dtype(), form.shape());
       std::copy_n(data, size, static_cast<char*>(array.view.data()));
+      file.release(std::as_bytes(std::span(data, size)));
     }
     tensors.emplace(name, std::move(array));
   }

@@ -1,39 +1,17 @@
 #include "engine/weights.h"
 
-#include <algorithm>
-#include <cmath>
-#include <map>
+#include <iomanip>
+#include <new>
 #include <string>
 #include <utility>
 
 #include "core/fail.h"
-#include "core/floats.h"
-#include "ops/trit_matrix.h"
+#include "engine/footprint.h"
+#include "engine/ternary_layer.h"
+#include "ops/ternary_floats.h"
 
 namespace trine {
 namespace {
-
-using Storage = Quantization::Storage;
-
-constexpr const char* kEmbedding = "model.embed_tokens.weight";
-
-// One linear layer of the checkpoint.
-struct Module {
-  std::string name;
-  int64_t rows = 0;
-};
-
-// A ternary layer on the host, before it is joined with its neighbours.
-struct TernaryPart {
-  TritMatrix matrix;
-  std::vector<float> bias;
-};
-
-std::vector<float> to_floats(const Tensor& dense) {
-  const Array converted = upload_as(Context(), dense, DType::kF32);
-  const auto* values = static_cast<const float*>(converted.view.data());
-  return {values, values + dense.elements()};
-}
 
 class Loader {
  public:
@@ -45,13 +23,13 @@ class Loader {
       if (progress) progress(checkpoint_.used_bytes(), checkpoint_.total_bytes());
     };
     report();
-    weights_.embedding = floats(kEmbedding, {config_.vocab, config_.hidden}, dtype_);
+    weights_.embedding = embedding();
     for (int64_t index = 0; index < config_.layers; ++index) {
       weights_.layers.push_back(layer(concat("model.layers.", index, ".")));
       report();
     }
     weights_.final_norm = norm("model.norm", config_.hidden, config_.norm_epsilon);
-    weights_.head = projection({{"lm_head", config_.vocab}}, config_.hidden, false);
+    weights_.head = head();
     weights_.rope_frequencies = upload_floats(config_.rope_frequencies);
     checkpoint_.expect_all_used();
     report();
@@ -59,6 +37,26 @@ class Loader {
   }
 
  private:
+  Matrix embedding() {
+    const Dims shape{config_.vocab, config_.hidden};
+    const auto trits = find_trits(checkpoint_.take_floats(kEmbeddingTensor, shape).view);
+    if (!trits) return floats(kEmbeddingTensor, shape, dtype_);
+    const TernaryWeight weight = pack(*trits);
+    checkpoint_.release(kEmbeddingTensor);
+    return weight;
+  }
+
+  Projection head() {
+    Module module{"lm_head", config_.vocab, config_.hidden};
+    if (config_.tied_head && !checkpoint_.has(kHeadTensor)) module.weight = kEmbeddingTensor;
+    // Some tied checkpoints store the matrix twice. transformers unties two that differ.
+    if (config_.tied_head && !is_converted(module) &&
+        checkpoint_.are_equal(module.weight, kEmbeddingTensor)) {
+      return {Linear{module.rows, {}, weights_.embedding, {}, Activations::kFloat}};
+    }
+    return projection({module});
+  }
+
   Layer layer(const std::string& prefix) {
     const std::string attention = prefix + "self_attn.";
     const std::string mlp = prefix + "mlp.";
@@ -66,33 +64,39 @@ class Loader {
     const int64_t inner = config_.intermediate;
     const int64_t q_width = config_.heads * config_.dim;
     const int64_t kv_width = config_.kv_heads * config_.dim;
+    const float epsilon = config_.norm_epsilon;
     Layer result;
-    result.attention_norm = norm(prefix + "input_layernorm", hidden, config_.norm_epsilon);
-    result.qkv = projection({{attention + "q_proj", q_width},
-                             {attention + "k_proj", kv_width},
-                             {attention + "v_proj", kv_width}},
-                            hidden, config_.attention_bias);
+    result.attention_norm = norm(prefix + "input_layernorm", hidden, epsilon);
+    result.qkv = projection({{attention + "q_proj", q_width, hidden, config_.attention_bias},
+                             {attention + "k_proj", kv_width, hidden, config_.attention_bias},
+                             {attention + "v_proj", kv_width, hidden, config_.attention_bias}});
     result.attention_out =
-        projection({{attention + "o_proj", hidden}}, q_width, config_.attention_bias);
-    result.mlp_norm = norm(prefix + "post_attention_layernorm", hidden, config_.norm_epsilon);
-    result.gate_up = projection({{mlp + "gate_proj", inner}, {mlp + "up_proj", inner}}, hidden,
-                                config_.mlp_bias);
-    result.down = projection({{mlp + "down_proj", hidden}}, inner, config_.mlp_bias);
+        projection({{attention + "o_proj", hidden, q_width, config_.attention_bias}});
+    result.mlp_norm = norm(prefix + "post_attention_layernorm", hidden, epsilon);
+    result.gate_up = projection({{mlp + "gate_proj", inner, hidden, config_.mlp_bias},
+                                 {mlp + "up_proj", inner, hidden, config_.mlp_bias}});
+    result.down = projection({{mlp + "down_proj", hidden, inner, config_.mlp_bias}});
+    if (config_.head_norms) {
+      result.q_norm = norm(attention + "q_norm", config_.dim, epsilon);
+      result.k_norm = norm(attention + "k_norm", config_.dim, epsilon);
+    }
     if (config_.sub_norms) {
-      result.attention_sub_norm = norm(attention + "attn_sub_norm", q_width, config_.norm_epsilon);
-      result.mlp_sub_norm = norm(mlp + "ffn_sub_norm", inner, config_.norm_epsilon);
+      result.attention_sub_norm = norm(attention + "attn_sub_norm", q_width, epsilon);
+      result.mlp_sub_norm = norm(mlp + "ffn_sub_norm", inner, epsilon);
     }
     return result;
   }
 
-  // `on_gpu` is the type that the tensor has there. A tensor that is asked for twice is shared.
+  // `on_gpu` is the type that the tensor has there.
   Array floats(const std::string& name, const Dims& shape, DType on_gpu) {
-    if (const auto found = loaded_.find(name); found != loaded_.end()) return found->second;
     Array array = checkpoint_.take_floats(name, shape);
-    if (context_.device().is_cuda()) array = upload_as(context_, array.view, on_gpu);
+    if (context_.device().is_cuda()) {
+      array = upload_as(context_, array.view, on_gpu,
+                        [&](std::span<const std::byte> read) { checkpoint_.release(read); });
+    }
     weights_.parameters += array.view.elements();
     weights_.bytes += array.bytes().size();
-    return loaded_[name] = array;
+    return array;
   }
 
   Array upload_floats(const std::vector<float>& values) {
@@ -100,97 +104,95 @@ class Loader {
                      DType::kF32);
   }
 
+  TernaryWeight pack(const TritMatrix& matrix) {
+    TernaryWeight weight = pack_weight(context_, matrix);
+    weights_.ternary_parameters += matrix.rows * matrix.columns;
+    weights_.parameters += matrix.rows * matrix.columns;
+    weights_.bytes += weight.nbytes();
+    return weight;
+  }
+
   Norm norm(const std::string& module, int64_t width, float epsilon) {
     return {floats(module + ".weight", {width}, DType::kF32), epsilon};
   }
 
-  std::string weight_name(const Module& module) const {
-    const std::string name = module.name + ".weight";
-    return module.name == "lm_head" && config_.tied_head && !checkpoint_.has(name) ? kEmbedding
-                                                                                   : name;
+  // A norm that only multiplies. Any mean square below 2^55 vanishes beside this epsilon, so it
+  // divides by a constant power of two, which its weights undo.
+  Norm scaling(std::vector<float> scales) {
+    constexpr float kDivisor = 0x1p40F;
+    for (float& scale : scales) scale *= kDivisor;
+    weights_.bytes += scales.size() * sizeof(float);
+    return {upload_floats(scales), kDivisor * kDivisor};
   }
 
-  Projection projection(const std::vector<Module>& modules, int64_t columns, bool biased) {
-    const Quantization* quantization = config_.quantization ? &*config_.quantization : nullptr;
-    const auto is_ternary = [&](const Module& module) {
-      return quantization != nullptr && quantization->converts(module.name);
-    };
-    const bool join = std::ranges::all_of(modules, is_ternary) && !quantization->norm_epsilon;
-    if (join) return {ternary(*quantization, modules, columns, biased)};
-    Projection result;
-    for (const Module& module : modules) {
-      result.push_back(is_ternary(module) ? ternary(*quantization, {module}, columns, biased)
-                                          : dense(module, columns, biased));
+  bool is_converted(const Module& module) const {
+    return config_.quantization && config_.quantization->converts(module.name);
+  }
+
+  // The epsilon of a layer's own norm, if it has one.
+  std::optional<float> own_norm(const TernaryLayer& layer) const {
+    if (!config_.quantization || layer.activations == Activations::kFloat) return std::nullopt;
+    return config_.quantization->norm_epsilon;
+  }
+
+  std::optional<TernaryLayer> as_ternary(const Module& module) {
+    if (config_.quantization && is_converted(module)) {
+      return read_bitnet_layer(checkpoint_, config_.quantization->storage, module);
     }
+    return find_ternary_layer(checkpoint_, module);
+  }
+
+  Projection projection(const std::vector<Module>& modules) {
+    Projection result;
+    std::vector<TernaryLayer> run;  // Neighbours that treat their input alike.
+    const auto end_run = [&] {
+      if (!run.empty()) result.push_back(join(std::exchange(run, {})));
+    };
+    for (const Module& module : modules) {
+      std::optional<TernaryLayer> next = as_ternary(module);
+      if (!next) {
+        end_run();
+        result.push_back(dense(module));
+        continue;
+      }
+      if (!run.empty() && (own_norm(*next) || next->activations != run.back().activations ||
+                           next->input_scales != run.back().input_scales)) {
+        end_run();
+      }
+      run.push_back(std::move(*next));
+    }
+    end_run();
     return result;
   }
 
-  Linear dense(const Module& module, int64_t columns, bool biased) {
-    Linear linear{module.rows, {}, floats(weight_name(module), {module.rows, columns}, dtype_), {}};
-    if (biased) linear.bias = floats(module.name + ".bias", {module.rows}, DType::kF32);
+  Linear dense(const Module& module) {
+    Linear linear{
+        module.rows, {}, floats(module.weight, {module.rows, module.columns}, dtype_), {}};
+    if (module.biased) linear.bias = floats(module.name + ".bias", {module.rows}, DType::kF32);
     return linear;
   }
 
-  Linear ternary(const Quantization& quantization, const std::vector<Module>& modules,
-                 int64_t columns, bool biased) {
+  Linear join(std::vector<TernaryLayer> layers) {
     std::vector<TritMatrix> matrices;
     std::vector<float> bias;
-    for (const Module& module : modules) {
-      TernaryPart part = ternary_part(quantization.storage, module, columns, biased);
-      matrices.push_back(std::move(part.matrix));
-      bias.insert(bias.end(), part.bias.begin(), part.bias.end());
+    for (TernaryLayer& layer : layers) {
+      matrices.push_back(std::move(layer.matrix));
+      bias.insert(bias.end(), layer.bias.begin(), layer.bias.end());
     }
-    const TernaryWeight weight = pack_weight(context_, stack_rows(std::move(matrices)));
-    Linear linear{weight.shape()[0], {}, weight, {}};
-    weights_.ternary_parameters += linear.rows * columns;
-    weights_.parameters += linear.rows * columns + std::ssize(bias);
-    weights_.bytes += weight.nbytes() + bias.size() * sizeof(float);
-    if (biased) linear.bias = upload_floats(bias);
-    if (quantization.norm_epsilon) {
-      linear.norm = norm(modules.front().name + ".rms_norm", columns, *quantization.norm_epsilon);
+    const TernaryWeight weight = pack(stack_rows(std::move(matrices)));
+    for (const TernaryLayer& layer : layers) checkpoint_.release(layer.module.weight);
+
+    const TernaryLayer& first = layers.front();
+    Linear linear{weight.shape()[0], {}, weight, {}, first.activations};
+    weights_.parameters += std::ssize(bias);
+    weights_.bytes += bias.size() * sizeof(float);
+    if (!bias.empty()) linear.bias = upload_floats(bias);
+    if (const std::optional<float> epsilon = own_norm(first)) {
+      linear.norm = norm(first.module.name + ".rms_norm", first.module.columns, *epsilon);
+    } else if (!first.input_scales.empty()) {
+      linear.norm = scaling(first.input_scales);
     }
     return linear;
-  }
-
-  TritMatrix stored_trits(Storage storage, const Module& module, int64_t columns) {
-    const std::string name = weight_name(module);
-    const std::string label = checkpoint_.label(name);
-    if (storage == Storage::kMasterWeights) {
-      return trits_by_abs_mean(label, checkpoint_.take_floats(name, {module.rows, columns}).view);
-    }
-    const Tensor stored = checkpoint_.take(name).view;
-    if (stored.dtype() == DType::kU8) {
-      if (module.rows % 4 != 0)
-        fail(label, " is packed, but its ", module.rows, " rows are not fours");
-      checkpoint_.expect_shape(name, stored, {module.rows / 4, columns});
-      return trits_of_packed(label, stored, PackedFormat::kHf);
-    }
-    if (storage == Storage::kDividingScale) {
-      fail(label, " must be packed uint8 by config.json, got ", stored.dtype());
-    }
-    TritMatrix matrix =
-        trits_of_dense(label, checkpoint_.take_floats(name, {module.rows, columns}).view);
-    if (matrix.scales.groups() > 1) fail(label, " is not ternary: a row has several magnitudes");
-    return matrix;
-  }
-
-  TernaryPart ternary_part(Storage storage, const Module& module, int64_t columns, bool biased) {
-    TernaryPart part{stored_trits(storage, module, columns), {}};
-    if (biased)
-      part.bias = to_floats(checkpoint_.take_floats(module.name + ".bias", {module.rows}).view);
-    if (storage == Storage::kMasterWeights) return part;
-
-    const std::string name = module.name + ".weight_scale";
-    const Dims shape = checkpoint_.take(name).view.rank() == 0 ? Dims() : Dims{1};
-    const float stored = to_floats(checkpoint_.take_floats(name, shape).view).front();
-    const float scale = storage == Storage::kDividingScale ? 1 / stored : stored;
-    if (!std::isfinite(scale)) fail(checkpoint_.label(name), " is ", stored, ", which is no scale");
-    for (float& value : part.matrix.scales.values) value *= scale;
-    if (storage == Storage::kMultiplyingScale) {
-      // This class scales after adding its bias.
-      for (float& value : part.bias) value *= scale;
-    }
-    return part;
   }
 
   const Context& context_;
@@ -198,14 +200,34 @@ class Loader {
   Checkpoint& checkpoint_;
   DType dtype_;
   Weights weights_;
-  std::map<std::string, Array> loaded_;
 };
+
+std::string describe_bytes(size_t bytes) {
+  return concat(bytes, " bytes (", std::fixed, std::setprecision(1),
+                static_cast<double>(bytes) / 1e9, " GB)");
+}
 
 }  // namespace
 
 Weights load_weights(const Context& context, const Config& config, Checkpoint& checkpoint,
                      DType dtype, const std::function<void(size_t, size_t)>& progress) {
-  return Loader(context, config, checkpoint, dtype).load(progress);
+  const size_t needed = least_weight_bytes(config, checkpoint, context.device(), dtype);
+  const size_t available = free_bytes(context);
+  const auto refuse = [&](const std::string& cause) {
+    return Error(Error::Kind::kMemory,
+                 concat("Model.load: the model does not fit: its weights need at least ",
+                        describe_bytes(needed), " and ", context.device(), " has ",
+                        describe_bytes(available), " free", cause));
+  };
+  if (needed > available) throw refuse("");
+  try {
+    return Loader(context, config, checkpoint, dtype).load(progress);
+  } catch (const std::bad_alloc&) {
+    throw refuse("; the host ran out of memory part of the way through");
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::kMemory) throw;
+    throw refuse(concat("; part of the way through: ", error.what()));
+  }
 }
 
 }  // namespace trine

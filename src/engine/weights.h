@@ -20,10 +20,12 @@ struct Norm {
   float epsilon = 0;
 };
 
+using Matrix = std::variant<Array, TernaryWeight>;
+
 struct Linear {
   int64_t rows = 0;
   std::optional<Norm> norm;  // Applied to the input first.
-  std::variant<Array, TernaryWeight> weight;
+  Matrix weight;
   std::optional<Array> bias;
   Activations activations = Activations::kInt8;  // For a ternary weight.
 };
@@ -45,7 +47,7 @@ struct Layer {
 };
 
 struct Weights {
-  Array embedding;
+  Matrix embedding;  // A tied head shares its memory.
   std::vector<Layer> layers;
   Norm final_norm;
   Projection head;
@@ -56,7 +58,9 @@ struct Weights {
   size_t bytes = 0;
 };
 
-// On the CPU dense weights stay in the mapped file; on the GPU they are converted to `dtype`.
+// On the CPU dense weights stay in the mapped file; on the GPU they are converted to `dtype`. The
+// file's pages are released once they are tiled or uploaded. Weights that cannot fit are refused
+// before any is read in full.
 Weights load_weights(const Context& context, const Config& config, Checkpoint& checkpoint,
                      DType dtype, const std::function<void(size_t, size_t)>& progress);
 

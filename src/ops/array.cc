@@ -12,6 +12,20 @@ namespace {
 
 size_t dense_bytes(const Tensor& tensor) { return tensor.elements() * size_of(tensor.dtype()); }
 
+void convert(const void* from, int64_t count, DType from_type, const Tensor& to) {
+  constexpr int64_t kBlock = 1 << 16;
+  visit_float(from_type, [&]<class From>(From) {
+    visit_float(to.dtype(), [&]<class To>(To) {
+      const auto* in = static_cast<const From*>(from);
+      auto* out = static_cast<To*>(to.data());
+      parallel_for(default_threads(), ceil_div(count, kBlock), [&](int64_t block, int) {
+        const int64_t end = std::min(count, (block + 1) * kBlock);
+        for (int64_t i = block * kBlock; i < end; ++i) out[i] = To(static_cast<float>(in[i]));
+      });
+    });
+  });
+}
+
 }  // namespace
 
 Array Array::allocate(const Context& context, DType dtype, const Dims& shape) {
@@ -41,25 +55,22 @@ void download(const Context& context, const Tensor& from, void* to) {
   Backend::of(context).download(to, from.data(), dense_bytes(from));
 }
 
-Array upload_as(const Context& context, const Tensor& tensor, DType dtype) {
-  Array converted{.view = tensor, .owner = nullptr};
-  if (tensor.dtype() != dtype) {
-    converted = Array::allocate(Context(), dtype, tensor.shape());
-    const int64_t count = tensor.elements();
-    constexpr int64_t kBlock = 1 << 16;
-    visit_float(tensor.dtype(), [&]<class From>(From) {
-      visit_float(dtype, [&]<class To>(To) {
-        const auto* from = static_cast<const From*>(tensor.data());
-        auto* to = static_cast<To*>(converted.view.data());
-        parallel_for(default_threads(), ceil_div(count, kBlock), [&](int64_t block, int) {
-          const int64_t end = std::min(count, (block + 1) * kBlock);
-          for (int64_t i = block * kBlock; i < end; ++i) to[i] = To(static_cast<float>(from[i]));
-        });
-      });
-    });
-  }
+Array upload_as(const Context& context, const Tensor& tensor, DType dtype,
+                const std::function<void(std::span<const std::byte>)>& done) {
+  const int64_t piece = std::min<int64_t>(tensor.elements(), 1 << 23);
+  const bool converts = tensor.dtype() != dtype;
+  const Array staged = Array::allocate(Context(), dtype, {converts ? piece : 0});
   Array result = Array::allocate(context, dtype, tensor.shape());
-  upload(context, converted.view.data(), result.view);
+  for (int64_t first = 0; first < tensor.elements(); first += piece) {
+    const int64_t count = std::min(piece, tensor.elements() - first);
+    const int64_t item = size_of(tensor.dtype());
+    const std::span from(static_cast<const std::byte*>(tensor.data()) + first * item, count * item);
+    if (converts) convert(from.data(), count, tensor.dtype(), staged.view);
+    Backend::of(context).upload(result.bytes().data() + first * size_of(dtype),
+                                converts ? staged.bytes().data() : from.data(),
+                                count * size_of(dtype));
+    if (done) done(from);
+  }
   return result;
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <span>
 
 #include "core/readback.h"
 #include "trine/context.h"
@@ -29,8 +30,10 @@ Array on_host(const Context& context, const Tensor& tensor);
 void upload(const Context& context, const void* from, const Tensor& to);
 void download(const Context& context, const Tensor& from, void* to);
 
-// A dense copy of a dense float tensor of the CPU, on the context's device and in `dtype`.
-Array upload_as(const Context& context, const Tensor& tensor, DType dtype);
+// A dense copy of a dense float tensor of the CPU, on the context's device and in `dtype`. It goes
+// a piece at a time, and `done` is told of each piece of the source that is no longer needed.
+Array upload_as(const Context& context, const Tensor& tensor, DType dtype,
+                const std::function<void(std::span<const std::byte>)>& done = {});
 
 std::unique_ptr<Readback> make_readback(const Context& context, size_t bytes);
 

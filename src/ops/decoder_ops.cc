@@ -19,6 +19,13 @@ NormParams checked_norm(OpCheck& check, const char* name, const std::optional<Rm
   return {floats_of(norm->weight), norm->epsilon};
 }
 
+void check_lookup(OpCheck& check, int64_t width, const Tensor& ids, const Tensor& out) {
+  check.indices("ids", ids);
+  check.rank("ids", ids, 1, "[count]");
+  check.shape("out", out, {ids.size(0), width}, kRowAxes);
+  check.float_output("out", out);
+}
+
 }  // namespace
 
 bool try_fused_linear(const Context& context, const Tensor& x, const TernaryWeight& weight,
@@ -44,13 +51,22 @@ bool try_fused_linear(const Context& context, const Tensor& x, const TernaryWeig
 void embedding(const Context& context, const Tensor& table, const Tensor& ids, const Tensor& out) {
   OpCheck check("embedding", context.device());
   check.floats("table", table);
-  check.indices("ids", ids);
   check.rank("table", table, 2, "[vocab, width]");
-  check.rank("ids", ids, 1, "[count]");
-  check.shape("out", out, {ids.size(0), table.size(1)}, kRowAxes);
-  check.float_output("out", out);
+  check_lookup(check, table.size(1), ids, out);
   if (out.elements() == 0) return;
   Backend::of(context).embedding({rows_of(table), rows_of(out), indices_of(ids)});
+}
+
+void embedding(const Context& context, const TernaryWeight& table, const Tensor& ids,
+               const Tensor& out) {
+  OpCheck check("embedding", context.device());
+  if (table.device() != context.device()) {
+    check.fail("the table must be on ", context.device(), ", got ", table.device());
+  }
+  check_lookup(check, table.shape()[1], ids, out);
+  if (out.elements() == 0) return;
+  Backend::of(context).ternary_embedding(
+      {detail::PackedWeight::of(table).panels, rows_of(out), indices_of(ids)});
 }
 
 void rms_norm(const Context& context, const Tensor& x, const Tensor& weight, float epsilon,

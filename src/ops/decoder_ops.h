@@ -32,6 +32,8 @@ bool try_fused_linear(const Context& context, const Tensor& x, const TernaryWeig
 
 // out [count, width] = the rows of table that ids [count] name.
 void embedding(const Context& context, const Tensor& table, const Tensor& ids, const Tensor& out);
+void embedding(const Context& context, const TernaryWeight& table, const Tensor& ids,
+               const Tensor& out);
 
 // out = x / sqrt(mean(x^2) + epsilon) * weight, along each row of [count, width].
 void rms_norm(const Context& context, const Tensor& x, const Tensor& weight, float epsilon,

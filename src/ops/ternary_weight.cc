@@ -9,6 +9,7 @@
 #include "core/floats.h"
 #include "core/parallel.h"
 #include "ops/packed_weight.h"
+#include "ops/ternary_floats.h"
 #include "ops/trit_matrix.h"
 
 namespace trine {
@@ -123,9 +124,14 @@ TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix) {
   const int64_t panel_count = panels.padded_rows / kPanelRows;
   Array trits = Array::allocate(Context(), DType::kU8, {panel_count, panels.panel_bytes()});
   const PanelCodec codec = backend.panel_codec();
-  parallel_for(default_threads(), panel_count, [&](int64_t panel, int) {
-    std::vector<int8_t> rows(kPanelRows * panels.padded_columns);
+  std::vector<std::vector<int8_t>> buffers(default_threads());
+  parallel_for(default_threads(), panel_count, [&](int64_t panel, int thread) {
+    std::vector<int8_t>& rows = buffers[thread];
     const int64_t first = panel * kPanelRows;
+    // Padding must be 0. Its columns are never written, but its rows hold an earlier panel's.
+    if (rows.empty() || first + kPanelRows > matrix.rows) {
+      rows.assign(kPanelRows * panels.padded_columns, 0);
+    }
     for (int64_t row = first; row < std::min(first + kPanelRows, matrix.rows); ++row) {
       matrix.read_row(row, rows.data() + (row - first) * panels.padded_columns);
     }

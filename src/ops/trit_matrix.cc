@@ -1,7 +1,9 @@
 #include "ops/trit_matrix.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -44,63 +46,17 @@ int64_t find_non_trit(const int8_t* trits, int64_t columns) {
   return std::find_if(trits, trits + columns, [&](int8_t trit) { return code(trit) > 2; }) - trits;
 }
 
-// The one magnitude of the nonzero values in each run of kScaleGroupMultiple columns, or 0.
-std::vector<float> block_magnitudes(const std::string& what, const Tensor& matrix, int64_t blocks) {
-  std::vector<float> magnitudes(matrix.size(0) * blocks);
-  parallel_for(default_threads(), matrix.size(0), [&](int64_t row, int) {
-    for_float_row(matrix, row, [&](int64_t column, float value) {
-      if (!std::isfinite(value)) fail(what, " holds ", value, " at [", row, ", ", column, "]");
-      float& seen = magnitudes[row * blocks + column / kScaleGroupMultiple];
-      if (seen == 0) seen = std::abs(value);
-      if (value != 0 && std::abs(value) != seen) {
-        fail(what, " is not ternary: [", row, ", ", column, "] is ", value, " beside values of ±",
-             seen);
-      }
-    });
+// One 2-bit field of each byte of a row, and whether all are trits. With a constant shift the loop
+// works on whole vectors of bytes.
+template <int kField>
+bool read_field(const Tensor& data, int64_t row, int8_t* trits) {
+  uint8_t largest = 0;
+  for_row<uint8_t>(data, row, [&largest, trits](int64_t column, uint8_t byte) {
+    const auto code = static_cast<uint8_t>((byte >> (2 * kField)) & 3);
+    largest = std::max(largest, code);
+    trits[column] = static_cast<int8_t>(code - 1);
   });
-  return magnitudes;
-}
-
-// One magnitude for each run of `run` blocks, or nothing if some run has two.
-std::vector<float> merge_runs(const std::vector<float>& magnitudes, int64_t run) {
-  std::vector<float> merged(magnitudes.size() / run);
-  for (size_t block = 0; block < magnitudes.size(); ++block) {
-    float& seen = merged[block / run];
-    if (seen == 0) seen = magnitudes[block];
-    if (magnitudes[block] != 0 && magnitudes[block] != seen) return {};
-  }
-  return merged;
-}
-
-TritScales coarsest_scales(const std::string& what, const Tensor& matrix) {
-  if (matrix.elements() == 0) return {};
-  const int64_t rows = matrix.size(0);
-  const int64_t blocks = ceil_div(matrix.size(1), kScaleGroupMultiple);
-  const std::vector<float> magnitudes = block_magnitudes(what, matrix, blocks);
-  if (auto one = merge_runs(magnitudes, rows * blocks); !one.empty()) return {{}, std::move(one)};
-  if (auto each = merge_runs(magnitudes, blocks); !each.empty()) return {{rows}, std::move(each)};
-  if (matrix.size(1) % kScaleGroupMultiple != 0) {
-    fail(what, " is not ternary: a row has several magnitudes, and its ", matrix.size(1),
-         " columns do not divide into groups of ", kScaleGroupMultiple);
-  }
-  for (int64_t run = blocks / 2; run > 1; --run) {
-    if (blocks % run != 0) continue;
-    if (auto groups = merge_runs(magnitudes, run); !groups.empty()) {
-      return {{rows, blocks / run}, std::move(groups)};
-    }
-  }
-  return {{rows, blocks}, magnitudes};
-}
-
-// Rounds each value of matrix / unit to the nearest trit. A tie goes to the even one, 0.
-TritMatrix round_to_trits(const Tensor& matrix, float unit, float threshold, TritScales scales) {
-  const auto read_row = [=](int64_t row, int8_t* trits) {
-    for_float_row(matrix, row, [=](int64_t column, float value) {
-      const float ratio = value / unit;
-      trits[column] = static_cast<int8_t>(int{ratio > threshold} - int{ratio < -threshold});
-    });
-  };
-  return {matrix.size(0), matrix.size(1), read_row, std::move(scales)};
+  return largest <= 2;
 }
 
 }  // namespace
@@ -129,19 +85,13 @@ TritMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFo
   }
   const auto read_row = [=](int64_t row, int8_t* out) {
     const int64_t stored_row = row % data.size(0);
-    const auto shift = static_cast<int>(2 * (row / data.size(0)));
-    for_row<uint8_t>(data, stored_row, [=](int64_t column, uint8_t byte) {
-      out[column] = static_cast<int8_t>(((byte >> shift) & 3) - 1);
-    });
-    if (const int64_t bad = find_non_trit(out, data.size(1)); bad >= 0) {
-      fail(what, " holds the invalid 2-bit code 3 at [", stored_row, ", ", bad, "]");
+    constexpr std::array kFields{read_field<0>, read_field<1>, read_field<2>, read_field<3>};
+    if (!kFields[row / data.size(0)](data, stored_row, out)) {
+      fail(what, " holds the invalid 2-bit code 3 at [", stored_row, ", ",
+           find_non_trit(out, data.size(1)), "]");
     }
   };
   return {4 * data.size(0), data.size(1), read_row};
-}
-
-TritMatrix trits_of_dense(const std::string& what, const Tensor& matrix) {
-  return round_to_trits(matrix, 1, 0, coarsest_scales(what, matrix));
 }
 
 TritMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix) {
@@ -155,16 +105,28 @@ TritMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix) {
   const double mean = std::accumulate(sums.begin(), sums.end(), 0.0) /
                       static_cast<double>(std::max<int64_t>(matrix.elements(), 1));
   const float scale = std::max(static_cast<float>(mean), kMinMagnitude);
-  return round_to_trits(matrix, scale, 0.5F, {{}, {scale}});
+  // Rounds to the nearest trit. A tie goes to the even one, 0.
+  const auto read_row = [=](int64_t row, int8_t* trits) {
+    for_float_row(matrix, row, [=](int64_t column, float value) {
+      const float ratio = value / scale;
+      trits[column] = static_cast<int8_t>(int{ratio > 0.5F} - int{ratio < -0.5F});
+    });
+  };
+  return {matrix.size(0), matrix.size(1), read_row, {{}, {scale}}};
 }
 
 TritMatrix stack_rows(std::vector<TritMatrix> parts) {
+  if (parts.size() == 1) return std::move(parts.front());
   TritMatrix stacked{.columns = parts.front().columns, .read_row = {}, .scales = {{}, {}}};
-  const int64_t groups = parts.front().scales.groups();
+  int64_t groups = 1;
+  for (const TritMatrix& part : parts) groups = std::lcm(groups, part.scales.groups());
   for (const TritMatrix& part : parts) {
     stacked.rows += part.rows;
-    for (int64_t i = 0; i < part.rows * groups; ++i) {
-      stacked.scales.values.push_back(part.scales.at(i / groups, i % groups));
+    const int64_t repeats = groups / part.scales.groups();
+    for (int64_t row = 0; row < part.rows; ++row) {
+      for (int64_t group = 0; group < part.scales.groups(); ++group) {
+        std::fill_n(std::back_inserter(stacked.scales.values), repeats, part.scales.at(row, group));
+      }
     }
   }
   stacked.scales.shape = {stacked.rows, groups};

@@ -32,10 +32,9 @@ struct TritMatrix {
 // `what` opens the message of each error, as in "TernaryWeight.from_trits: trits".
 TritMatrix trits_of_int8(const std::string& what, const Tensor& trits);
 TritMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFormat format);
-TritMatrix trits_of_dense(const std::string& what, const Tensor& matrix);
 TritMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix);
 
-// The rows of all the parts, which have the same columns and the same number of scale groups.
+// The rows of all the parts, which have the same columns. Its groups are the largest that suit all.
 TritMatrix stack_rows(std::vector<TritMatrix> parts);
 
 // Tiles a matrix for the context's device.

@@ -1,6 +1,7 @@
 """Small checkpoints that transformers builds and saves, and transformers in f32 as their oracle."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import safetensors.torch
@@ -100,6 +101,27 @@ def ternarise(folder, layout, *, floats=("lm_head",), **settings):
         settings["quantization_mode"] = "online"
     edit_json(folder / "config.json", quantization_config={"quant_method": "bitnet"} | settings)
     return folder
+
+
+def round_to_ternary(
+    folder: Path, parts: tuple[str, ...], *, rows: int = 1, columns: int = 1, group: int = 0
+) -> list[str]:
+    """Makes float weights exactly ternary, where their name has one of `parts`, and lists them.
+
+    A scale covers one of `rows` by `columns` blocks, or else `group` inputs of one row.
+    """
+    changes = {}
+    for name, weight in read_tensors(folder).items():
+        if weight.ndim != 2 or not any(part in name for part in parts):
+            continue
+        height, width = weight.shape
+        row_block = torch.arange(height) * (height if group else rows) // height
+        column_block = torch.arange(width) // (group or -(-width // columns))
+        mean = weight.float().abs().mean()
+        scales = mean * (1 + torch.rand(height, width))[row_block][:, column_block]
+        changes[name] = ((weight / mean).round().clamp(-1, 1) * scales).to(weight)
+    edit_tensors(folder, changes)
+    return list(changes)
 
 
 def write_transparent(folder, width, family="llama", **settings):

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from checkpoints import VOCAB, edit_json, edit_tensors
 
 Q_PROJ = "model.layers.1.self_attn.q_proj"
 INDEX = "model.safetensors.index.json"
+QWEN3 = {"architectures": ["Qwen3ForCausalLM"]}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -124,6 +127,15 @@ def test_broken_json(name, text, folder):
     [
         ({"architectures": ["MixtralForCausalLM"]}, "architecture MixtralForCausalLM"),
         ({"architectures": ["BitnetForCausalLM"]}, "architecture BitnetForCausalLM"),
+        ({"architectures": ["Qwen3MoeForCausalLM"]}, "architecture Qwen3MoeForCausalLM"),
+        ({"num_local_experts": 8}, r"mixtures of experts \(num_local_experts\)"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer type linear_attention"),
+        ({"layer_types": ["sliding_attention"] * 2}, "layer type sliding_attention"),
+        ({"sliding_window": 64}, "sliding-window layers"),
+        (QWEN3 | {"use_sliding_window": True, "max_window_layers": 1}, "sliding-window layers"),
+        (QWEN3, r"q_norm\.weight is missing"),
+        ({"rope_parameters": {"full_attention": {}}}, "RoPE settings for full_attention"),
+        ({"rope_scaling": {"type": "yarn", "beta_fast": -1}}, "beta_fast must be a number"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type longrope"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type dynamic"),
@@ -187,6 +199,23 @@ def test_bad_tensor(layout, suffix, tensor, cause, folder, device):
 def test_bad_load_option(option, value, kind, original):
     with refused(kind, option):
         load(original, **{option: value})
+
+
+def test_weights_that_do_not_fit(folder, device):
+    # An embedding of 2 TB, in a sparse file. Its first rows show that it is dense.
+    vocab, hidden = 2**24, 2**16
+    size = 2 * vocab * hidden
+    entry = {"dtype": "BF16", "shape": [vocab, hidden], "data_offsets": [0, size]}
+    header = json.dumps({"model.embed_tokens.weight": entry}).ljust(256).encode()
+    path = folder / "model.safetensors"
+    rows = torch.randn(4, hidden).bfloat16().view(torch.uint8).numpy().tobytes()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + rows)
+    os.truncate(path, 8 + len(header) + size)
+    edit_json(folder / "config.json", vocab_size=vocab, hidden_size=hidden)
+    with refused(MemoryError, rf"need at least {size} bytes.*{device}.* has \d+ bytes.*free"):
+        load(folder, device=device)
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    path.unlink()
 
 
 def test_gpu_that_is_not_there(original):

@@ -17,6 +17,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 DENSE = {
     "f32": {},
     "f16": {"storage": torch.float16},
@@ -30,6 +31,11 @@ DENSE = {
     "large-epsilon": {"rms_norm_eps": 0.01},
     "bitnet": {"family": "bitnet"},
     "bitnet-silu-bias": {"family": "bitnet", "hidden_act": "silu", "attention_bias": True},
+    "qwen3": {"family": "qwen3"},
+    "qwen3-tied-bias": {"family": "qwen3", "head_dim": 48, "attention_bias": True}
+    | {"tie_word_embeddings": True, "rms_norm_eps": 0.01},
+    "qwen3-window-on-no-layer": {"family": "qwen3", "use_sliding_window": True}
+    | {"sliding_window": 8},
 }
 ROPE = {
     "default": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
@@ -38,7 +44,25 @@ ROPE = {
     "old-default": {"rope_theta": 500.0},
     "old-linear": {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 3.0}},
     "old-llama3": {"rope_theta": 500.0, "rope_scaling": LLAMA3},
+    "yarn": {"rope_parameters": YARN | {"rope_theta": 500.0}},
+    "old-yarn": {"rope_theta": 500.0, "rope_scaling": {"type": "yarn", "factor": 4.0}},
+    "empty-old-settings": {"rope_parameters": YARN, "rope_scaling": {}},
+    "outer-original-length": {"rope_scaling": YARN, "original_max_position_embeddings": 128},
 }
+YARN_OPTIONS = {
+    "implied-factor": {"factor": None, "original_max_position_embeddings": 512},
+    "factor-below-1": {"factor": 0.5},
+    "attention-factor": {"attention_factor": 0.8, "mscale": 2.0, "mscale_all_dim": 1.0},
+    "mscales": {"mscale": 2.0, "mscale_all_dim": 0.5},
+    "one-mscale": {"mscale": 2.0, "mscale_all_dim": 0},
+    "betas": {"beta_fast": 8, "beta_slow": 2.5},
+    "zero-betas": {"beta_fast": 0, "beta_slow": 0},
+    "clamped-betas": {"beta_fast": 1000, "beta_slow": 1e-9},
+    "equal-betas": {"beta_fast": 4, "beta_slow": 4, "truncate": False},
+    "untruncated": {"truncate": False},
+    "null-truncate": {"truncate": None},
+}
+ROPE |= {f"yarn-{name}": {"rope_parameters": YARN | YARN_OPTIONS[name]} for name in YARN_OPTIONS}
 LAYOUTS = ["bitlinear", "packed", "unpacked", "online"]
 
 
@@ -91,17 +115,17 @@ def test_rope(variant, tmp_path, check_floats):
     check_floats(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["llama", "bitnet"])
+@pytest.mark.parametrize("family", ["llama", "bitnet", "qwen3"])
 def test_absent_keys_take_the_defaults_of_transformers(family, tmp_path, check_floats):
     checkpoints.write_dense(tmp_path, family)
     absent = ["architectures", "rope_parameters", "rms_norm_eps", "hidden_act", "head_dim"]
-    absent += ["tie_word_embeddings", "attention_bias", "max_position_embeddings"]
+    absent += ["tie_word_embeddings", "attention_bias", "max_position_embeddings", "layer_types"]
     checkpoints.edit_json(tmp_path / "config.json", **dict.fromkeys(absent))
     check_floats(tmp_path)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", ["bitnet", "llama"])
+@pytest.mark.parametrize("family", ["bitnet", "llama", "qwen3"])
 class TestTernary:
     def test_as_published(self, family, layout, tmp_path, check_int8):
         checkpoints.write_dense(tmp_path, family, storage=torch.bfloat16, tie_word_embeddings=True)
@@ -176,6 +200,20 @@ def test_relu2(family, gate, up, expected, tmp_path, device):
     (logits,) = trine.Model.load(tmp_path, device=device, dtype="f16").logits([0])
     # The logits are a multiple of 1 + the block's output, whose last value is 0.
     np.testing.assert_allclose(logits / logits[-1] - 1, expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize("layout", [None, "unpacked"])
+def test_tensors_that_are_not_aligned(layout, tmp_path, device):
+    checkpoints.write_dense(tmp_path, tie_word_embeddings=True)
+    if layout:
+        checkpoints.ternarise(tmp_path, layout)
+    expected = trine.Model.load(tmp_path, device=device).logits([1, 2, 3])
+    path = tmp_path / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    path.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
+    logits = trine.Model.load(tmp_path, device=device).logits([1, 2, 3])
+    np.testing.assert_array_equal(logits, expected)
 
 
 def test_config_with_a_byte_order_mark_and_crlf(tmp_path):

@@ -10,8 +10,9 @@ namespace trine::test {
 const Tensor& stored(const std::string& name) {
   static const auto kTensors = [] {
     const char* folder = std::getenv("TRINE_TEST_DATA");
-    return read_safetensors(std::filesystem::path(folder != nullptr ? folder : TRINE_TEST_DATA) /
-                            "golden.safetensors");
+    return read_safetensors(
+        MappedFile(std::filesystem::path(folder != nullptr ? folder : TRINE_TEST_DATA) /
+                   "golden.safetensors"));
   }();
   return kTensors.at(name).view;
 }

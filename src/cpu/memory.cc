@@ -1,0 +1,53 @@
+#include "cpu/memory.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <sstream>
+#include <string>
+
+namespace trine::cpu {
+namespace {
+
+using Path = std::filesystem::path;
+
+// The rest of the first line that starts with `key`, or nothing.
+std::string text_after(const Path& path, const std::string& key) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with(key)) return line.substr(key.size());
+  }
+  return {};
+}
+
+std::optional<size_t> number_after(const Path& path, const std::string& key) {
+  size_t number = 0;
+  if (std::istringstream(text_after(path, key)) >> number) return number;
+  return std::nullopt;
+}
+
+}  // namespace
+
+size_t free_memory() {
+  const auto kibibytes = number_after("/proc/meminfo", "MemAvailable:");
+  size_t bytes = kibibytes ? *kibibytes * 1024 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const auto keep_within = [&](std::optional<size_t> limit, std::optional<size_t> used) {
+    if (limit) bytes = std::min(bytes, *limit - std::min(*limit, used.value_or(0)));
+  };
+
+  // Version 1 of control groups sums up a group's ancestors; in version 2 each has its own limit.
+  const Path root = "/sys/fs/cgroup";
+  const Path summary = root / "memory/memory.stat";
+  keep_within(number_after(summary, "hierarchical_memory_limit "),
+              number_after(summary, "total_rss "));
+  for (Path group = text_after("/proc/self/cgroup", "0::/");; group = group.parent_path()) {
+    keep_within(number_after(root / group / "memory.max", ""),
+                number_after(root / group / "memory.stat", "anon "));
+    if (!group.has_relative_path()) return bytes;
+  }
+}
+
+}  // namespace trine::cpu

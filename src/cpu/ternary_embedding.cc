@@ -1,0 +1,39 @@
+// Looks up rows of a ternary weight. A task takes one row, which is one word of each line of its
+// panel; ternary_layout.h gives the order of the bits.
+#include <algorithm>
+
+#include "core/floats.h"
+#include "core/parallel.h"
+#include "cpu/kernels.h"
+#include "cpu/ternary_layout.h"
+
+namespace trine::cpu {
+namespace {
+
+template <class T>
+void look_up(const TritPanels& table, int64_t id, T* out, int64_t step) {
+  const uint8_t* words = table.data + id / kPanelRows * table.panel_bytes() + id % kPanelRows * 4;
+  for (int64_t group = 0; group < table.groups; ++group) {
+    const float scale = table.scales[group * table.padded_rows + id];
+    const T by_code[3] = {T(-scale), T(0.0F), T(scale)};
+    const int64_t end = std::min((group + 1) * table.group_columns, table.columns);
+    for (int64_t column = group * table.group_columns; column < end; ++column) {
+      const uint8_t byte = words[column / kLineColumns * kLineBytes + column % 4];
+      out[column * step] = by_code[(byte >> (column / 4 % 4 * 2)) & 3];
+    }
+  }
+}
+
+}  // namespace
+
+void ternary_embedding(const Cpu& cpu, const TernaryEmbeddingParams& params) {
+  const Rows& out = params.out;
+  parallel_for(threads_for(cpu.threads, out.count * out.width), out.count, [&](int64_t row, int) {
+    visit_float(out.dtype, [&]<class T>(T) {
+      look_up(params.table, params.ids.at(row), static_cast<T*>(out.data) + out.offset(row),
+              out.step);
+    });
+  });
+}
+
+}  // namespace trine::cpu

@@ -1,0 +1,56 @@
+// Looks up rows of a ternary weight. A block takes a stretch of a row and a thread single elements,
+// so any strides work. layout.h gives the order of the bits.
+#include "cuda/device/floats.cuh"
+#include "cuda/launches.h"
+#include "cuda/ternary/layout.h"
+
+namespace trine::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Arguments {
+  TernaryEmbeddingParams params;
+  unsigned* errors;
+};
+
+// A weight has at most 2^30 rows and columns.
+__device__ float weight_at(const TritPanels& table, unsigned row, unsigned column) {
+  const auto* chunk =
+      reinterpret_cast<const uint32_t*>(table.data + row / kPanelRows * table.panel_bytes() +
+                                        static_cast<int64_t>(column / kChunkColumns) * kChunkBytes);
+  const unsigned lane = 4 * (row % 8) + column / 2 % 4;
+  const unsigned bit =
+      16 * (column % 2) + 8 * (column / 8 % 2) + 4 * (column / 16 % 2) + 2 * (row / 8 % 2);
+  const int trit = static_cast<int>(__ldg(chunk + 4 * lane + column / 32 % 4) << (30 - bit)) >> 30;
+  const unsigned group = column / static_cast<unsigned>(table.group_columns);
+  return static_cast<float>(trit) * __ldg(table.scales + group * table.padded_rows + row);
+}
+
+__global__ void __launch_bounds__(kThreads) look_up(const __grid_constant__ Arguments arguments) {
+  const TritPanels& table = arguments.params.table;
+  const Rows& out = arguments.params.out;
+  for (int64_t row = blockIdx.x; row < out.count; row += gridDim.x) {
+    const int64_t id = arguments.params.ids.at(row);
+    const bool valid = id >= 0 && id < table.rows;
+    if (!valid && threadIdx.x == 0) atomicOr(arguments.errors, kBadToken);
+    const int64_t first = out.offset(row);
+    for (unsigned column = blockIdx.y * kThreads + threadIdx.x; column < out.width;
+         column += gridDim.y * kThreads) {
+      store_float(out, first + column * out.step,
+                  valid ? weight_at(table, static_cast<unsigned>(id), column) : NAN);
+    }
+  }
+}
+
+}  // namespace
+
+void ternary_embedding(const Gpu& gpu, const TernaryEmbeddingParams& params) {
+  // With many rows, a thread takes several elements.
+  const unsigned most = params.out.count < 1024 ? 1024 : 2;
+  const dim3 blocks(blocks_for(params.out.count, 1),
+                    min(blocks_for(params.out.width, kThreads), most));
+  launch(gpu, look_up, {blocks, kThreads}, Arguments{params, gpu.errors});
+}
+
+}  // namespace trine::cuda

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "engine/config.h"
+#include "engine/json.h"
+
+namespace trine {
+
+// Sets rope_frequencies and rope_magnitude from config.json, once the sizes are known.
+void read_rope(const JsonObject& file, double default_theta, Config& config);
+
+}  // namespace trine
