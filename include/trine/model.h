@@ -41,6 +41,8 @@ struct ModelInfo {
   int64_t parameters = 0;
   int64_t ternary_parameters = 0;
   int64_t max_context = 0;
+  int64_t cache_tokens = 0;  // Over all sequences.
+  int64_t step_tokens = 0;   // The most that one step reads.
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;
 };
@@ -88,8 +90,12 @@ class Model {
 
   // Fills out [tokens, vocab], row by row, through the same kernels as generation.
   void logits(std::span<const int32_t> tokens, std::span<float> out);
+  // For each sequence, the natural log of the probability of every token after the first. Like
+  // logits(), it may be called between steps, and takes pages from requests if it must.
+  std::vector<std::vector<float>> score(std::span<const std::vector<int32_t>> sequences);
 
-  // Queues a request, which starts once the cache has room for it.
+  // Queues a request, which starts once the cache has room for its prompt. What the cache still
+  // holds of the prompt's start is not read again.
   RequestId add(std::span<const int32_t> prompt, const GenerateOptions& options = {});
   // Runs one batch over the queued requests. A step that only reads prompts has no events.
   std::vector<Event> step();

@@ -4,28 +4,35 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "call.h"
 #include "core/fail.h"
 #include "engine/config.h"
+#include "shared_model.h"
 
 namespace trine::python {
 namespace {
 
-Model load(const std::filesystem::path& folder, std::optional<int> device,
-           const std::optional<std::string>& dtype, std::optional<int64_t> max_context,
-           std::optional<size_t> cache_bytes, const std::function<void(size_t, size_t)>& progress) {
+using Job = SharedModel::Job;
+using Sequences = std::vector<std::vector<int32_t>>;
+
+std::unique_ptr<SharedModel> load(const std::filesystem::path& folder, std::optional<int> device,
+                                  const std::optional<std::string>& dtype,
+                                  std::optional<int64_t> max_context,
+                                  std::optional<size_t> cache_bytes,
+                                  const std::function<void(size_t, size_t)>& progress) {
   ModelOptions options{
       .max_context = max_context, .cache_bytes = cache_bytes, .progress = progress};
   if (device) options.device = device_at(*device);
   if (dtype) options.dtype = dtype_named(*dtype);
   const nb::gil_scoped_release unlocked;
-  return Model::load(folder, options);
+  return std::make_unique<SharedModel>(Model::load(folder, options));
 }
 
-nb::dict info_of(const Model& model) {
+nb::dict info_of(const SharedModel& model) {
   const ModelInfo& info = model.info();
   nb::dict facts;
   facts["architecture"] = info.architecture;
@@ -37,28 +44,39 @@ nb::dict info_of(const Model& model) {
   facts["parameters"] = info.parameters;
   facts["ternary_parameters"] = info.ternary_parameters;
   facts["max_context"] = info.max_context;
+  facts["cache_tokens"] = info.cache_tokens;
+  facts["step_tokens"] = info.step_tokens;
   facts["weight_bytes"] = info.weight_bytes;
   facts["cache_bytes"] = info.cache_bytes;
   return facts;
 }
 
 // `out` is a fresh f32 NumPy array.
-void fill_logits(Model& model, const std::vector<int32_t>& tokens, nb::handle out) {
+void fill_logits(SharedModel& shared, const std::vector<int32_t>& tokens, nb::handle out) {
   const Tensor view = from_numpy(out, "Model.logits", "out");
+  const std::span values(static_cast<float*>(view.data()), view.elements());
   const nb::gil_scoped_release unlocked;
-  model.logits(tokens, std::span(static_cast<float*>(view.data()), view.elements()));
+  shared.locked([&](Model& model) { model.logits(tokens, values); });
 }
 
-RequestId add(Model& model, const std::vector<int32_t>& prompt, int64_t max_tokens,
-              float temperature, int64_t top_k, float top_p, uint64_t seed, bool ignore_eos) {
-  return model.add(prompt, {max_tokens, temperature, top_k, top_p, seed, ignore_eos});
+std::vector<std::vector<float>> score(SharedModel& shared, const Sequences& sequences) {
+  const nb::gil_scoped_release unlocked;
+  return shared.locked([&](Model& model) { return model.score(sequences); });
 }
 
-nb::list step(Model& model) {
+std::unique_ptr<Job> start(SharedModel& shared, const Sequences& prompts, int64_t max_tokens,
+                           float temperature, int64_t top_k, float top_p, uint64_t seed,
+                           bool ignore_eos) {
+  const GenerateOptions options{max_tokens, temperature, top_k, top_p, std::nullopt, ignore_eos};
+  const nb::gil_scoped_release unlocked;
+  return std::make_unique<Job>(shared, prompts, options, seed);
+}
+
+nb::list poll(Job& job) {
   std::vector<Event> events;
   {
     const nb::gil_scoped_release unlocked;
-    events = model.step();
+    events = job.poll();
   }
   nb::list tuples;
   for (const Event& event : events) {
@@ -72,12 +90,16 @@ nb::list step(Model& model) {
 }  // namespace
 
 void bind_model(nb::module_& module) {
-  nb::class_<Model>(module, "Model")
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Job>(module, "Job")
+      .def("poll", poll)
+      .def("cancel", &Job::cancel, Unlocked())
+      .def("close", &Job::close, Unlocked());
+  nb::class_<SharedModel>(module, "Model")
       .def("info", info_of)
       .def("logits", fill_logits)
-      .def("add", add)
-      .def("step", step)
-      .def("cancel", &Model::cancel);
+      .def("score", score)
+      .def("start", start, nb::keep_alive<0, 1>());
   define(module, "load_model", load);
   module.def("check_config", [](const std::filesystem::path& folder) { read_config(folder); });
 }

@@ -1,13 +1,18 @@
 """The trine command. Text goes to stdout; progress, speed and errors go to stderr."""
 
+import dataclasses
+import io
+import json
 import sys
 import time
-from typing import Annotated
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import trine
-from trine import _core
+from trine import _core, _measure
 from trine._device import CPU
 from trine._model import Model, Prompt, _Sampling
 
@@ -18,9 +23,18 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = "A folder, or a name on the Hugging Face hub."
+ModelName = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 DType = Annotated[str, typer.Option(help="auto, f32, bf16 or f16.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+CacheBytes = Annotated[int | None, typer.Option(help="The size of the KV cache.")]
+MaxTokens = Annotated[int, typer.Option(help="The most new tokens.")]
+Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token.")]
+TopK = Annotated[int, typer.Option(help="Draw among this many tokens; 0 keeps all.")]
+TopP = Annotated[float, typer.Option(help="Draw among this much probability.")]
+Seed = Annotated[int | None, typer.Option(help="Makes the draws repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(help="Ends the text. Repeatable.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, one record a line.")]
 
 # A model's output must not be able to drive the terminal.
 _CONTROLS = {
@@ -32,44 +46,195 @@ def _show(text: str) -> None:
     print(text.translate(_CONTROLS) if sys.stdout.isatty() else text, end="", flush=True)
 
 
+def _one_line(message: str) -> str:
+    return f"trine: {' '.join(message.split()).translate(_CONTROLS)}"
+
+
+def _show_facts(facts: dict[str, Any], as_json: bool = False) -> None:
+    if as_json:
+        return print(json.dumps(facts))
+    width = max(map(len, facts)) + 2
+    for name, value in facts.items():
+        style = {int: ",", float: ",.3f"}.get(type(value), "")
+        _show(f"{name.replace('_', ' '):<{width}}{value:{style}}\n")
+
+
+def _read_text(path: Path) -> str:
+    """Without a byte-order mark or blank ends, and with every line ending as a newline."""
+    data = path.read_bytes()
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().strip()
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not Unicode text; save it as UTF-8 ({error})") from error
+    if not text:
+        raise ValueError(f"{path} holds no text")
+    return text
+
+
+def _stream(model: Model, prompt: Prompt, sampling: _Sampling, shown: list[str]) -> None:
+    """Shows the continuation as it comes, adding it to `shown`, and then its speed."""
+    started = first_token = time.perf_counter()
+    with model._start([prompt], sampling) as job:
+        tokens = job.requests[0].token_ids
+        for text in job.pieces():
+            if len(tokens) <= 1:
+                first_token = time.perf_counter()
+            _show(text)
+            shown.append(text)
+    _show("\n")
+    report = f"{len(tokens)} tokens on {model._info['device']}"
+    report += f": first after {first_token - started:.2f} s"
+    if len(tokens) > 1:
+        report += f", then {(len(tokens) - 1) / (time.perf_counter() - first_token):.1f} tokens/s"
+    print(report, file=sys.stderr)
+
+
 @app.command()
 def generate(
-    model: Annotated[str, typer.Argument(help=_MODEL_HELP)],
-    prompt: Annotated[str, typer.Argument(help="The text to continue, or to answer in a chat.")],
-    max_tokens: Annotated[int, typer.Option(help="The most new tokens.")] = 128,
-    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, typer.Option(help="Draw among this many tokens; 0 keeps all.")] = 0,
-    top_p: Annotated[float, typer.Option(help="Draw among this much probability.")] = 1.0,
-    seed: Annotated[int | None, typer.Option(help="Makes the draws repeatable.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="Ends the text. Repeatable.")] = None,
+    model: ModelName,
+    prompt: Annotated[
+        str | None, typer.Argument(help="The text to continue, or to answer in a chat.")
+    ] = None,
+    file: Annotated[Path | None, typer.Option(help="Prompts to run together, one a line.")] = None,
+    as_json: Json = False,
+    max_tokens: MaxTokens = 128,
+    temperature: Temperature = 0.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    seed: Seed = None,
+    stop: Stop = None,
     chat: Annotated[
         bool | None, typer.Option(help="Use the chat template. By default, if there is one.")
     ] = None,
     device: Device = "auto",
     dtype: DType = "auto",
     revision: Revision = None,
+    cache_bytes: CacheBytes = None,
 ) -> None:
-    """Stream a model's continuation of a prompt."""
-    loaded = Model.load(model, device=device, dtype=dtype, revision=revision)
+    """Continue a prompt, or each line of a file."""
+    if prompt is not None and file is None:
+        texts = [prompt]
+    elif prompt is None and file is not None:
+        texts = [line.strip() for line in _read_text(file).split("\n") if line.strip()]
+    else:
+        raise ValueError("generate takes either a PROMPT or --file")
+    loaded = Model.load(
+        model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
+    )
     tokenizer = loaded._needed_tokenizer("trine generate")
     as_chat = tokenizer.chat_template is not None if chat is None else chat
-    message: Prompt = [{"role": "user", "content": prompt}] if as_chat else prompt
-    sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop or (), False)
+    prompts: list[Prompt] = [
+        [{"role": "user", "content": text}] if as_chat else text for text in texts
+    ]
+    sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop or ())
+    if file is None and not as_json:
+        return _stream(loaded, prompts[0], sampling, [])
 
-    started = first_token = time.perf_counter()
-    with loaded._running([message], sampling) as (request,):
-        for text in loaded._follow(request):
-            if len(request.token_ids) <= 1:
-                first_token = time.perf_counter()
-            _show(text)
-    _show("\n")
-    tokens = len(request.token_ids)
-    report = (
-        f"{tokens} tokens on {loaded._info['device']}: first after {first_token - started:.2f} s"
+    started = time.perf_counter()
+    with loaded._start(prompts, sampling) as job:
+        for index, completion in enumerate(job.completions()):
+            if as_json:
+                _show(json.dumps({"prompt": texts[index], **dataclasses.asdict(completion)}) + "\n")
+            else:
+                _show(("\n" if index else "") + f"{completion.text}\n")
+    tokens = sum(len(request.token_ids) for request in job.requests)
+    rate = tokens / (time.perf_counter() - started)
+    print(f"{tokens} tokens on {loaded._info['device']}: {rate:.1f} tokens/s", file=sys.stderr)
+
+
+def _messages() -> Iterator[str]:
+    """The lines of stdin that are not blank."""
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if message := line.removeprefix("\ufeff").strip():
+            yield message
+
+
+@app.command()
+def chat(
+    model: ModelName,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    max_tokens: MaxTokens = 1024,
+    temperature: Temperature = 0.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    seed: Seed = None,
+    stop: Stop = None,
+    device: Device = "auto",
+    dtype: DType = "auto",
+    revision: Revision = None,
+    cache_bytes: CacheBytes = None,
+) -> None:
+    """Talk to a model, a line at a time. Ctrl-C cuts an answer short, and Ctrl-D leaves."""
+    loaded = Model.load(
+        model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
     )
-    if tokens > 1:
-        report += f", then {(tokens - 1) / (time.perf_counter() - first_token):.1f} tokens/s"
-    print(report, file=sys.stderr)
+    if loaded._needed_tokenizer("trine chat").chat_template is None:
+        raise ValueError(f"{model} has no chat template; use trine generate")
+    sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop or ())
+    history = [] if system is None else [{"role": "system", "content": system}]
+    for message in _messages():
+        asked = [*history, {"role": "user", "content": message}]
+        answer: list[str] = []
+        try:
+            _stream(loaded, asked, sampling, answer)
+        except (KeyboardInterrupt, ValueError) as error:
+            # Only a person at a terminal can carry on from these.
+            if not sys.stdin.isatty():
+                raise
+            if isinstance(error, ValueError):
+                print(_one_line(str(error)), file=sys.stderr)
+                continue
+            _show("\n")
+        history = [*asked, {"role": "assistant", "content": "".join(answer)}]
+
+
+@app.command()
+def perplexity(
+    model: ModelName,
+    file: Annotated[Path, typer.Argument(help="The text to score.")],
+    window: Annotated[
+        int | None, typer.Option(help="Tokens read at a time. By default 2048, or the context.")
+    ] = None,
+    stride: Annotated[
+        int | None, typer.Option(help="Tokens between windows. By default half a window.")
+    ] = None,
+    as_json: Json = False,
+    device: Device = "auto",
+    dtype: DType = "auto",
+    revision: Revision = None,
+    cache_bytes: CacheBytes = None,
+) -> None:
+    """Measure a model's perplexity on a text, with a sliding window."""
+    text = _read_text(file)
+    loaded = Model.load(
+        model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
+    )
+    ids = loaded._needed_tokenizer("trine perplexity").encode(text)
+    _show_facts(_measure.perplexity(loaded, ids, window, stride), as_json)
+
+
+@app.command()
+def bench(
+    model: ModelName,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences queued together.")] = 1,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of each prompt.")] = 128,
+    new_tokens: Annotated[int, typer.Option(min=1, help="Decode steps to time.")] = 128,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs, after a warm-up.")] = 3,
+    as_json: Json = False,
+    device: Device = "auto",
+    dtype: DType = "auto",
+    revision: Revision = None,
+    cache_bytes: CacheBytes = None,
+) -> None:
+    """Measure a model's prefill and decode, in tokens a second."""
+    loaded = Model.load(
+        model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
+    )
+    _show_facts(_measure.speed(loaded, batch, prompt_tokens, new_tokens, repeats), as_json)
 
 
 @app.command()
@@ -86,8 +251,7 @@ def info(
         facts["gpu"] = "; ".join(gpus) or "none"
     else:
         facts = Model.load(model, device=device, dtype=dtype, revision=revision)._info
-    for name, value in facts.items():
-        print(f"{name.replace('_', ' '):<20}{value:{',' if isinstance(value, int) else ''}}")
+    _show_facts(facts)
 
 
 def main() -> None:
@@ -100,4 +264,4 @@ def main() -> None:
         if not hasattr(error, "format_message"):
             raise
         message = error.format_message()
-    sys.exit(f"trine: {' '.join(message.split()).translate(_CONTROLS)}")
+    sys.exit(_one_line(message))

@@ -6,7 +6,6 @@ import contextlib
 import operator
 import os
 import secrets
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from trine import _core
 from trine._device import device_index
 from trine._hub import find_folder
-from trine._request import Completion, Request
+from trine._request import Completion, Job, Request
 from trine._tokenizer import Detokenizer, Tokenizer
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -45,12 +44,12 @@ def _number(name: str, value: Any) -> float:
 @dataclass(frozen=True)
 class _Sampling:
     max_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    seed: int | None
-    stop: str | Iterable[str]
-    ignore_eos: bool
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: str | Iterable[str] = ()
+    ignore_eos: bool = False
 
 
 @contextlib.contextmanager
@@ -77,9 +76,6 @@ class Model:
         self._native = native
         self._tokenizer = tokenizer
         self._info = native.info()
-        self._requests: dict[int, Request] = {}
-        # Reentrant, because the collector may close an abandoned stream at any moment.
-        self._lock = threading.RLock()
 
     @classmethod
     def load(
@@ -121,9 +117,25 @@ class Model:
         ids = self._token_ids(token_ids)
         # Too many tokens are refused below, and must not be allocated for first.
         out = np.empty((min(len(ids), self._info["max_context"]), self._info["vocab"]), np.float32)
-        with self._lock:
-            self._native.logits(ids, out)
+        self._native.logits(ids, out)
         return out
+
+    def score(self, sequences: Iterable[Prompt]) -> list[NDArray[np.float32]]:
+        """For each sequence, the natural log of the probability of every token after the first.
+
+        Args:
+            sequences: A list. Each is a string, a list of chat messages or a list of token ids.
+        """
+        # A few steps at a time, so that Ctrl-C and other threads get a turn.
+        groups: list[list[list[int]]] = []
+        room = 0
+        for ids in self._encode_all("sequence", sequences, reply=False):
+            if room <= 0:
+                groups.append([])
+                room = 4 * self._info["step_tokens"]
+            groups[-1].append(ids)
+            room -= len(ids)
+        return [np.array(row, np.float32) for group in groups for row in self._native.score(group)]
 
     def generate(
         self,
@@ -147,16 +159,9 @@ class Model:
             stop: Strings that end the text, and are left out of it.
             ignore_eos: Go on past the model's stop tokens.
         """
-        if isinstance(prompts, str):
-            raise TypeError("prompts must be a list of prompts, got a string; write [prompt]")
         sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
-        completions = []
-        with self._running(prompts, sampling) as requests:
-            for request in requests:
-                while request.completion is None:
-                    self._step(request)
-                completions.append(request.completion)
-        return completions
+        with self._start(prompts, sampling) as job:
+            return list(job.completions())
 
     def stream(
         self,
@@ -175,26 +180,15 @@ class Model:
         sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
 
         def pieces() -> Iterator[str]:
-            with self._running([prompt], sampling) as (request,):
+            with self._start([prompt], sampling) as job:
                 yield ""
-                yield from filter(None, self._follow(request))
+                yield from filter(None, job.pieces())
 
         iterator = pieces()
         next(iterator)  # Bad arguments raise here, not at the first piece.
         return iterator
 
-    def _follow(self, request: Request) -> Iterator[str]:
-        """The request's new text, often empty, after each step until it ends."""
-        ended = False
-        while not ended:
-            with self._lock:
-                self._step(request)
-                ended, text = request.completion is not None, request.take_text()
-            yield text
-
-    @contextlib.contextmanager
-    def _running(self, prompts: Iterable[Prompt], sampling: _Sampling) -> Iterator[list[Request]]:
-        """Queues the prompts, and cancels whatever is unfinished on the way out."""
+    def _start(self, prompts: Iterable[Prompt], sampling: _Sampling) -> Job:
         stop = [sampling.stop] if isinstance(sampling.stop, str) else list(sampling.stop)
         if not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must hold strings that are not empty, got {stop!r}")
@@ -207,59 +201,46 @@ class Model:
             _integer("top_k", sampling.top_k),
             _number("top_p", sampling.top_p),
         )
-        encoded = [self._encode(prompt) for prompt in prompts]
-        requests: list[Request] = []
-        try:
-            with self._lock:
-                for index, ids in enumerate(encoded):
-                    number = self._native.add(
-                        ids, *settings, seed + index, bool(sampling.ignore_eos)
-                    )
-                    text = None if self._tokenizer is None else Detokenizer(self._tokenizer, ids)
-                    requests.append(Request(number, text, stop))
-                    self._requests[number] = requests[-1]
-            yield requests
-        finally:
-            with self._lock:
-                for request in requests:
-                    self._retire(request)
-
-    def _step(self, wanted: Request) -> None:
-        """Runs one batch for everyone, unless another thread has just finished `wanted`."""
-        with self._lock:
-            if wanted.completion is not None:
-                return
-            for number, token, finish in self._native.step():
-                if (request := self._requests.get(number)) is not None:
-                    request.advance(token, finish)
-                    if request.completion is not None:
-                        self._retire(request)
-
-    def _retire(self, request: Request) -> None:
-        if self._requests.pop(request.number, None) is not None:
-            self._native.cancel(request.number)
+        encoded = self._encode_all("prompt", prompts, reply=True)
+        requests = [
+            Request(None if self._tokenizer is None else Detokenizer(self._tokenizer, ids), stop)
+            for ids in encoded
+        ]
+        native = self._native.start(encoded, *settings, seed, bool(sampling.ignore_eos))
+        return Job(native, requests)
 
     def _needed_tokenizer(self, what: str) -> Tokenizer:
         if self._tokenizer is None:
             raise ValueError(f"{what} needs a tokenizer, and the model has no tokenizer.json")
         return self._tokenizer
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def _encode_all(self, kind: str, prompts: Iterable[Any], *, reply: bool) -> list[list[int]]:
+        if isinstance(prompts, str):
+            raise TypeError(f"{kind}s must be a list of {kind}s, got a string; write [{kind}]")
+        encoded = [self._encode(prompt, reply) for prompt in prompts]
+        context = self._info["max_context"]
+        for number, ids in enumerate(encoded, 1):
+            if len(ids) > context:
+                which = f"{kind} {number} of {len(encoded)}: " if len(encoded) > 1 else ""
+                raise ValueError(f"{which}{len(ids)} tokens do not fit the context of {context}")
+        return encoded
+
+    def _encode(self, prompt: Any, reply: bool) -> list[int]:
         if isinstance(prompt, str):
             return self._needed_tokenizer("a text prompt").encode(prompt)
         if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
             raise TypeError(
                 "a prompt must be a string, a list of chat messages or a list of token ids, "
-                f"got {prompt!r}; generate takes a list of prompts"
+                f"got {prompt!r}; generate and score take a list of prompts"
             )
         items = list(prompt)
         if items and all(isinstance(item, Mapping) for item in items):
-            return self._needed_tokenizer("a chat").encode_chat(items)
+            return self._needed_tokenizer("a chat").encode_chat(items, reply=reply)
         return self._token_ids(items)
 
     def _token_ids(self, tokens: Iterable[Any]) -> list[int]:
         try:
-            ids = [operator.index(token) for token in tokens]
+            ids = list(map(operator.index, tokens))
         except TypeError as error:
             raise TypeError(f"token ids must be a list of integers: {error}") from None
         vocab = self._info["vocab"]

@@ -1,8 +1,10 @@
-"""One prompt's progress: its tokens, its text and its stop strings."""
+"""The progress of prompts: their tokens, their text and their stop strings."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from trine import _core
 from trine._tokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -20,8 +22,7 @@ class Completion:
 
 
 class Request:
-    def __init__(self, number: int, detokenizer: Detokenizer | None, stop: list[str]) -> None:
-        self.number = number
+    def __init__(self, detokenizer: Detokenizer | None, stop: list[str]) -> None:
         self.token_ids: list[int] = []
         self.completion: Completion | None = None
         self._detokenizer = detokenizer
@@ -35,9 +36,10 @@ class Request:
         if self._detokenizer is not None:
             known = len(self._text)
             self._text += self._detokenizer.push(token, last=finish is not None)
-            places = [self._text.find(stop, max(known - len(stop), 0)) for stop in self._stop]
-            if found := [place for place in places if place >= 0]:
-                self._text, finish = self._text[: min(found)], "stop"
+            if self._stop:
+                places = [self._text.find(stop, max(known - len(stop), 0)) for stop in self._stop]
+                if max(places) >= 0:
+                    self._text, finish = self._text[: min(at for at in places if at >= 0)], "stop"
         if finish is not None:
             text = None if self._detokenizer is None else self._text
             self.completion = Completion(text, self.token_ids, finish)
@@ -50,3 +52,42 @@ class Request:
             end -= max((len(start) for start in starts if self._text.endswith(start)), default=0)
         text, self._taken = self._text[self._taken : end], end
         return text
+
+
+class Job:
+    """Requests that were queued together. Leaving a `with` block cancels the unfinished."""
+
+    def __init__(self, native: _core.Job, requests: list[Request]) -> None:
+        self._native = native
+        self.requests = requests
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._native.close()
+
+    def poll(self) -> None:
+        """Takes in what other jobs' steps have given these requests, or else runs a step."""
+        stopped: list[int] = []
+        for index, token, finish in self._native.poll():
+            request = self.requests[index]
+            if request.completion is None:
+                request.advance(token, finish)
+                if finish is None and request.completion is not None:
+                    stopped.append(index)
+        if stopped:
+            self._native.cancel(stopped)
+
+    def completions(self) -> Iterator[Completion]:
+        for request in self.requests:
+            while request.completion is None:
+                self.poll()
+            yield request.completion
+
+    def pieces(self) -> Iterator[str]:
+        """The new text of a lone request, often empty, after each step until it ends."""
+        (request,) = self.requests
+        while request.completion is None:
+            self.poll()
+            yield request.take_text()

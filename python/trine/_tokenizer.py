@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    import jinja2
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 # transformers' own tag, which marks the assistant's words for training and changes no text.
@@ -35,6 +39,19 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 def _refuse_chat(message: str) -> NoReturn:
     raise ValueError(message)
+
+
+@functools.lru_cache(maxsize=8)
+def _compile_template(source: str) -> jinja2.Template:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    return environment.from_string(_GENERATION_TAG.sub(r"\1\2with", source))
 
 
 class Tokenizer:
@@ -72,25 +89,16 @@ class Tokenizer:
         text.encode()  # Names a lone surrogate, which tokenizers only calls a wrong type.
         return list(self._tokenizer.encode(text, add_special_tokens=special_tokens).ids)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The chat as its template writes it, ready for the assistant's turn."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], *, reply: bool) -> list[int]:
+        """The chat as its template writes it; with `reply`, ready for the assistant's turn."""
         if self.chat_template is None:
             raise ValueError("this model has no chat template; give the prompt as a string")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False, **options}
-        )
-        template = _GENERATION_TAG.sub(r"\1\2with", self.chat_template)
         try:
-            text = environment.from_string(template).render(
+            text = _compile_template(self.chat_template).render(
                 messages=messages,
                 tools=None,
                 documents=None,
-                add_generation_prompt=True,
+                add_generation_prompt=reply,
                 raise_exception=_refuse_chat,
                 strftime_now=lambda pattern: datetime.now().strftime(pattern),
                 **self._special_tokens,
@@ -123,7 +131,9 @@ class Detokenizer:
         if text.endswith("\ufffd") and not last:
             return ""
         shown = self._tokenizer.decode(self._shown)
-        new = text[len(os.path.commonprefix([shown, text])) :]  # noqa: RUF071 (not paths)
+        if not text.startswith(shown):
+            shown = os.path.commonprefix([shown, text])  # noqa: RUF071 (not paths)
+        new = text[len(shown) :]
         if new:
             self._shown, self._held = self._held, []
         return new

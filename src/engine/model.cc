@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
+#include <string_view>
 #include <utility>
 
 #include "core/fail.h"
 #include "core/floats.h"
 #include "engine/decoder.h"
 #include "engine/scheduler.h"
+#include "engine/scorer.h"
 
 namespace trine {
 namespace {
@@ -56,6 +59,15 @@ void size_cache(const ModelOptions& options, const Config& config, size_t availa
   sizes.max_context = std::min(wanted, sizes.pages * kPageSize);
 }
 
+// The CPU runs a batch as it is submitted, so it has nothing to gain.
+bool choose_overlap(Device device) {
+  const char* value = std::getenv("TRINE_OVERLAP");
+  const std::string_view forced = value != nullptr ? value : "";
+  if (forced.empty()) return device.is_cuda();
+  if (forced != "0" && forced != "1") fail("TRINE_OVERLAP must be 0 or 1, got ", forced);
+  return forced == "1";
+}
+
 void check_tokens(const char* op, std::span<const int32_t> tokens, const ModelInfo& info) {
   if (std::ssize(tokens) > info.max_context) {
     fail(op, ": ", tokens.size(), " tokens do not fit the context of ", info.max_context);
@@ -89,14 +101,21 @@ struct Model::State {
         sizes(choose_types(options, context.device())),
         decoder(load_decoder(folder, options)),
         pool(sizes.pages),
-        scheduler(pool, sizes.max_context, sizes.step_tokens, config.stop_tokens) {}
+        scheduler(pool,
+                  {.submit = [this](const Batch& batch) { decoder.submit(batch); },
+                   .collect = [this] { return decoder.collect(); }},
+                  {.max_context = sizes.max_context,
+                   .step_tokens = sizes.step_tokens,
+                   .stop_tokens = config.stop_tokens,
+                   .overlap = choose_overlap(context.device())}) {}
 
   // Also completes `sizes` and fills `info`.
   Decoder load_decoder(const std::filesystem::path& folder, const ModelOptions& options) {
     wanted_context(options, config);  // Fails before the slow part.
     Checkpoint checkpoint(folder);
     Weights weights = load_weights(context, config, checkpoint, sizes.dtype, options.progress);
-    size_cache(options, config, free_bytes(context), sizes);
+    const size_t available = free_bytes(context);
+    size_cache(options, config, available, sizes);
     info = {.architecture = config.architecture,
             .device = context.description(),
             .dtype = sizes.dtype,
@@ -106,9 +125,19 @@ struct Model::State {
             .parameters = weights.parameters,
             .ternary_parameters = weights.ternary_parameters,
             .max_context = sizes.max_context,
+            .cache_tokens = sizes.pages * kPageSize,
+            .step_tokens = sizes.step_tokens,
             .weight_bytes = weights.bytes,
             .cache_bytes = sizes.pages * page_bytes(config, sizes.cache_dtype)};
-    return {context, config, std::move(weights), sizes};
+    try {
+      return {context, config, std::move(weights), sizes};
+    } catch (const Error& error) {
+      if (error.kind() != Error::Kind::kMemory) throw;
+      fail<Error::Kind::kMemory>("Model.load: a cache of ", info.cache_bytes,
+                                 " bytes and the buffers for ", sizes.step_tokens,
+                                 " tokens do not fit in the device's ", available, " bytes (",
+                                 error.what(), "); lower max_context or cache_bytes");
+    }
   }
 
   Config config;
@@ -118,6 +147,7 @@ struct Model::State {
   Decoder decoder;
   PagePool pool;
   Scheduler scheduler;
+  Scorer scorer{context, info, decoder, pool, scheduler};
 };
 
 Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -138,22 +168,12 @@ void Model::logits(std::span<const int32_t> tokens, std::span<float> out) {
     fail("Model.logits: out must hold [tokens, vocab] = ", Dims{count, info().vocab},
          " floats, got ", out.size());
   }
-  const int64_t pages = ceil_div(count, kPageSize);
-  if (pages > state_->pool.available()) {
-    fail<Error::Kind::kMemory>("Model.logits: running requests leave room in the cache for ",
-                               state_->pool.available() * kPageSize, " tokens, got ", count);
-  }
-  const PagePool::Lease lease = state_->pool.take(pages);
-  for (int64_t first = 0; first < count; first += state_->sizes.step_tokens) {
-    const int64_t rows = std::min(state_->sizes.step_tokens, count - first);
-    const Chunk chunk{tokens.subspan(first, rows), first, lease.pages()};
-    state_->decoder.submit({.chunks = {chunk}, .draws = {}});
-    state_->decoder.collect();
-    for (int64_t row = 0; row < rows; row += kMaxSequences) {
-      download(state_->context, state_->decoder.logits(row, std::min(row + kMaxSequences, rows)),
-               out.data() + (first + row) * info().vocab);
-    }
-  }
+  state_->scorer.logits(tokens, out);
+}
+
+std::vector<std::vector<float>> Model::score(std::span<const std::vector<int32_t>> sequences) {
+  for (const std::vector<int32_t>& tokens : sequences) check_tokens("Model.score", tokens, info());
+  return state_->scorer.score(sequences);
 }
 
 RequestId Model::add(std::span<const int32_t> prompt, const GenerateOptions& options) {
@@ -163,12 +183,7 @@ RequestId Model::add(std::span<const int32_t> prompt, const GenerateOptions& opt
   return state_->scheduler.add(prompt, options);
 }
 
-std::vector<Event> Model::step() {
-  const Batch batch = state_->scheduler.schedule();
-  if (batch.chunks.empty()) return state_->scheduler.update({});
-  state_->decoder.submit(batch);
-  return state_->scheduler.update(state_->decoder.collect());
-}
+std::vector<Event> Model::step() { return state_->scheduler.step(); }
 
 void Model::cancel(RequestId request) { state_->scheduler.cancel(request); }
 

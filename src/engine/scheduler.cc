@@ -1,92 +1,165 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 namespace trine {
+namespace {
 
-Scheduler::Scheduler(PagePool& pool, int64_t max_context, int64_t step_tokens,
-                     std::vector<int64_t> stop_tokens)
-    : pool_(pool),
-      max_context_(max_context),
-      step_tokens_(step_tokens),
-      stop_tokens_(std::move(stop_tokens)) {}
+// SplitMix64's output for this position. It keeps no state, so a discarded draw changes nothing.
+uint64_t random_bits(uint64_t seed, uint64_t position) {
+  uint64_t bits = seed + (position + 1) * 0x9E3779B97F4A7C15U;
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
+  return bits ^ (bits >> 31U);
+}
+
+Draw draw_at(int64_t row, const GenerateOptions& options, uint64_t seed, int64_t position) {
+  const float uniform = static_cast<float>(random_bits(seed, position) >> 40U) * 0x1p-24F;
+  return {static_cast<int32_t>(row),
+          {options.temperature, static_cast<float>(options.top_k), options.top_p, uniform}};
+}
+
+}  // namespace
+
+Scheduler::Scheduler(PagePool& pool, Runner runner, SchedulerOptions options)
+    : pool_(pool), runner_(std::move(runner)), options_(std::move(options)) {}
 
 RequestId Scheduler::add(std::span<const int32_t> prompt, const GenerateOptions& options) {
   const RequestId id = next_id_++;
-  const int64_t room = std::min(options.max_tokens, max_context_ - std::ssize(prompt));
+  const int64_t room = std::min(options.max_tokens, options_.max_context - std::ssize(prompt));
   if (room == 0) {
-    ended_early_.push_back({.request = id, .finish = FinishReason::kLength});
+    events_.push_back({.request = id, .finish = FinishReason::kLength});
     return id;
   }
-  waiting_.push_back(
-      {.id = id,
-       .options = options,
-       .tokens = {prompt.begin(), prompt.end()},
-       .max_length = std::ssize(prompt) + room,
-       .random = std::mt19937_64(options.seed ? *options.seed : std::random_device()()),
-       .lease = {}});
+  Request& request = waiting_.try_emplace(id, pool_).first->second;
+  request.options = options;
+  request.seed = random_bits(options.seed ? *options.seed : std::random_device()(), 0);
+  request.tokens.assign(prompt.begin(), prompt.end());
+  request.max_length = std::ssize(prompt) + room;
   return id;
 }
 
-void Scheduler::cancel(RequestId id) {
-  const auto named = [id](const Request& request) { return request.id == id; };
-  waiting_.remove_if(named);
-  running_.remove_if(named);
-  std::erase_if(ended_early_, [id](const Event& event) { return event.request == id; });
-}
-
-void Scheduler::admit() {
-  while (!waiting_.empty() && std::ssize(running_) < kMaxSequences) {
-    const int64_t pages = ceil_div(waiting_.front().max_length, kPageSize);
-    if (pages > pool_.available()) return;
-    waiting_.front().lease = pool_.take(pages);
-    running_.splice(running_.end(), waiting_, waiting_.begin());
-  }
-}
-
-Batch Scheduler::schedule() {
+std::vector<Event> Scheduler::step() {
   admit();
-  Batch batch;
-  int64_t rows = 0;
-  // Older requests come first, so those that are decoding never wait behind a prompt.
-  for (Request& request : running_) {
-    const int64_t unread = std::ssize(request.tokens) - request.cached;
-    request.scheduled = std::min(unread, step_tokens_ - rows);
-    if (request.scheduled == 0) continue;
-    rows += request.scheduled;
-    batch.chunks.push_back({std::span(request.tokens).subspan(request.cached, request.scheduled),
-                            request.cached, request.lease.pages()});
-    if (request.scheduled < unread) continue;
-    const GenerateOptions& options = request.options;
-    const float uniform = static_cast<float>(request.random() >> 40U) * 0x1p-24F;
-    batch.draws.push_back(
-        {static_cast<int32_t>(rows - 1),
-         {options.temperature, static_cast<float>(options.top_k), options.top_p, uniform}});
-  }
-  return batch;
+  if (flights_.empty() && !running_.empty()) submit(/*follows=*/false);
+  if (options_.overlap && can_follow()) submit(/*follows=*/true);
+  if (!flights_.empty()) collect();
+  return std::exchange(events_, {});
 }
 
-Event Scheduler::append(Request& request, int32_t token) const {
-  if (!request.options.ignore_eos && std::ranges::count(stop_tokens_, token) > 0) {
-    return {.request = request.id, .finish = FinishReason::kStop};
+void Scheduler::cancel(RequestId id) {
+  waiting_.erase(id);
+  running_.erase(id);
+  std::erase_if(events_, [id](const Event& event) { return event.request == id; });
+}
+
+void Scheduler::make_room(int64_t pages) {
+  while (!flights_.empty()) collect();
+  while (pool_.available() < pages) preempt_youngest();
+}
+
+// No earlier than the next batch has rows for it, so that it can reuse what those before it read.
+void Scheduler::admit() {
+  int64_t rows = 0;
+  for (const auto& [id, request] : running_) {
+    rows += std::max<int64_t>(std::ssize(request.tokens) - request.submitted, 1);
+  }
+  while (!waiting_.empty() && rows < options_.step_tokens && std::ssize(running_) < kMaxSequences) {
+    Request& request = waiting_.begin()->second;
+    const int64_t length = std::ssize(request.tokens);
+    // The last token always runs, for its logits.
+    request.submitted = request.lease.reuse(std::span(request.tokens).first(length - 1));
+    // A page to spare for each of the others, or it would be preempted at once.
+    if (request.lease.missing(length) + std::ssize(running_) > pool_.available()) {
+      return request.lease.clear();
+    }
+    request.lease.grow(length);
+    rows += length - request.submitted;
+    running_.insert(waiting_.extract(waiting_.begin()));
+  }
+}
+
+void Scheduler::preempt_youngest() {
+  auto node = running_.extract(std::prev(running_.end()));
+  node.mapped().lease.clear();
+  waiting_.insert(std::move(node));
+}
+
+// At the cost of younger requests. False if there are none left, and this one has to wait.
+bool Scheduler::grow(RequestId id, int64_t length) {
+  PagePool::Lease& lease = running_.at(id).lease;
+  while (lease.missing(length) > pool_.available()) {
+    if (running_.rbegin()->first == id) return false;
+    preempt_youngest();
+  }
+  lease.grow(length);
+  return true;
+}
+
+// Whether the next batch is the one in flight again, a token further on, unless a request stops.
+bool Scheduler::can_follow() const {
+  if (flights_.empty() || !flights_.back().decodes) return false;
+  const std::vector<RequestId>& draws = flights_.back().draws;
+  if (draws.size() != running_.size()) return false;
+  auto drawn = draws.begin();
+  int64_t pages = 0;
+  for (const auto& [id, request] : running_) {
+    if (id != *drawn++ || request.submitted + 1 == request.max_length) return false;
+    pages += request.lease.missing(request.submitted + 1);
+  }
+  return pages <= pool_.available();
+}
+
+// Older requests come first, so those that are decoding never wait behind a prompt.
+void Scheduler::submit(bool follows) {
+  Batch batch{.chunks = {}, .draws = {}, .follows = follows};
+  Flight flight;
+  int64_t rows = 0;
+  for (auto& [id, request] : running_) {
+    const std::span<const int32_t> tokens = request.tokens;
+    const auto unread = follows ? tokens.last(1) : tokens.subspan(request.submitted);
+    const int64_t count = std::min<int64_t>(std::ssize(unread), options_.step_tokens - rows);
+    if (count == 0 || !grow(id, request.submitted + count)) break;
+    batch.chunks.push_back({unread.first(count), request.submitted, request.lease.pages()});
+    rows += count;
+    if (count < std::ssize(unread)) break;
+    batch.draws.push_back(
+        draw_at(rows - 1, request.options, request.seed, request.submitted + count));
+    flight.draws.push_back(id);
+  }
+  runner_.submit(batch);  // If it throws, no request has moved on.
+  auto entry = running_.begin();
+  for (const Chunk& chunk : batch.chunks) entry++->second.submitted += std::ssize(chunk.tokens);
+  flight.decodes = std::ssize(flight.draws) == rows;
+  flights_.push_back(std::move(flight));
+}
+
+void Scheduler::collect() {
+  const std::vector<int32_t> tokens = runner_.collect();
+  const Flight flight = std::move(flights_.front());
+  flights_.pop_front();
+  for (auto& [id, request] : running_) {
+    const int64_t known = std::min<int64_t>(request.submitted, std::ssize(request.tokens));
+    request.lease.publish(std::span(request.tokens).first(known));
+  }
+  for (size_t draw = 0; draw < tokens.size(); ++draw) {
+    const auto entry = running_.find(flight.draws[draw]);
+    if (entry == running_.end()) continue;  // It has stopped or been cancelled since.
+    events_.push_back(append(entry->first, entry->second, tokens[draw]));
+    if (events_.back().finish) running_.erase(entry);
+  }
+}
+
+Event Scheduler::append(RequestId id, Request& request, int32_t token) const {
+  if (!request.options.ignore_eos && std::ranges::count(options_.stop_tokens, token) > 0) {
+    return {.request = id, .finish = FinishReason::kStop};
   }
   request.tokens.push_back(token);
-  Event event{.request = request.id, .token = token};
+  Event event{.request = id, .token = token};
   if (std::ssize(request.tokens) == request.max_length) event.finish = FinishReason::kLength;
   return event;
-}
-
-std::vector<Event> Scheduler::update(std::span<const int32_t> drawn) {
-  std::vector<Event> events = std::exchange(ended_early_, {});
-  auto token = drawn.begin();
-  for (auto request = running_.begin(); request != running_.end();) {
-    request->cached += request->scheduled;
-    const bool drew = request->cached == std::ssize(request->tokens);
-    if (drew) events.push_back(append(*request, *token++));
-    request = drew && events.back().finish ? running_.erase(request) : std::next(request);
-  }
-  return events;
 }
 
 }  // namespace trine

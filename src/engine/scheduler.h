@@ -1,10 +1,16 @@
-// Which tokens run in each step. Requests start in order, each once the pool can hold all that it
-// may grow to, so none ever runs out of pages. Long prompts are read in chunks.
+// Which tokens run in each step.
+//
+// Requests start in order, each once the pool can hold its prompt, and take more pages as they
+// grow. When pages run out the youngest goes back to waiting; later it reads its own tokens as a
+// prompt, less the pages that are still there. The oldest can have the whole pool, so it ends.
+//
+// Batches run in the order submitted, so pages may change hands while a batch is in flight.
 #pragma once
 
 #include <cstdint>
-#include <list>
-#include <random>
+#include <deque>
+#include <functional>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -14,44 +20,68 @@
 
 namespace trine {
 
+struct SchedulerOptions {
+  int64_t max_context = 0;  // At most what the pool holds.
+  int64_t step_tokens = 0;
+  std::vector<int64_t> stop_tokens{};
+  // Submits a decode step before the one that it follows is collected.
+  bool overlap = false;
+};
+
 class Scheduler {
  public:
-  Scheduler(PagePool& pool, int64_t max_context, int64_t step_tokens,
-            std::vector<int64_t> stop_tokens);
+  // As Decoder's functions of these names.
+  struct Runner {
+    std::function<void(const Batch&)> submit;
+    std::function<std::vector<int32_t>()> collect;
+  };
+
+  Scheduler(PagePool& pool, Runner runner, SchedulerOptions options);
 
   // The prompt and the options have been checked.
   RequestId add(std::span<const int32_t> prompt, const GenerateOptions& options);
+  std::vector<Event> step();
   void cancel(RequestId id);
-  bool idle() const { return waiting_.empty() && running_.empty() && ended_early_.empty(); }
+  bool idle() const { return waiting_.empty() && running_.empty() && events_.empty(); }
 
-  // The batch borrows from the scheduler until the next call.
-  Batch schedule();
-  // Takes one token for each draw of that batch.
-  std::vector<Event> update(std::span<const int32_t> drawn);
+  // Leaves no batch uncollected and this many pages available, for other work between steps.
+  void make_room(int64_t pages);
 
  private:
   struct Request {
-    RequestId id = 0;
+    explicit Request(PagePool& pool) : lease(pool) {}
+
     GenerateOptions options;
+    uint64_t seed = 0;
     std::vector<int32_t> tokens;
     int64_t max_length = 0;
-    int64_t cached = 0;     // Tokens whose keys and values are in the cache.
-    int64_t scheduled = 0;  // Tokens in the current batch.
-    std::mt19937_64 random;
+    int64_t submitted = 0;  // Tokens whose keys and values are in the cache, or on their way.
     PagePool::Lease lease;
   };
 
+  // A batch that has not been collected.
+  struct Flight {
+    std::vector<RequestId> draws;
+    bool decodes = false;  // Each of its tokens has a draw.
+  };
+
   void admit();
-  Event append(Request& request, int32_t token) const;
+  void preempt_youngest();
+  bool grow(RequestId id, int64_t length);
+  bool can_follow() const;
+  void submit(bool follows);
+  void collect();
+  Event append(RequestId id, Request& request, int32_t token) const;
 
   PagePool& pool_;
-  int64_t max_context_;
-  int64_t step_tokens_;
-  std::vector<int64_t> stop_tokens_;
+  Runner runner_;
+  SchedulerOptions options_;
   RequestId next_id_ = 0;
-  std::list<Request> waiting_;
-  std::list<Request> running_;
-  std::vector<Event> ended_early_;  // Requests with no room for even one token.
+  // Every running request is older than every waiting one.
+  std::map<RequestId, Request> running_;
+  std::map<RequestId, Request> waiting_;
+  std::deque<Flight> flights_;
+  std::vector<Event> events_;  // For the next step to return.
 };
 
 }  // namespace trine

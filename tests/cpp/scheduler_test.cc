@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <numeric>
-#include <set>
 #include <string>
 
 #include "core/fail.h"
@@ -19,25 +18,25 @@ class Scheduling : public testing::Test {
   static constexpr int64_t kMaxContext = 100;
   static constexpr int64_t kStepTokens = 32;
 
-  // The prompt counts up from 100.
-  RequestId add(int64_t length, const GenerateOptions& options) {
+  explicit Scheduling(bool overlap = false, int64_t pages = kPages, int64_t rows = kStepTokens)
+      : pool_(pages),
+        scheduler_(pool_,
+                   {[this](const Batch& batch) { submit(batch); }, [this] { return collect(); }},
+                   {kMaxContext, rows, {2, 5}, overlap}) {}
+
+  // The prompt counts up from `first`.
+  RequestId add(int64_t length, const GenerateOptions& options, int32_t first = 100) {
     std::vector<int32_t> prompt(length);
-    std::iota(prompt.begin(), prompt.end(), 100);
+    std::iota(prompt.begin(), prompt.end(), first);
     return scheduler_.add(prompt, options);
   }
 
   // Runs a step in which every draw gives `token`, and returns its events as text.
   Lines step(int32_t token) {
-    const Batch batch = scheduler_.schedule();
+    token_ = token;
     chunks_.clear();
-    for (const Chunk& chunk : batch.chunks) {
-      const int64_t end = chunk.position + std::ssize(chunk.tokens);
-      EXPECT_GE(std::ssize(chunk.pages) * kPageSize, end);
-      chunks_.push_back(concat("[", chunk.position, ", ", end, ") from ", chunk.tokens.front()));
-    }
-    draws_ = batch.draws;
     Lines events;
-    for (const Event& event : scheduler_.update(std::vector(draws_.size(), token))) {
+    for (const Event& event : scheduler_.step()) {
       const char* finish = event.finish == FinishReason::kStop ? " stop" : " length";
       events.push_back(concat(event.request, ":", event.token ? concat(" ", *event.token) : "",
                               event.finish ? finish : ""));
@@ -45,10 +44,28 @@ class Scheduling : public testing::Test {
     return events;
   }
 
-  PagePool pool_{kPages};
-  Scheduler scheduler_{pool_, kMaxContext, kStepTokens, {2, 5}};
+  void submit(const Batch& batch) {
+    for (const Chunk& chunk : batch.chunks) {
+      const int64_t end = chunk.position + std::ssize(chunk.tokens);
+      chunks_.push_back(concat("[", chunk.position, ", ", end, ") ",
+                               batch.follows ? "follows" : concat("from ", chunk.tokens.front())));
+    }
+    draws_ = batch.draws;
+    uncollected_.push_back(draws_.size());
+  }
+
+  std::vector<int32_t> collect() {
+    std::vector<int32_t> tokens(uncollected_.front(), token_);
+    uncollected_.pop_front();
+    return tokens;
+  }
+
+  PagePool pool_;
+  Scheduler scheduler_;
+  int32_t token_ = 0;
   Lines chunks_;
   std::vector<Draw> draws_;
+  std::deque<size_t> uncollected_;
 };
 
 TEST_F(Scheduling, AnyStopTokenEndsARequest) {
@@ -106,26 +123,45 @@ TEST_F(Scheduling, DecodingNeverWaitsBehindAPrompt) {
 }
 
 TEST_F(Scheduling, RequestsWaitForPagesInOrder) {
-  add(2, {.max_tokens = 78});
-  add(2, {.max_tokens = 62});
-  add(2, {.max_tokens = 2});
+  add(20, {});
+  add(90, {}, 200);
+  add(2, {});
   EXPECT_EQ(step(7), Lines{"0: 7"});
-  EXPECT_EQ(pool_.available(), 3);
+  EXPECT_EQ(pool_.available(), kPages - 2);
   EXPECT_EQ(step(5), Lines{"0: stop"});
+  step(7);
+  step(7);
   EXPECT_EQ(step(7), (Lines{"1: 7", "2: 7"}));
 }
 
-TEST_F(Scheduling, RunningRequestsShareNoPage) {
-  for (int i = 0; i < 4; ++i) add(2, {.max_tokens = 30});
-  std::set<int32_t> pages;
-  for (const Chunk& chunk : scheduler_.schedule().chunks)
-    pages.insert(chunk.pages.begin(), chunk.pages.end());
-  EXPECT_EQ(pages, (std::set<int32_t>{0, 1, 2, 3, 4, 5, 6, 7}));
+TEST_F(Scheduling, TheYoungestGivesWayAndRereadsOnlyWhatItLost) {
+  add(16, {.max_tokens = 60});
+  add(16, {.max_tokens = 60}, 200);
+  for (int i = 0; i < 49; ++i) EXPECT_EQ(step(7), (Lines{"0: 7", "1: 7"}));
+  EXPECT_EQ(pool_.available(), 0);
+  for (int i = 49; i < 59; ++i) EXPECT_EQ(step(7), Lines{"0: 7"});
+  EXPECT_EQ(step(7), Lines{"0: 7 length"});
+  EXPECT_EQ(step(8), Lines{"1: 8"});
+  EXPECT_EQ(chunks_, Lines{"[48, 65) from 7"});
+}
+
+TEST_F(Scheduling, TheNextTurnReusesFullPagesOfPromptAndAnswer) {
+  add(31, {.max_tokens = 2});
+  step(131);
+  step(132);
+  add(40, {.max_tokens = 1});
+  step(7);
+  EXPECT_EQ(chunks_, Lines{"[32, 40) from 132"});
+  // The last token has to run, and the same tokens elsewhere are of no use.
+  add(32, {.max_tokens = 1});
+  add(17, {.max_tokens = 1}, 116);
+  step(7);
+  EXPECT_EQ(chunks_, (Lines{"[16, 32) from 116", "[0, 16) from 116"}));
 }
 
 TEST_F(Scheduling, CancelReturnsPages) {
-  const RequestId running = add(2, {});
-  const RequestId waiting = add(2, {});
+  const RequestId running = add(20, {});
+  const RequestId waiting = add(99, {});
   EXPECT_EQ(step(7), Lines{"0: 7"});
   const RequestId ended = add(2, {.max_tokens = 0});
   EXPECT_LT(pool_.available(), kPages);
@@ -148,11 +184,55 @@ TEST_F(Scheduling, DrawsCarryTheOptionsAndFollowTheSeed) {
   EXPECT_NE(draws_.at(0).settings[kUniform], uniform);
 }
 
-TEST(SchedulerLimits, ABatchHoldsAtMostMaxSequences) {
-  PagePool pool(1000);
-  Scheduler scheduler(pool, 100, 1000, {});
-  for (int i = 0; i < kMaxSequences + 5; ++i) scheduler.add(std::array{1, 2}, {.max_tokens = 1});
-  EXPECT_EQ(std::ssize(scheduler.schedule().chunks), kMaxSequences);
+struct RoomyScheduling : Scheduling {
+  RoomyScheduling() : Scheduling(false, 1000, 1000) {}
+};
+
+TEST_F(RoomyScheduling, ABatchHoldsAtMostMaxSequences) {
+  for (int i = 0; i < kMaxSequences + 5; ++i) add(2, {.max_tokens = 1});
+  EXPECT_EQ(std::ssize(step(7)), kMaxSequences);
+}
+
+TEST_F(RoomyScheduling, PromptsFillTheBatch) {
+  for (int i = 0; i < 20; ++i) add(90, {}, 100 * i);
+  EXPECT_EQ(step(7).size(), 11U);
+  EXPECT_EQ(chunks_.back(), "[0, 10) from 1100");
+}
+
+struct OverlappedScheduling : Scheduling {
+  OverlappedScheduling() : Scheduling(true) {}
+};
+
+TEST_F(OverlappedScheduling, DecodeStaysOneStepAheadUpToTheLastToken) {
+  add(3, {.max_tokens = 4});
+  EXPECT_EQ(step(7), Lines{"0: 7"});
+  EXPECT_EQ(step(8), Lines{"0: 8"});
+  EXPECT_EQ(chunks_, (Lines{"[3, 4) from 7", "[4, 5) follows"}));
+  EXPECT_EQ(step(9), Lines{"0: 9"});
+  EXPECT_EQ(chunks_, Lines{"[5, 6) follows"});
+  EXPECT_EQ(step(6), Lines{"0: 6 length"});
+  EXPECT_EQ(chunks_, Lines{});
+}
+
+TEST_F(OverlappedScheduling, RowsOfEndedRequestsAreDiscarded) {
+  add(3, {});
+  const RequestId cancelled = add(3, {.ignore_eos = true});
+  add(3, {.ignore_eos = true});
+  step(7);
+  EXPECT_EQ(step(5), (Lines{"0: stop", "1: 5", "2: 5"}));
+  scheduler_.cancel(cancelled);
+  EXPECT_EQ(step(8), Lines{"2: 8"});
+  step(9);
+  EXPECT_EQ(chunks_, (Lines{"[5, 6) from 8", "[6, 7) follows"}));
+}
+
+TEST_F(OverlappedScheduling, ANewRequestWaitsOneStepAtMost) {
+  add(3, {});
+  step(7);
+  step(7);
+  add(3, {});
+  EXPECT_EQ(step(7), Lines{"0: 7"});
+  EXPECT_EQ(step(7), (Lines{"0: 7", "1: 7"}));
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
 """The command line, run as a user runs it."""
 
+import json
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import checkpoints
@@ -11,10 +13,11 @@ import trine
 from checkpoints import ASSISTANT, EOS, encode
 
 
-def run(*arguments, **environment):
+def run(*arguments, stdin="", **environment):
     return subprocess.run(
         [sys.executable, "-m", "trine", *map(str, arguments)],
         env=os.environ | environment,
+        input=stdin,
         capture_output=True,
         encoding="utf-8",
         timeout=120,
@@ -22,8 +25,8 @@ def run(*arguments, **environment):
     )
 
 
-def output_of(*arguments):
-    done = run(*arguments)
+def output_of(*arguments, stdin=""):
+    done = run(*arguments, stdin=stdin)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -43,6 +46,12 @@ def chatty(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     return write_speaker(tmp_path_factory.mktemp("plain"))
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    folder = checkpoints.write_dense(tmp_path_factory.mktemp("dense"))
+    return checkpoints.add_tokenizer(folder, chat_template=checkpoints.CHAT_TEMPLATE)
 
 
 def test_text_goes_to_stdout_and_speed_to_stderr(chatty, device):
@@ -76,6 +85,78 @@ def test_sampling_options_reach_the_model(tmp_path):
     assert text.splitlines() == (expected.text + "\n").splitlines()
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        "1 H\nनमस्ते\u2028世界 i\n".encode(),
+        "\ufeff1 H \r\n\r\n \r\nनमस्ते\u2028世界 i".encode(),
+        "\r1 H\rनमस्ते\u2028世界 i\r\r".encode("utf-16"),
+    ],
+    ids=["clean", "windows", "utf-16"],
+)
+def test_a_file_of_prompts_as_json(data, plain, tmp_path):
+    (tmp_path / "prompts").write_bytes(data)
+    lines = output_of("generate", plain, "--file", tmp_path / "prompts", "--json", "--max-tokens=7")
+    assert list(map(json.loads, lines.splitlines())) == [
+        {"prompt": prompt, "text": text, "token_ids": encode(text), "finish_reason": reason}
+        for prompt, text, reason in [
+            ("1 H", "i 😀!", "length"),
+            ("नमस्ते\u2028世界 i", " 😀!", "stop"),
+        ]
+    ]
+
+
+def test_a_file_of_prompts_as_text(plain, tmp_path):
+    (tmp_path / "prompts").write_text("H\ni\n")
+    assert output_of("generate", plain, "--file", tmp_path / "prompts") == "i 😀!\n\n 😀!\n"
+
+
+def test_chat_keeps_the_conversation(dense, device):
+    model = trine.Model.load(dense, device=device, dtype="f32")
+    history, expected = [{"role": "system", "content": "Be brief."}], ""
+    for message in ("Grüße", "Why?"):
+        history.append({"role": "user", "content": message})
+        (answer,) = model.generate([history], max_tokens=12)
+        history.append({"role": "assistant", "content": answer.text})
+        expected += answer.text + "\n"
+    options = ["--system=Be brief.", "--max-tokens=12", "--dtype=f32", f"--device={device}"]
+    text = output_of("chat", dense, *options, stdin="\ufeffGrüße\r\n\nWhy?")
+    assert text.splitlines() == expected.splitlines()
+
+
+@pytest.mark.parametrize(("window", "stride"), [(16, 5), (16, 16), (500, 1)])
+def test_perplexity_counts_each_token_once(window, stride, dense, device, tmp_path):
+    text = "Each token counts once,\n\nin every script: 世界."
+    ids = [checkpoints.BOS, *encode(text)]
+    model = trine.Model.load(dense, device=device, dtype="f32")
+    scores = {}
+    for start in range(0, len(ids), stride):
+        for place, score in enumerate(model.score([ids[start : start + window]])[0], start + 1):
+            scores.setdefault(place, score)
+    (tmp_path / "text").write_text(f"\n{text}\n\n", encoding="utf-8-sig", newline="\r\n")
+    options = [f"--window={window}", f"--stride={stride}", "--dtype=f32", f"--device={device}"]
+    assert json.loads(output_of("perplexity", dense, tmp_path / "text", "--json", *options)) == {
+        "perplexity": pytest.approx(np.exp(-np.mean(list(scores.values()))), rel=1e-4),
+        "tokens": len(ids),
+        "scored_tokens": len(scores),
+        "window": window,
+        "stride": stride,
+    }
+
+
+def test_perplexity_states_its_window_and_stride(dense):
+    lines = output_of("perplexity", dense, dense / "tokenizer_config.json").splitlines()
+    assert [line.split() for line in lines[-2:]] == [["window", "2,048"], ["stride", "1,024"]]
+
+
+def test_bench_needs_no_tokenizer(tmp_path, device):
+    folder = checkpoints.write_dense(tmp_path, eos_token_id=list(range(200)))
+    options = ["--batch=3", "--prompt-tokens=200", "--new-tokens=4", f"--device={device}"]
+    record = json.loads(output_of("bench", folder, "--json", *options))
+    assert (record["batch"], record["prompt_tokens"], record["new_tokens"]) == (3, 200, 4)
+    assert min(record["prefill_tokens_per_second"], record["decode_tokens_per_second"]) > 0
+
+
 def test_info(plain):
     assert trine.__version__ in output_of("info")
     assert "LlamaForCausalLM" in output_of("info", plain)
@@ -92,8 +173,17 @@ def test_info(plain):
         (["generate", "{folder}", "H", "--top-p", "2"], "top_p"),
         (["generate", "{folder}", "H", "--dtype", "int8"], "int8"),
         (["generate", "{folder}", "H", "--device", "cuda"], "CUDA"),
+        (["generate", "{folder}"], "PROMPT or --file"),
+        (["generate", "{folder}", "--file", "{folder}/nowhere"], "nowhere"),
+        (["generate", "{folder}", "--file", os.devnull], "no text"),
+        (["chat", "{folder}"], "chat template"),
+        (["perplexity", "{folder}", "{folder}/model.safetensors"], "UTF-8"),
+        (["perplexity", "{folder}", "{folder}/config.json", "--window=4097"], "4096, got 4097"),
+        (["perplexity", "{folder}", "{folder}/config.json", "--stride=0"], "--stride"),
+        (["bench", "{folder}", "--prompt-tokens=4096"], "context of 4226"),
+        (["bench", "{folder}", "--batch=1000"], "cache of 32768 tokens"),
     ],
-    ids=["folder", "info", "hub", "template", "context", "option", "dtype", "no-gpu"],
+    ids=lambda value: value if isinstance(value, str) else value[0],
 )
 def test_an_error_is_one_line(arguments, cause, plain):
     arguments = [argument.format(folder=plain) for argument in arguments]

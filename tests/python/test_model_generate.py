@@ -37,18 +37,6 @@ def test_greedy_follows_the_argmax_of_transformers(folder, model):
         assert result.token_ids == logits[-40:].argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("cache_tokens", [256, 8192], ids=["few-pages", "few-batch-slots"])
-@pytest.mark.parametrize("ternary", [False, True], ids=["dense", "ternary"])
-def test_a_batch_equals_its_prompts_alone(ternary, cache_tokens, folder, tmp_path):
-    if ternary:
-        folder = checkpoints.ternarise(checkpoints.write_dense(tmp_path, "bitnet"), "packed")
-    cache_bytes = cache_tokens * CACHE_BYTES_PER_TOKEN
-    model = trine.Model.load(folder, device="cpu", dtype="f32", cache_bytes=cache_bytes)
-    prompts = [random_ids(1 + index * 29 % 71) for index in range(70)]
-    alone = [new_tokens(model, [prompt], max_tokens=12)[0] for prompt in prompts]
-    assert new_tokens(model, prompts, max_tokens=12) == alone
-
-
 def test_prompt_i_uses_seed_plus_i(model):
     options = {"max_tokens": 16, "temperature": 1.0}
     batch = new_tokens(model, [[1, 2]] * 3, seed=7, **options)

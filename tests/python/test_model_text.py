@@ -173,22 +173,6 @@ def test_byte_fallback_after_a_prompt_that_ends_in_bytes(prompt, tmp_path):
     assert model.generate([prompt], max_tokens=4)[0].text == "😀"
 
 
-@pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
-def test_an_abandoned_stream_frees_its_pages(closed, speaker_folder, device):
-    # The cache is 64 tokens of K and V, 2 heads of 64, in f32. One request takes all of it.
-    cache_bytes = 64 * 2 * 2 * 64 * 4
-    model = trine.Model.load(speaker_folder, device=device, dtype="f32", cache_bytes=cache_bytes)
-    stream = model.stream(">")
-    assert next(stream) == "a"
-    with pytest.raises(MemoryError, match="running requests"):
-        model.logits([0] * 64)
-    if closed:
-        stream.close()
-    else:
-        del stream
-    assert len(model.logits([0] * 64)) == 64
-
-
 @pytest.mark.parametrize("cache_tokens", [64, 1024], ids=["queued", "side-by-side"])
 def test_interleaved_streams_and_generate(cache_tokens, speaker_folder, device):
     cache_bytes = cache_tokens * 2 * 2 * 64 * 4
@@ -198,6 +182,13 @@ def test_interleaved_streams_and_generate(cache_tokens, speaker_folder, device):
     assert model.generate(["."], max_tokens=1)[0].token_ids == [USER]
     pieces = [starts, *itertools.zip_longest(first, second, fillvalue="")]
     assert ["".join(column) for column in zip(*pieces, strict=True)] == [SPEECH, SPEECH[2:]]
+
+
+def test_a_paused_stream_still_ends_at_its_stop_string(speaker):
+    stream = speaker.stream(">", stop="😀")
+    assert next(stream) == "a"
+    speaker.generate([">"])
+    assert "".join(stream) == "bc, "
 
 
 def test_threads_share_a_model(speaker):

@@ -1,5 +1,8 @@
 """A published checkpoint against transformers. The first run downloads 270 MB."""
 
+import json
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -54,6 +57,32 @@ def test_default_dtype_keeps_choices_and_perplexity(ids, expected, device, recor
     record_property("perplexity_of_transformers", theirs)
     assert agreement >= 0.95
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+def test_the_perplexity_command(device, tmp_path, record_property):
+    window, stride = 256, 160
+    text = LICENSE.read_text()[:3000].strip()
+    # AutoTokenizer would leave out tokenizer.json's rule for digits.
+    ids = torch.tensor([transformers.PreTrainedTokenizerFast.from_pretrained(MODEL).encode(text)])
+    oracle = load_oracle(MODEL)
+    total, done = 0.0, 1
+    for start in range(0, ids.shape[1] - window + stride, stride):
+        inputs = ids[:, start : start + window]
+        labels = inputs.clone()
+        labels[:, : done - start] = -100
+        new = start + inputs.shape[1] - done
+        total += oracle(inputs, labels=labels).loss * new
+        done += new
+    theirs = (total / (done - 1)).exp().item()
+
+    (tmp_path / "text").write_text(text)
+    command = [sys.executable, "-m", "trine", "perplexity", MODEL, tmp_path / "text", "--json"]
+    options = [f"--window={window}", f"--stride={stride}", f"--device={device}"]
+    record = json.loads(subprocess.check_output(command + options))
+    record_property("perplexity", record["perplexity"])
+    record_property("perplexity_of_transformers", theirs)
+    assert record["scored_tokens"] == done - 1 == ids.shape[1] - 1
+    assert record["perplexity"] == pytest.approx(theirs, rel=0.01)
 
 
 def test_chat(device, record_property):

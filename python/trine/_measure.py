@@ -1,0 +1,104 @@
+"""A model's perplexity and speed, as records for the command line."""
+
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from trine._model import Model, _Sampling
+
+_Item = TypeVar("_Item")
+
+
+def _tracked(items: Sequence[_Item], label: str) -> Iterable[_Item]:
+    """With a progress bar on stderr, if that is a terminal. It is drawn between items only."""
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    return track(items, label, auto_refresh=False, console=console, transient=True, disable=hidden)
+
+
+def perplexity(
+    model: Model, ids: list[int], window: int | None, stride: int | None
+) -> dict[str, Any]:
+    """Each token counts once, in the first window that predicts it."""
+    context = model._info["max_context"]
+    window = min(2048, context) if window is None else window
+    if not 2 <= window <= context:
+        raise ValueError(f"--window must be from 2 to the context of {context}, got {window}")
+    stride = window // 2 if stride is None else stride
+    if not 1 <= stride <= window:
+        raise ValueError(f"--stride must be from 1 to the window of {window}, got {stride}")
+    if len(ids) < 2:
+        raise ValueError(f"perplexity needs a text of at least 2 tokens, got {len(ids)}")
+
+    starts = range(0, max(len(ids) - window, 0) + stride, stride)
+    seen = max(window - stride - 1, 0)  # The scores of a window that the one before gave too.
+    together = max(4 * model._info["step_tokens"] // window, 1)
+    total, count = 0.0, 0
+    for first in _tracked(range(0, len(starts), together), "Scoring"):
+        group = starts[first : first + together]
+        scores = model.score([ids[start : start + window] for start in group])
+        for start, row in zip(group, scores, strict=True):
+            new = row[seen if start else 0 :]
+            total += new.sum(dtype=np.float64)
+            count += len(new)
+    return {
+        "perplexity": float(np.exp(-total / count)),
+        "tokens": len(ids),
+        "scored_tokens": count,
+        "window": window,
+        "stride": stride,
+    }
+
+
+def _time_once(model: Model, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+    """Tokens a second in prefill and in decode."""
+    started = time.perf_counter()
+    firsts = model.generate(prompts, max_tokens=1, ignore_eos=True)
+    prefill = sum(map(len, prompts)) / (time.perf_counter() - started)
+
+    # These are cached, so they all start at once, and the clock starts after their first step.
+    longer = [prompt + first.token_ids for prompt, first in zip(prompts, firsts, strict=True)]
+    with model._start(longer, _Sampling(1 + new_tokens, ignore_eos=True)) as job:
+        while not (untimed := sum(len(request.token_ids) for request in job.requests)):
+            job.poll()
+        started = time.perf_counter()
+        tokens = sum(len(completion.token_ids) for completion in job.completions())
+        return prefill, (tokens - untimed) / (time.perf_counter() - started)
+
+
+def speed(
+    model: Model, batch: int, prompt_tokens: int, new_tokens: int, repeats: int
+) -> dict[str, Any]:
+    """The median of the runs. Each has new random prompts, so that none is found in the cache."""
+    info = model._info
+    length = prompt_tokens + new_tokens + 2
+    if length > info["max_context"]:
+        raise ValueError(
+            f"--prompt-tokens and --new-tokens need a context of {length}, "
+            f"and the model has {info['max_context']}"
+        )
+    if batch * length > info["cache_tokens"]:
+        raise ValueError(
+            f"{batch} sequences of {length} tokens do not fit the cache of "
+            f"{info['cache_tokens']} tokens in {info['cache_bytes']} bytes; raise --cache-bytes"
+        )
+    random = np.random.default_rng(0)
+    runs = []
+    for _ in _tracked(range(1 + repeats), "Timing"):
+        prompts = random.integers(info["vocab"], size=(batch, prompt_tokens)).tolist()
+        runs.append(_time_once(model, prompts, new_tokens))
+    prefill, decode = map(statistics.median, zip(*runs[1:], strict=True))
+    return {
+        "device": info["device"],
+        "dtype": info["dtype"],
+        "batch": batch,
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": new_tokens,
+        "prefill_tokens_per_second": prefill,
+        "decode_tokens_per_second": decode,
+    }

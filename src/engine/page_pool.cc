@@ -1,0 +1,80 @@
+#include "engine/page_pool.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace trine {
+
+PagePool::PagePool(int64_t pages) : pages_(pages), blank_(pages) {
+  std::iota(blank_.rbegin(), blank_.rend(), 0);
+}
+
+PagePool::Key PagePool::key_of(std::span<const int32_t> pages, std::span<const int32_t> tokens,
+                               int64_t index) {
+  Key key{index == 0 ? -1 : pages[index - 1], {}};
+  std::ranges::copy(tokens.subspan(index * kPageSize, kPageSize), key.second.begin());
+  return key;
+}
+
+int32_t PagePool::take() {
+  if (blank_.empty()) {
+    blank_.push_back(unused_.front());
+    unused_.pop_front();
+  }
+  const int32_t id = blank_.back();
+  blank_.pop_back();
+  if (const auto node = std::exchange(pages_[id].node, std::nullopt)) tree_.erase(*node);
+  pages_[id].holders = 1;
+  return id;
+}
+
+int32_t PagePool::share(int32_t id) {
+  if (pages_[id].holders++ == 0) unused_.erase(pages_[id].place);
+  return id;
+}
+
+void PagePool::release(int32_t id) {
+  Page& page = pages_[id];
+  if (--page.holders > 0) return;
+  if (page.node) {
+    page.place = unused_.insert(unused_.end(), id);
+  } else {
+    blank_.push_back(id);
+  }
+}
+
+int64_t PagePool::Lease::reuse(std::span<const int32_t> tokens) {
+  for (; published_ < std::ssize(tokens) / kPageSize; ++published_) {
+    const auto node = pool_.tree_.find(key_of(pages_, tokens, published_));
+    if (node == pool_.tree_.end()) break;
+    pages_.push_back(pool_.share(node->second));
+  }
+  return published_ * kPageSize;
+}
+
+int64_t PagePool::Lease::missing(int64_t length) const {
+  return std::max<int64_t>(ceil_div(length, kPageSize) - std::ssize(pages_), 0);
+}
+
+void PagePool::Lease::grow(int64_t length) {
+  while (missing(length) > 0) pages_.push_back(pool_.take());
+}
+
+void PagePool::Lease::publish(std::span<const int32_t> tokens) {
+  for (; published_ < std::ssize(tokens) / kPageSize; ++published_) {
+    int32_t& id = pages_[published_];
+    const auto [node, is_new] = pool_.tree_.try_emplace(key_of(pages_, tokens, published_), id);
+    if (is_new) {
+      pool_.pages_[id].node = node;
+    } else {
+      pool_.release(std::exchange(id, pool_.share(node->second)));
+    }
+  }
+}
+
+void PagePool::Lease::clear() {
+  for (; !pages_.empty(); pages_.pop_back()) pool_.release(pages_.back());
+  published_ = 0;
+}
+
+}  // namespace trine
