@@ -41,7 +41,7 @@ class Loader {
     const Dims shape{config_.vocab, config_.hidden};
     const auto trits = find_trits(checkpoint_.take_floats(kEmbeddingTensor, shape).view);
     if (!trits) return floats(kEmbeddingTensor, shape, dtype_);
-    const TernaryWeight weight = pack(*trits);
+    TernaryWeight weight = pack(*trits);
     checkpoint_.release(kEmbeddingTensor);
     return weight;
   }

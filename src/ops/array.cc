@@ -1,8 +1,11 @@
 #include "ops/array.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "core/backend.h"
+#include "core/fail.h"
 #include "core/floats.h"
 #include "core/overlap.h"
 #include "core/parallel.h"
@@ -31,6 +34,18 @@ void convert(const void* from, int64_t count, DType from_type, const Tensor& to)
 Array Array::allocate(const Context& context, DType dtype, const Dims& shape) {
   const auto memory = Backend::of(context).allocate(dense_bytes(Tensor(nullptr, dtype, shape)));
   return {.view = Tensor(memory.get(), dtype, shape, context.device()), .owner = memory};
+}
+
+Array Array::allocate_lasting(const Context& context, DType dtype, const Dims& shape) {
+  constexpr size_t kWorthMapping = size_t{1} << 18U;
+  const size_t bytes = dense_bytes(Tensor(nullptr, dtype, shape));
+  if (context.device().is_cuda() || bytes < kWorthMapping) return allocate(context, dtype, shape);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) {
+    fail<Error::Kind::kMemory>("cannot allocate ", bytes, " bytes on the CPU");
+  }
+  return {.view = Tensor(memory, dtype, shape),
+          .owner = std::shared_ptr<void>(memory, [bytes](void* mapped) { munmap(mapped, bytes); })};
 }
 
 Scratch Array::bytes() const { return {static_cast<std::byte*>(view.data()), dense_bytes(view)}; }

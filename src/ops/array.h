@@ -16,6 +16,9 @@ namespace trine {
 struct Array {
   // Dense and uninitialised.
   static Array allocate(const Context& context, DType dtype, const Dims& shape);
+  // The same for weights. On the CPU, the pages of a large one go back to the system when it dies,
+  // where malloc might keep them.
+  static Array allocate_lasting(const Context& context, DType dtype, const Dims& shape);
   // The memory of a dense array, for use as scratch.
   Scratch bytes() const;
 

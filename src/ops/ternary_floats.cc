@@ -6,6 +6,7 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <span>
 #include <type_traits>
@@ -36,7 +37,12 @@ class RowBits {
     data_ = room.data();
   }
 
-  Bits operator[](int64_t column) const { return std::bit_cast<Bits>(data_[column]); }
+  // GCC does not vectorise a bit_cast of a struct.
+  Bits operator[](int64_t column) const {
+    Bits bits = 0;
+    std::memcpy(&bits, static_cast<const void*>(data_ + column), sizeof(bits));
+    return bits;
+  }
 
   // The magnitude that the nonzero values of these columns share, or NaN.
   float shared_magnitude(int64_t first, int64_t last) const {
@@ -165,7 +171,8 @@ void read_signs(const Tensor& matrix, int64_t row, int8_t* trits) {
   const int64_t columns = matrix.size(1);
   for (int64_t column = 0; column < columns; ++column) {
     const auto value = bits[column];
-    trits[column] = static_cast<int8_t>(RowBits<T>::magnitude(value) == 0 ? 0 : value < 0 ? -1 : 1);
+    trits[column] =
+        static_cast<int8_t>(int{RowBits<T>::magnitude(value) != 0} * (value < 0 ? -1 : 1));
   }
 }
 

@@ -122,7 +122,9 @@ TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix) {
   panels.group_columns = panels.groups > 1 ? panels.columns / panels.groups : panels.padded_columns;
 
   const int64_t panel_count = panels.padded_rows / kPanelRows;
-  Array trits = Array::allocate(Context(), DType::kU8, {panel_count, panels.panel_bytes()});
+  Array trits = Array::allocate_lasting(context, DType::kU8, {panel_count, panels.panel_bytes()});
+  const bool on_gpu = context.device().is_cuda();
+  const Array host = on_gpu ? Array::allocate(Context(), DType::kU8, trits.view.shape()) : trits;
   const PanelCodec codec = backend.panel_codec();
   std::vector<std::vector<int8_t>> buffers(default_threads());
   parallel_for(default_threads(), panel_count, [&](int64_t panel, int thread) {
@@ -136,13 +138,9 @@ TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix) {
       matrix.read_row(row, rows.data() + (row - first) * panels.padded_columns);
     }
     codec.pack(rows.data(), panels.padded_columns,
-               static_cast<uint8_t*>(trits.view.data()) + panel * panels.panel_bytes());
+               static_cast<uint8_t*>(host.view.data()) + panel * panels.panel_bytes());
   });
-  if (context.device().is_cuda()) {
-    const Array staged =
-        std::exchange(trits, Array::allocate(context, DType::kU8, trits.view.shape()));
-    upload(context, staged.view.data(), trits.view);
-  }
+  if (on_gpu) upload(context, host.view.data(), trits.view);
 
   std::vector<float> by_group(panels.groups * panels.padded_rows);
   // An empty matrix still remembers its one scale.
@@ -152,7 +150,7 @@ TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix) {
       by_group[group * panels.padded_rows + row] = matrix.scales.at(row, group);
     }
   }
-  Array scales = Array::allocate(context, DType::kF32, {panels.groups, panels.padded_rows});
+  Array scales = Array::allocate_lasting(context, DType::kF32, {panels.groups, panels.padded_rows});
   upload(context, by_group.data(), scales.view);
   backend.synchronize();  // The weight may now be used on any stream.
 
