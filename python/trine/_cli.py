@@ -3,8 +3,10 @@
 import dataclasses
 import io
 import json
+import os
 import sys
 import time
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,7 +19,7 @@ from trine._device import CPU
 from trine._model import Model, Prompt, _Sampling
 
 app = typer.Typer(
-    help="Run BitNet and Llama models on trine's kernels.",
+    help="Run BitNet, Llama and Qwen3 models on trine's kernels.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -60,7 +62,7 @@ def _show_facts(facts: dict[str, Any], as_json: bool = False) -> None:
 
 
 def _read_text(path: Path) -> str:
-    """Without a byte-order mark or blank ends, and with every line ending as a newline."""
+    """The same text, whatever its byte-order mark, line endings and spelling of accents."""
     data = path.read_bytes()
     try:
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().strip()
@@ -68,7 +70,7 @@ def _read_text(path: Path) -> str:
         raise ValueError(f"{path} is not Unicode text; save it as UTF-8 ({error})") from error
     if not text:
         raise ValueError(f"{path} holds no text")
-    return text
+    return unicodedata.normalize("NFC", text)
 
 
 def _stream(model: Model, prompt: Prompt, sampling: _Sampling, shown: list[str]) -> None:
@@ -255,6 +257,8 @@ def info(
 
 
 def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="trine", standalone_mode=False))
     except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:

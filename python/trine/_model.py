@@ -68,7 +68,7 @@ def _loading_bar() -> Iterator[Callable[[int, int], None]]:
 
 
 class Model:
-    """A BitNet or Llama language model. Threads may share one; their requests are batched."""
+    """A BitNet, Llama or Qwen3 model. Threads may share one; their requests are batched."""
 
     def __init__(self, native: _core.Model, tokenizer: Tokenizer | None) -> None:
         if not isinstance(native, _core.Model):

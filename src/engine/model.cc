@@ -114,8 +114,7 @@ struct Model::State {
     wanted_context(options, config);  // Fails before the slow part.
     Checkpoint checkpoint(folder);
     Weights weights = load_weights(context, config, checkpoint, sizes.dtype, options.progress);
-    const size_t available = free_bytes(context);
-    size_cache(options, config, available, sizes);
+    size_cache(options, config, free_bytes(context), sizes);
     info = {.architecture = config.architecture,
             .device = context.description(),
             .dtype = sizes.dtype,
@@ -133,9 +132,8 @@ struct Model::State {
       return {context, config, std::move(weights), sizes};
     } catch (const Error& error) {
       if (error.kind() != Error::Kind::kMemory) throw;
-      fail<Error::Kind::kMemory>("Model.load: a cache of ", info.cache_bytes,
-                                 " bytes and the buffers for ", sizes.step_tokens,
-                                 " tokens do not fit in the device's ", available, " bytes (",
+      fail<Error::Kind::kMemory>("Model.load: no room for a cache of ", info.cache_bytes,
+                                 " bytes and the buffers for ", sizes.step_tokens, " tokens (",
                                  error.what(), "); lower max_context or cache_bytes");
     }
   }

@@ -88,9 +88,9 @@ def test_sampling_options_reach_the_model(tmp_path):
 @pytest.mark.parametrize(
     "data",
     [
-        "1 H\nनमस्ते\u2028世界 i\n".encode(),
-        "\ufeff1 H \r\n\r\n \r\nनमस्ते\u2028世界 i".encode(),
-        "\r1 H\rनमस्ते\u2028世界 i\r\r".encode("utf-16"),
+        "é H\nनमस्ते\u2028世界 i\n".encode(),
+        "\ufeffe\u0301 H \r\n\r\n \r\nनमस्ते\u2028世界 i".encode(),
+        "\ré H\rनमस्ते\u2028世界 i\r\r".encode("utf-16"),
     ],
     ids=["clean", "windows", "utf-16"],
 )
@@ -100,7 +100,7 @@ def test_a_file_of_prompts_as_json(data, plain, tmp_path):
     assert list(map(json.loads, lines.splitlines())) == [
         {"prompt": prompt, "text": text, "token_ids": encode(text), "finish_reason": reason}
         for prompt, text, reason in [
-            ("1 H", "i 😀!", "length"),
+            ("é H", "i 😀!", "length"),
             ("नमस्ते\u2028世界 i", " 😀!", "stop"),
         ]
     ]
