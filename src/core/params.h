@@ -49,6 +49,7 @@ struct AttentionParams {
   bool causal = false;
   bool paged = false;
   bool batch_invariant = false;
+  bool settled_indices = false;  // No op that may still be running writes them.
 };
 
 inline constexpr int kMaxMergedParts = 32;

@@ -139,9 +139,10 @@ void Network::attention_block(int64_t index, const Inputs& inputs, const Tensor&
   const Tensor v_cache = cache.select(0, 1);
   rope_and_cache(context_, angles, qkv, k_cache, v_cache, inputs.slots, view_of(layer.q_norm),
                  view_of(layer.k_norm));
-  paged_attention(context_, qkv.slice(1, 0, heads), k_cache, v_cache, inputs.page_table,
-                  inputs.seq_lens, view_of(mixed_, sizes_.dtype, {tokens, heads, config_.dim}),
-                  scratch_.bytes(), {.q_starts = inputs.q_starts});
+  settled_paged_attention(context_, qkv.slice(1, 0, heads), k_cache, v_cache, inputs.page_table,
+                          inputs.seq_lens,
+                          view_of(mixed_, sizes_.dtype, {tokens, heads, config_.dim}),
+                          scratch_.bytes(), {.q_starts = inputs.q_starts});
   project(layer.attention_out, view_of(mixed_, sizes_.dtype, {tokens, heads * config_.dim}), hidden,
           {.norm = view_of(layer.attention_sub_norm), .accumulate = true});
 }

@@ -5,6 +5,7 @@
 
 #include "core/backend.h"
 #include "ops/cache_checks.h"
+#include "ops/decoder_ops.h"
 
 namespace trine {
 namespace {
@@ -126,11 +127,10 @@ int64_t check_batched(const OpCheck& check, const Tensor& q, const Tensor& k) {
   return q.size(0);
 }
 
-}  // namespace
-
-void paged_attention(const Context& context, const Tensor& q, const Tensor& k_cache,
-                     const Tensor& v_cache, const Tensor& page_table, const Tensor& seq_lens,
-                     const Tensor& out, Scratch scratch, const PagedAttentionOptions& options) {
+void run_paged(const Context& context, const Tensor& q, const Tensor& k_cache,
+               const Tensor& v_cache, const Tensor& page_table, const Tensor& seq_lens,
+               const Tensor& out, Scratch scratch, const PagedAttentionOptions& options,
+               bool settled) {
   OpCheck check("paged_attention", context.device());
   check.floats("q", q);
   check_cache(check, k_cache);
@@ -158,6 +158,7 @@ void paged_attention(const Context& context, const Tensor& q, const Tensor& k_ca
   AttentionParams params = common_params(check, q, k_cache, v_cache, out, options);
   if (out.elements() == 0) return;
   params.paged = true;
+  params.settled_indices = settled;
   params.page_table = indices_of(page_table);
   params.seq_lens = indices_of(seq_lens);
   params.k_scale = k_scale;
@@ -171,6 +172,21 @@ void paged_attention(const Context& context, const Tensor& q, const Tensor& k_ca
     }
   }
   run(context, check, params, seqs, scratch);
+}
+
+}  // namespace
+
+void paged_attention(const Context& context, const Tensor& q, const Tensor& k_cache,
+                     const Tensor& v_cache, const Tensor& page_table, const Tensor& seq_lens,
+                     const Tensor& out, Scratch scratch, const PagedAttentionOptions& options) {
+  run_paged(context, q, k_cache, v_cache, page_table, seq_lens, out, scratch, options, false);
+}
+
+void settled_paged_attention(const Context& context, const Tensor& q, const Tensor& k_cache,
+                             const Tensor& v_cache, const Tensor& page_table,
+                             const Tensor& seq_lens, const Tensor& out, Scratch scratch,
+                             const PagedAttentionOptions& options) {
+  run_paged(context, q, k_cache, v_cache, page_table, seq_lens, out, scratch, options, true);
 }
 
 void attention(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,

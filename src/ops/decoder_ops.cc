@@ -183,6 +183,8 @@ void sample(const Context& context, const Tensor& logits, const Tensor& settings
   check.typed("settings", settings, DType::kF32);
   check.rank("logits", logits, 2, "[count, vocab]");
   if (logits.size(1) == 0) check.fail("the vocabulary must not be empty");
+  if (logits.size(1) > 1 << 30)
+    check.fail("the vocabulary must be at most 2^30, got ", logits.size(1));
   check.shape("settings", settings, {logits.size(0), kSampleSettings}, "[count, settings]");
   check.shape("tokens", tokens, {logits.size(0)}, "[count]");
   check.typed_output("tokens", tokens, DType::kI32);

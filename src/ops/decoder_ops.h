@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/decoder_params.h"
+#include "trine/attention.h"
 #include "trine/context.h"
 #include "trine/tensor.h"
 #include "trine/ternary.h"
@@ -58,6 +59,13 @@ void rope_and_cache(const Context& context, const Tensor& angles, const Tensor& 
                     const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots,
                     const std::optional<RmsNorm>& q_norm = {},
                     const std::optional<RmsNorm>& k_norm = {});
+
+// paged_attention for indices that were uploaded, and not written by an op. It may read them while
+// the ops before it are still running.
+void settled_paged_attention(const Context& context, const Tensor& q, const Tensor& k_cache,
+                             const Tensor& v_cache, const Tensor& page_table,
+                             const Tensor& seq_lens, const Tensor& out, Scratch scratch,
+                             const PagedAttentionOptions& options);
 
 // out [M, N] = x [M, K] @ weight [N, K].T. The rows of the weight must be contiguous. On the GPU,
 // where this is cuBLASLt, so must the others be; x has the weight's type, and out that or f32.

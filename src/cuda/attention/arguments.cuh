@@ -12,7 +12,7 @@ namespace trine::cuda {
 struct AttentionArguments {
   AttentionParams params;
   AttentionPlan plan;
-  Divisor group, page_size, kv_heads, tile_rows, section_tiles, row_tiles;
+  Divisor group, page_size, kv_heads, tile_rows, section_tiles, row_tiles, sequence_teams;
   // A product q.k, or with a softcap tanh(product * cap_scale), times log2_scale is a score in
   // units of log2. fp8 and f32 kernels have multiplied their products by the scale beforehand.
   float cap_scale;

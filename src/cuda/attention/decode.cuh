@@ -70,7 +70,7 @@ class DecodeBlock {
     const int kv_head = member / arguments_.row_tiles;
     Tile tile{stretch.sequence, kv_head, (member - kv_head * plan.row_tiles) * kDecodeRows};
     tile.rows = min(kDecodeRows, tile.queries * params.group - tile.first_row);
-    if (tile.rows <= 0 || share.start + stretch.grains <= team * share.length) return;
+    if (tile.rows <= 0 || first_grain(stretch, share, team) == stretch.grains) return;
     __syncthreads();
     if (threadIdx.x < kDecodeRows) shared_.table.fill(arguments_, tile, threadIdx.x);
     if (threadIdx.x == 32) {
@@ -101,6 +101,7 @@ class DecodeBlock {
         if (channel == 0) *reinterpret_cast<float2*>(to + Tiles::kDim) = {state.max, state.sum};
       });
     }
+    ptx::wait_for_previous_kernel();  // In case this team had no part.
     if (parts.teams == 1 || !is_last_block(arguments_.counters + parts.first_block, parts.teams))
       return;
 
@@ -166,12 +167,15 @@ class DecodeBlock {
       const int stage = (32 * i + lane) / kKeys;
       opening[i] = locate(begin + stage * Tiles::kGrain + lane % kKeys, stage < kStages);
     }
-    stage_queries<Tiles, Tiles::kThreads>(params, shared_.tile, shared_.table, memory_);
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const int stage = (32 * i + lane) / kKeys;
-      if (stage < kStages) note(opening[i], stage, lane % kKeys);
+      if (stage >= kStages) continue;
+      note(opening[i], stage, lane % kKeys);
+      if (params.settled_indices) prefetch_key(&shared_.offsets[own][stage][lane % kKeys]);
     }
+    ptx::wait_for_previous_kernel();
+    stage_queries<Tiles, Tiles::kThreads>(params, shared_.tile, shared_.table, memory_);
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
       fetch(stage, 0, begin + stage * Tiles::kGrain);
@@ -206,6 +210,18 @@ class DecodeBlock {
       warp.store_row(0, half, 1, to);
       if (lane % 4 == 0)
         *reinterpret_cast<float2*>(to + Tiles::kDim) = {warp.softmax(0).max[half], sum};
+    }
+  }
+
+  __device__ __forceinline__ void prefetch_key(const int64_t* entry) const {
+    constexpr int kElementBytes = Tiles::kKeyBytes / Tiles::kDim;
+    const AttentionParams& params = arguments_.params;
+    if (!arguments_.plan.vector_keys || entry[0] == KeyPlace::kAbsent) return;
+    for (int at = 0; at < params.dim * kElementBytes; at += 128) {
+      ptx::prefetch_far(static_cast<const std::byte*>(params.k.data) + entry[0] * kElementBytes +
+                        at);
+      ptx::prefetch_far(static_cast<const std::byte*>(params.v.data) +
+                        entry[kKeys] * kElementBytes + at);
     }
   }
 
@@ -268,26 +284,35 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   const int team = blockIdx.x / plan.team_blocks;
   ptx::let_next_kernel_start();
   ptx::prefetch_arguments(arguments);
+  // With settled indices, the block waits only once it needs queries and keys.
+  const bool known = KnownLengths::can_hold(arguments.params);
+  const bool settled = known && arguments.params.settled_indices;
   Share share;
-  if (KnownLengths::can_hold(arguments.params)) {
-    lengths.read<Tiles::kThreads>(arguments, false);
+  if (known) {
+    lengths.read<Tiles::kThreads>(arguments, settled);
     share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, lengths, team);
   }
-  ptx::wait_for_previous_kernel();
-  if (!KnownLengths::can_hold(arguments.params) || lengths.read<Tiles::kThreads>(arguments, true)) {
-    share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, lengths, team);
+  if (!settled) {
+    ptx::wait_for_previous_kernel();
+    if (!known || lengths.read<Tiles::kThreads>(arguments, true)) {
+      share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, lengths, team);
+    }
   }
 
   DecodeBlock<Tiles> block(arguments, shared, memory);
-  for (; share.start < share.end; ++share.seq) {
+  // A block is several members only when there is one team. It moves on before it sets to work, so
+  // that few registers are held meanwhile.
+  for (int member = blockIdx.x % plan.team_blocks; share.start < share.end;) {
     const Stretch<Tiles::kGrain> stretch(arguments, lengths, share.seq);
-    if (stretch.grains == 0) continue;
-    // A block is several members only when there is one team.
-    for (int member = blockIdx.x % plan.team_blocks;
-         member < arguments.params.kv_heads * plan.row_tiles; member += plan.team_blocks) {
-      block.take(stretch, share, team, member);
+    const Share place = share;
+    const int taken = member;
+    member += plan.team_blocks;
+    if (member >= arguments.params.kv_heads * plan.row_tiles) {
+      member %= plan.team_blocks;
+      share.start += stretch.length;
+      ++share.seq;
     }
-    share.start += stretch.length();
+    if (stretch.grains > 0) block.take(stretch, place, team, taken);
   }
 }
 

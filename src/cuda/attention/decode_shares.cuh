@@ -12,6 +12,8 @@
 
 namespace trine::cuda {
 
+// Joining parts takes as long as so many grains, so a sequence of no more is never cut.
+inline constexpr int kWholeGrains = 4;
 inline constexpr int kMinInvariantKeys = 512;
 
 // The lengths of a batch without q_starts, in shared memory.
@@ -65,13 +67,15 @@ struct Stretch {
         begin(window_begin(arguments.params, sequence.key_end(arguments.params, 0))) {
     const bool is_short = sequence.queries > 0 && sequence.queries <= arguments.plan.max_short;
     grains = is_short ? max(ceil_div(sequence.keys - begin, kGrain), 1) : 0;
+    length = is_short
+                 ? (grains / arguments.sequence_teams + 1) * arguments.plan.decode.sequence_teams
+                 : 0;
   }
-
-  __device__ int length() const { return grains > 0 ? grains + 1 : 0; }
 
   Sequence sequence;
   int begin;  // Its first key that is read.
   int grains;
+  int length;  // Over `grains`, and a multiple of sequence_teams.
 };
 
 struct Share {
@@ -92,7 +96,7 @@ __device__ inline Share find_share(const AttentionArguments& arguments, const Kn
   int seq = min(static_cast<int>(threadIdx.x) * run, seqs);
   int64_t own = 0;
   for (int i = seq; i < min(seq + run, seqs); ++i)
-    own += Stretch<kGrain>(arguments, lengths, i).length();
+    own += Stretch<kGrain>(arguments, lengths, i).length;
   int64_t start = own;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -114,7 +118,7 @@ __device__ inline Share find_share(const AttentionArguments& arguments, const Kn
   if (begin >= total) return {};
   if (start <= begin && begin < start + own) {
     for (const int last = seq + run - 1; seq < last; ++seq) {
-      const int64_t next = start + Stretch<kGrain>(arguments, lengths, seq).length();
+      const int64_t next = start + Stretch<kGrain>(arguments, lengths, seq).length;
       if (next > begin) break;
       start = next;
     }
@@ -122,6 +126,15 @@ __device__ inline Share find_share(const AttentionArguments& arguments, const Kn
   }
   __syncthreads();
   return found;
+}
+
+// The first of a sequence's grains that is a team's, or a later team's.
+template <int kGrain>
+__device__ inline int first_grain(const Stretch<kGrain>& stretch, const Share& share, int team) {
+  const int64_t grain = team * share.length - share.start;
+  if (grain <= 0) return 0;
+  return grain >= stretch.grains || stretch.grains <= kWholeGrains ? stretch.grains
+                                                                   : static_cast<int>(grain);
 }
 
 // A sequence's parts, as one of the teams that it reaches sees them.
@@ -152,13 +165,8 @@ struct Parts {
 template <int kGrain>
 __device__ inline Parts cut(const AttentionArguments& arguments, const Stretch<kGrain>& stretch,
                             const Share& share, int team) {
-  // In grains of the sequence.
-  const auto begin_of = [&](int some_team) {
-    return static_cast<int>(
-        min(max(some_team * share.length - share.start, int64_t{0}), int64_t{stretch.grains}));
-  };
-  const int begin = begin_of(team);
-  const int end = begin_of(team + 1);
+  const int begin = first_grain(stretch, share, team);
+  const int end = first_grain(stretch, share, team + 1);
   const int first_team = begin > 0 ? static_cast<int>(share.start / share.length) : team;
   const int last_team = end < stretch.grains
                             ? static_cast<int>((share.start + stretch.grains - 1) / share.length)
@@ -171,7 +179,7 @@ __device__ inline Parts cut(const AttentionArguments& arguments, const Stretch<k
     const int grains =
         max(ceil_div(stretch.grains, kMaxInvariantParts), kMinInvariantKeys / kGrain);
     parts.count = ceil_div(stretch.grains, grains);
-    parts.folded = ceil_div(begin_of(first_team + 1), grains);
+    parts.folded = ceil_div(first_grain(stretch, share, first_team + 1), grains);
     parts.first = ceil_div(begin, grains);
     parts.last = ceil_div(end, grains) - 1;
     parts.keys = grains * kGrain;

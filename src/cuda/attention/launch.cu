@@ -35,6 +35,7 @@ void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch
       .tile_rows = Divisor(plan.prefill.tile_rows),
       .section_tiles = Divisor(plan.prefill.unit_tiles * plan.prefill.section_units),
       .row_tiles = Divisor(plan.decode.row_tiles),
+      .sequence_teams = Divisor(plan.decode.sequence_teams),
       .vector_out = is_vectorizable(params.out, params.dim, 4 * size_of(params.out.dtype)),
       .partials = reinterpret_cast<float*>(scratch),
       .counters = gpu.counters,

@@ -46,6 +46,14 @@ DecodePlan plan_decode(const AttentionParams& params, const DeviceFacts& facts, 
   const int64_t keys = std::min(params.max_keys, params.window);
   const int64_t useful = params.seqs * (keys / 64 + 1);
   plan.teams = static_cast<int>(std::min<int64_t>(decode_blocks(facts) / plan.team_blocks, useful));
+  // A team that straddles two sequences stalls in between, and a few teams fewer still keep memory
+  // busy.
+  for (int teams = plan.teams; 8 * teams > 7 * plan.teams; --teams) {
+    if (teams % params.seqs != 0 && params.seqs % teams != 0) continue;
+    plan.teams = teams;
+    plan.sequence_teams = std::max(teams / params.seqs, 1);
+    break;
+  }
   return plan;
 }
 

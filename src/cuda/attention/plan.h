@@ -43,6 +43,7 @@ struct DecodePlan {
   int teams = 0;  // 0: not launched.
   int team_blocks = 0;
   int row_tiles = 0;
+  int sequence_teams = 1;  // Over 1 if sequences of one length would each get so many whole teams.
 };
 
 struct PrefillPlan {

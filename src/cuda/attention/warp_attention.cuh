@@ -56,7 +56,9 @@ class WarpAttention {
         keys + swizzled<Staged::kKeyBytes>(lane / 16 * 8 + lane % 8, lane / 8 % 2);
     constexpr int kQuerySteps = Staged::kQueryBytes / Staged::kKeyBytes;
     [[maybe_unused]] float small[kKeys / 2] = {};
-    constexpr int kUnrolled = kType == KeyType::kF32 ? 4 : 16;  // As registers allow.
+    constexpr int kUnrolled = kType != KeyType::kF32 ? 16
+                              : kDim == 256          ? 1
+                                                     : 4;  // As registers allow.
 #pragma unroll kUnrolled
     for (int step = 0; step < Staged::kKeyBytes / 32; ++step) {
       uint32_t q[kRowTiles][kQuerySteps][4];
@@ -204,7 +206,7 @@ class WarpAttention {
 #pragma unroll
     for (int n = 0; n < kDim / 16; ++n) {
       // The branch also keeps the assembler from loading so far ahead that it spills.
-      if (n % 2 == 0 && 16 * n >= dim) return;
+      if ((kDim == 256 || n % 2 == 0) && 16 * n >= dim) return;
       float large[8] = {};
       float small[8] = {};
 #pragma unroll

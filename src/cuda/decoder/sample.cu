@@ -1,6 +1,11 @@
-// A block is one row. Its weights exp((logit - max) / temperature) go to scratch. Nothing is
-// sorted: weights order as their bits do, so top-k and top-p each find their cut a bit at a time.
+// Several blocks look for the largest logit of a row, and the last to end goes on alone.
+// A thread then has every kThreads-th weight, exp((logit - max) / temperature).
+// Nothing is sorted: weights order as their bits do, so top-k and top-p each find their cut a bit
+// at a time, and each thread keeps a list in scratch of the weights that are still in doubt.
 // The draw walks the tokens thread by thread, which is as good an order as any.
+#include <algorithm>
+#include <cfloat>
+
 #include "cuda/device/floats.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/launches.h"
@@ -13,106 +18,179 @@ constexpr int kThreads = 1024;
 struct Arguments {
   SampleParams params;
   float* scratch;
+  unsigned* counters;
 };
 
-// A thread only ever reads the weights that it wrote.
-struct Weights {
-  // The number, or else the sum, of this thread's weights of at least `cut`.
-  __device__ float share(float cut, bool counting) const {
-    float sum = 0;
-#pragma unroll 8
-    for (int64_t i = threadIdx.x; i < count; i += kThreads) {
-      const float weight = data[i];
-      sum += weight >= cut ? (counting ? 1 : weight) : 0;
+struct Peak {
+  // Of the block. Among equals, the first.
+  __device__ Peak reduced() const {
+    const float max = block_reduce<kThreads>(logit, Max());
+    return {max, -block_reduce<kThreads>(logit == max ? -token : INT32_MIN, Max())};
+  }
+
+  float logit = -INFINITY;
+  int token = 0;
+};
+
+// Calls body(i, read(i)) for every kThreads-th i from the thread's own, with many reads in flight.
+template <class Read, class Body>
+__device__ __forceinline__ void for_own(int count, Read read, Body body) {
+  constexpr int kBatch = 8;
+  for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
+    const int left = count - first;
+    float batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      batch[i] = i * kThreads < left ? read(first + i * kThreads) : 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i * kThreads < left) body(first + i * kThreads, batch[i]);
     }
-    return sum;
+  }
+}
+
+// A thread's list lies at every kThreads-th place, and no other thread reads it.
+struct List {
+  __device__ void add(float weight) {
+    data[end] = weight;
+    end += kThreads;
   }
 
-  __device__ float measure(float cut, bool counting) const {
-    return block_reduce<kThreads>(share(cut, counting), Sum());
-  }
-
-  // The largest cut, up to 1, whose measure is still at least `goal`.
-  __device__ float find_cut(float goal, bool counting) const {
-    unsigned cut = 0;
+  // The largest cut, up to 1, at which the block's lists still number, or else sum to, `goal`.
+  // Leaves the list empty.
+  __device__ float find_cut(float goal, bool counting) {
+    float low = 0;
+    float high = INFINITY;
+    float above = 0;  // The measure of this thread's weights of at least `high`.
     for (unsigned bit = 1U << 29U; bit != 0; bit >>= 1U) {
-      const float trial = __uint_as_float(cut | bit);
-      if (trial <= 1 && measure(trial, counting) >= goal) cut |= bit;
+      const float trial = __uint_as_float(__float_as_uint(low) | bit);
+      if (trial > 1) continue;
+      float measure = above;
+      const int listed = end;
+      end = threadIdx.x;
+      for_own(
+          listed, [&](int i) { return data[i]; },
+          [&](int, float weight) {
+            if (weight < low || weight >= high) return;
+            add(weight);
+            if (weight >= trial) measure += counting ? 1 : weight;
+          });
+      if (block_reduce<kThreads>(measure, Sum()) >= goal) {
+        low = trial;
+      } else {
+        high = trial;
+        above = measure;
+      }
     }
-    return __uint_as_float(cut);
+    end = threadIdx.x;
+    return low;
   }
 
   float* data;
-  int64_t count;
+  int end = threadIdx.x;
 };
 
-// The token at which the running sum of the kept weights passes `uniform` times their total, or -1.
-__device__ int draw(const Weights& weights, float cut, float uniform) {
+// The sum of `share` over the threads before this one.
+__device__ float sum_before(float share) {
   __shared__ float shares[kThreads];
-  const float share = weights.share(cut, false);
   shares[threadIdx.x] = share;
-  float left = uniform * block_reduce<kThreads>(share, Sum());
-  for (unsigned thread = 0; thread < threadIdx.x; ++thread) left -= shares[thread];
-  int token = -1;
-  for (int64_t i = threadIdx.x; i < weights.count && left >= 0; i += kThreads) {
-    if (weights.data[i] >= cut) left -= weights.data[i];
-    if (left < 0) token = static_cast<int>(i);
-  }
-  return block_reduce<kThreads>(token, Max());
+  __syncthreads();
+  float sum = 0;
+#pragma unroll 16
+  for (unsigned thread = 0; thread < threadIdx.x; ++thread) sum += shares[thread];
+  return sum;
 }
 
+// Returns -1 in the blocks that do not go on.
 template <class T>
 __device__ int sample_row(const Arguments& arguments, int64_t row) {
   const Rows& logits = arguments.params.logits;
   const Rows& settings = arguments.params.settings;
   const T* data = static_cast<const T*>(logits.data) + logits.offset(row);
-  const auto logit = [&](int64_t i) { return static_cast<float>(__ldg(data + i * logits.step)); };
+  const auto logit = [&](int i) { return static_cast<float>(data[i * logits.step]); };
   const auto setting = [&](int column) {
     return load_float(settings, settings.offset(row) + column * settings.step);
   };
 
-  float largest = -INFINITY;
-  int best = 0;
-#pragma unroll 8
-  for (int64_t i = threadIdx.x; i < logits.width; i += kThreads) {
-    if (const float value = logit(i); value > largest) {
-      largest = value;
-      best = static_cast<int>(i);
+  const auto vocab = static_cast<int>(logits.width);
+  float* scratch = arguments.scratch + row * vocab;
+  const int slices = static_cast<int>(gridDim.y);
+  const int slice = ceil_div(vocab, slices);
+  const int first = static_cast<int>(blockIdx.y) * slice;
+  Peak peak;
+  for_own(
+      min(slice, vocab - first), [&](int i) { return logit(first + i); },
+      [&](int i, float value) {
+        if (value > peak.logit) peak = {value, first + i};
+      });
+  peak = peak.reduced();
+  if (slices > 1) {
+    if (threadIdx.x == 0) {
+      scratch[blockIdx.y] = peak.logit;
+      scratch[slices + blockIdx.y] = __int_as_float(peak.token);
     }
+    if (!is_last_block(arguments.counters + row, slices)) return -1;
+    const int own = static_cast<int>(threadIdx.x) % slices;
+    peak = Peak{__ldcg(scratch + own), __float_as_int(__ldcg(scratch + slices + own))}.reduced();
   }
-  const float max = block_reduce<kThreads>(largest, Max());
-  best = -block_reduce<kThreads>(largest == max ? -best : INT32_MIN, Max());
   const float temperature = setting(kTemperature);
-  if (temperature <= 0) return best;
+  if (temperature <= 0) return peak.token;
 
-  const Weights weights{arguments.scratch + row * logits.width, logits.width};
-#pragma unroll 4
-  for (int64_t i = threadIdx.x; i < logits.width; i += kThreads) {
-    weights.data[i] = expf((logit(i) - max) / temperature);
+  float cut = 0;
+  const auto for_kept = [&](auto body) {
+    for_own(vocab, logit, [&](int i, float value) {
+      const float weight = __expf(__fdividef(value - peak.logit, fmaxf(temperature, FLT_MIN)));
+      if (weight >= cut) body(i, weight);
+    });
+  };
+  List list{scratch};
+#pragma unroll 1
+  for (int pass = 0; pass < 2; ++pass) {
+    const bool counting = pass == 0;
+    if (counting ? setting(kTopK) <= 0 : setting(kTopP) >= 1) continue;
+    float sum = 0;
+    for_kept([&](int, float weight) {
+      list.add(weight);
+      sum += weight;
+    });
+    const float goal =
+        counting ? setting(kTopK) : setting(kTopP) * block_reduce<kThreads>(sum, Sum());
+    cut = fmaxf(cut, list.find_cut(goal, counting));
   }
-  float cut = setting(kTopK) > 0 ? weights.find_cut(setting(kTopK), true) : 0;
-  if (setting(kTopP) < 1) {
-    cut = fmaxf(cut, weights.find_cut(setting(kTopP) * weights.measure(cut, false), false));
+
+  // The token at which the running sum of the kept weights passes its share of their total.
+  float share = 0;
+  for_kept([&](int, float weight) { share += weight; });
+  float left = setting(kUniform) * block_reduce<kThreads>(share, Sum()) - sum_before(share);
+  int token = -1;
+  if (left >= 0 && left < share) {
+    for_kept([&](int i, float weight) {
+      if (left >= 0 && weight > 0) token = i;
+      left -= weight;
+    });
   }
-  const int token = draw(weights, cut, setting(kUniform));
-  return token >= 0 ? token : best;
+  token = block_reduce<kThreads>(token, Max());
+  return token >= 0 ? token : peak.token;
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     sample_rows(const __grid_constant__ Arguments arguments) {
   const SampleParams& params = arguments.params;
   for (int64_t row = blockIdx.x; row < params.logits.count; row += gridDim.x) {
     const int token =
         visit_float(params.logits.dtype, [&]<class T>(T) { return sample_row<T>(arguments, row); });
-    if (threadIdx.x == 0) params.tokens[row * params.token_stride] = token;
+    if (threadIdx.x == 0 && token >= 0) params.tokens[row * params.token_stride] = token;
   }
 }
 
 }  // namespace
 
 void sample(const Gpu& gpu, const SampleParams& params, float* scratch) {
-  launch(gpu, sample_rows, {blocks_for(params.logits.count, 1), kThreads},
-         Arguments{params, scratch});
+  const int64_t slices = std::min(params.logits.width / (4 * kThreads),
+                                  gpu.facts.multiprocessors / params.logits.count);
+  const dim3 blocks(blocks_for(params.logits.count, 1),
+                    static_cast<unsigned>(std::max<int64_t>(slices, 1)));
+  launch(gpu, sample_rows, {blocks, kThreads}, Arguments{params, scratch, gpu.counters});
 }
 
 }  // namespace trine::cuda

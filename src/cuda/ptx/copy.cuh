@@ -39,6 +39,11 @@ __device__ inline void prefetch(const void* from) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }
 
+// Into the second-level cache.
+__device__ inline void prefetch_far(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are unfinished.

@@ -49,6 +49,12 @@ bool plan_stream(const TernaryLinearParams& params, const DeviceFacts& facts, Te
   layout.shared_bytes = layout.sums_at + (block_panels + StreamLayout::kWarps) * kPanelRows *
                                              static_cast<int>(round_up(columns, 2)) * 4;
   if (layout.shared_bytes > (facts.target == Target::kSm90 ? 200 : 98) << 10) return false;
+  // Layers that overlap start wherever there is room, and two blocks of one layer on a
+  // multiprocessor double its time. In a model every other layer accumulates. That one takes over
+  // half of shared memory, so it spreads evenly and leaves one place on each for the next.
+  if (params.fusion.accumulate && facts.target == Target::kSm90) {
+    layout.shared_bytes = std::max(layout.shared_bytes, 114 << 10);
+  }
   plan.stream = layout;
 
   plan.blocks = plan.row_blocks = blocks;
