@@ -75,7 +75,8 @@ struct Event {
   std::optional<FinishReason> finish{};
 };
 
-// A BitNet, Llama or Qwen3 decoder: token ids in, token ids out. One thread may use it at a time.
+// A BitNet, Llama or Qwen3 decoder: token ids in, token ids out. One thread may use it at a
+// time.
 class Model {
  public:
   // The folder holds config.json and safetensors files, which must not change while the model
