@@ -134,7 +134,7 @@ class CudaBackend final : public Backend {
   }
   void dense_linear(const DenseLinearParams& params, std::byte* scratch) override {
     const DeviceGuard guard(device_);
-    blas_.dense_linear(gpu_, params, scratch);
+    if (!try_dense_vector(gpu_, params)) blas_.dense_linear(gpu_, params, scratch);
   }
   void embedding(const EmbeddingParams& params) override { run(cuda::embedding, params); }
   void ternary_embedding(const TernaryEmbeddingParams& params) override {

@@ -13,6 +13,8 @@ void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch
 void merge_attention(const Gpu& gpu, const MergeParams& params);
 void ternary_linear(const Gpu& gpu, const TernaryLinearParams& params, std::byte* scratch);
 
+// Does nothing and returns false unless there is one token, in aligned 16-bit rows.
+bool try_dense_vector(const Gpu& gpu, const DenseLinearParams& params);
 void embedding(const Gpu& gpu, const EmbeddingParams& params);
 void ternary_embedding(const Gpu& gpu, const TernaryEmbeddingParams& params);
 void rms_norm(const Gpu& gpu, const RmsNormParams& params);

@@ -17,6 +17,13 @@ Decoder::Decoder(const Context& context, const Config& config, Weights weights,
   }
 }
 
+// A narrow table spares attention idle blocks, and few widths spare recordings.
+int64_t Decoder::table_width(int64_t columns) const {
+  int64_t width = 16;
+  while (width < columns) width *= 4;
+  return std::min(width, ceil_div(sizes_.max_context, kPageSize));
+}
+
 // One copy carries them all. Their places follow from the numbers of tokens, chunks and draws
 // alone, so a recording finds them. Token ids come first, where the last batch left its draws, and
 // the page table comes last and by columns, so that only the part in use is copied.
@@ -44,7 +51,7 @@ Network::Inputs Decoder::upload_inputs(const Batch& batch) {
   auto [starts, start] = carve({seqs + 1});
   auto [rows, row] = carve({draws});
   auto [settings, setting] = carve({draws, kSampleSettings}, DType::kF32);
-  auto [table, entries] = carve({ceil_div(sizes_.max_context, kPageSize), seqs});
+  auto [table, entries] = carve({table_width(columns), seqs});
   for (const Chunk& chunk : batch.chunks) {
     auto at = static_cast<int32_t>(chunk.position);
     for (const int32_t token : chunk.tokens) {
@@ -82,7 +89,7 @@ void Decoder::run(const Network::Inputs& inputs) {
   const bool decodes = !inputs.q_starts && inputs.drawn.size(0) == tokens;
   if (!decodes) return network_.forward(inputs);
   // The first run is also the warm-up that a recording needs.
-  const auto [entry, is_new] = recordings_.try_emplace(tokens);
+  const auto [entry, is_new] = recordings_.try_emplace({tokens, inputs.page_table.size(1)});
   if (is_new) return network_.forward(inputs);
   if (!entry->second)
     entry->second = record(context_, [this, inputs] { network_.forward(inputs); });

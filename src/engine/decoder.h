@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "engine/batch.h"
@@ -28,6 +29,7 @@ class Decoder {
   Tensor logits(int64_t first, int64_t last) { return network_.logits(first, last); }
 
  private:
+  int64_t table_width(int64_t columns) const;
   Network::Inputs upload_inputs(const Batch& batch);
   void run(const Network::Inputs& inputs);
 
@@ -36,8 +38,8 @@ class Decoder {
   Network network_;
   Array inputs_;
   std::vector<int32_t> host_inputs_;
-  // Decode steps by their number of sequences. A size is recorded when it comes up again.
-  std::map<int64_t, std::function<void()>> recordings_;
+  // Decode steps by the shape of their page table. A shape is recorded when it comes up again.
+  std::map<std::pair<int64_t, int64_t>, std::function<void()>> recordings_;
 
   struct Pending {
     std::unique_ptr<Readback> readback;

@@ -67,8 +67,8 @@ void settled_paged_attention(const Context& context, const Tensor& q, const Tens
                              const Tensor& seq_lens, const Tensor& out, Scratch scratch,
                              const PagedAttentionOptions& options);
 
-// out [M, N] = x [M, K] @ weight [N, K].T. The rows of the weight must be contiguous. On the GPU,
-// where this is cuBLASLt, so must the others be; x has the weight's type, and out that or f32.
+// out [M, N] = x [M, K] @ weight [N, K].T. The rows of the weight must be contiguous. On the GPU
+// so must the others be; x has the weight's type, and out that or f32.
 void dense_linear(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& out,
                   Scratch scratch);
 size_t dense_linear_scratch(const Context& context, const Tensor& x);

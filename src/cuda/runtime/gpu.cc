@@ -103,6 +103,15 @@ void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const v
                                     grid.shared_bytes),
                "asking for shared memory");
   }
+  // Two kernels share a multiprocessor only if they divide its memory with the cache alike. That
+  // matters to a grid of one wave; a larger one would rather have the cache.
+  if (gpu.starts_early(grid)) {
+    const bool small = int64_t{grid.blocks.x} * grid.blocks.y <= gpu.facts.multiprocessors;
+    check_cuda(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             small ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault),
+        "asking for shared memory");
+  }
   void* pointer = const_cast<void*>(arguments);
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -50,7 +50,7 @@ __device__ __forceinline__ void prepare_tokens(const TernaryArguments& arguments
   if constexpr (kOperand == Operand::kInt8) {
     __shared__ RowMeasures measures[kWarps];
     const RowMeasures own = row.measure();
-    // Only now, so that x does not queue behind the next layer's weights.
+    // If not before, then only now, so that x does not queue behind the next layer's weights.
     if constexpr (kFused) ptx::let_next_kernel_start();
     if (threadIdx.x % 32 == 0) measures[warp] = own;
     __syncthreads();
@@ -70,7 +70,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   using Result = std::conditional_t<kStepwise, float, SumOf<kOperand>>;
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ float units[StreamLayout::kMaxTokens];
-  if constexpr (!kFused) ptx::let_next_kernel_start();
+  // What follows a short layer needs all the time that it can get.
+  if (!kFused || (arguments.plan.stream.warp_chunks <= 4 && !arguments.params.fusion.accumulate)) {
+    ptx::let_next_kernel_start();
+  }
 
   const TernaryLinearParams& params = arguments.params;
   const TritPanels& weight = params.weight;
