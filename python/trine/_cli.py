@@ -144,6 +144,19 @@ def generate(
     print(f"{tokens} tokens on {loaded._info['device']}: {rate:.1f} tokens/s", file=sys.stderr)
 
 
+def _recent(loaded: Model, chat: list[dict[str, str]], max_tokens: int) -> list[dict[str, str]]:
+    """The chat without its oldest exchanges, as far as it takes to leave room for an answer."""
+    context = loaded._info["max_context"]
+    room = context - min(max_tokens, context // 2)
+    first = 1 if chat[0]["role"] == "system" else 0
+    kept = chat
+    while len(kept) > first + 1 and len(loaded._encode(kept, reply=True)) > room:
+        kept = kept[:first] + kept[first + 2 :]
+    if kept is not chat:
+        print(f"Forgot the oldest messages, to fit the context of {context}", file=sys.stderr)
+    return kept
+
+
 def _messages() -> Iterator[str]:
     """The lines of stdin that are not blank."""
     while True:
@@ -179,7 +192,7 @@ def chat(
     sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop or ())
     history = [] if system is None else [{"role": "system", "content": system}]
     for message in _messages():
-        asked = [*history, {"role": "user", "content": message}]
+        asked = _recent(loaded, [*history, {"role": "user", "content": message}], max_tokens)
         answer: list[str] = []
         try:
             _stream(loaded, asked, sampling, answer)

@@ -1,5 +1,6 @@
 """A model's perplexity and speed, as records for the command line."""
 
+import math
 import statistics
 import time
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from rich.progress import track
 from trine._model import Model, _Sampling
 
 _Item = TypeVar("_Item")
+_PAGE_TOKENS = 16
 
 
 def _tracked(items: Sequence[_Item], label: str) -> Iterable[_Item]:
@@ -82,7 +84,8 @@ def speed(
             f"--prompt-tokens and --new-tokens need a context of {length}, "
             f"and the model has {info['max_context']}"
         )
-    if batch * length > info["cache_tokens"]:
+    # Whole pages, and the one that a request must leave to spare for each other before it starts.
+    if batch * (math.ceil(length / _PAGE_TOKENS) + 1) - 1 > info["cache_tokens"] // _PAGE_TOKENS:
         raise ValueError(
             f"{batch} sequences of {length} tokens do not fit the cache of "
             f"{info['cache_tokens']} tokens in {info['cache_bytes']} bytes; raise --cache-bytes"

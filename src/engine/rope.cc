@@ -70,6 +70,9 @@ void stretch_as_yarn(const JsonObject& rope, double trained_length, double theta
     frequency = blend(frequency, 1 - (index++ - low) / (high - low), factor);
   }
   config.rope_magnitude = static_cast<float>(yarn_magnitude(rope, factor));
+  // Users add the settings to lengthen the context, and leave max_position_embeddings alone.
+  const double stretched = std::min<double>(factor * trained_length, kMaxAttentionLength);
+  config.max_positions = std::max(config.max_positions, static_cast<int64_t>(stretched));
 }
 
 }  // namespace
