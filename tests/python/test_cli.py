@@ -124,6 +124,17 @@ def test_chat_keeps_the_conversation(dense, device):
     assert text.splitlines() == expected.splitlines()
 
 
+def test_chat_forgets_what_no_longer_fits(tmp_path):
+    checkpoints.write_dense(tmp_path, max_position_embeddings=48)
+    checkpoints.add_tokenizer(tmp_path, chat_template=checkpoints.CHAT_TEMPLATE)
+    options = ["--system=Be brief.", "--max-tokens=8", "--device=cpu"]
+    messages = ["The first question", "The second question", "The third question"]
+    done = run("chat", tmp_path, *options, stdin="\n".join(messages))
+    assert done.returncode == 0, done.stderr
+    assert "Forgot the oldest messages" in done.stderr
+    assert done.stdout.endswith(output_of("chat", tmp_path, *options, stdin=messages[-1]))
+
+
 @pytest.mark.parametrize(("window", "stride"), [(16, 5), (16, 16), (500, 1)])
 def test_perplexity_counts_each_token_once(window, stride, dense, device, tmp_path):
     text = "Each token counts once,\n\nin every script: 世界."
@@ -182,6 +193,7 @@ def test_info(plain):
         (["perplexity", "{folder}", "{folder}/config.json", "--stride=0"], "--stride"),
         (["bench", "{folder}", "--prompt-tokens=4096"], "context of 4226"),
         (["bench", "{folder}", "--batch=1000"], "cache of 32768 tokens"),
+        (["bench", "{folder}", "--batch=1500", "--prompt-tokens=8", "--new-tokens=8"], "cache of"),
     ],
     ids=lambda value: value if isinstance(value, str) else value[0],
 )

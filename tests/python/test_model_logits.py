@@ -223,3 +223,12 @@ def test_config_with_a_byte_order_mark_and_crlf(tmp_path):
     assert config.read_bytes().startswith(b"\xef\xbb\xbf{\r\n")
     logits = trine.Model.load(tmp_path, device="cpu").logits([1, 2, 3])
     np.testing.assert_array_equal(logits, expected)
+
+
+def test_yarn_lengthens_the_context(tmp_path, device):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    checkpoints.write_dense(tmp_path, max_position_embeddings=16, rope_parameters=yarn)
+    model = trine.Model.load(tmp_path, device=device)
+    assert len(model.logits([1] * 64)) == 64
+    with pytest.raises(ValueError, match="context of 64"):
+        model.logits([1] * 65)
