@@ -3,7 +3,6 @@
 from functools import partial
 
 import torch
-
 import trine
 from paging import LAYOUTS, PAGE, in_layout, shuffled_pages
 from timing import Bench, relative_error

@@ -5,10 +5,10 @@ from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
-import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+import torch
 import trine
 from paging import PAGE, shuffled_pages
 from timing import Bench, relative_error

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+import torch
 import trine
 from paging import LAYOUTS, PAGE, in_layout, shuffled_pages
 from timing import Bench, Call, relative_error

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch.nn import functional
 
+import torch
 from timing import Bench, Call, relative_error
 from trine import _core
 

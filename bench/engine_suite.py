@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
-import torch
 from torch.profiler import ProfilerActivity, profile
 
 import random_bitnet
+import torch
 import trine
 from timing import Bench
 

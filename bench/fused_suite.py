@@ -14,9 +14,9 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from torch.nn import functional
 
+import torch
 import trine
 from timing import Bench, Result, relative_error
 

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
+import torch
 from engine_suite import Generate, decode_rate, loaded, prefill_rate
 from random_bitnet import CONFIG, LINEARS, NORMS
 from timing import Bench, Result

@@ -5,10 +5,9 @@ import time
 from collections.abc import Callable
 
 import torch
-from transformers import AutoModelForCausalLM
-
 import trine
 from timing import Bench, Result
+from transformers import AutoModelForCausalLM
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = list(range(1000, 1128))

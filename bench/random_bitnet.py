@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
-import torch
 from safetensors.torch import save_file
+
+import torch
 
 CONFIG = {
     "architectures": ["BitNetForCausalLM"],

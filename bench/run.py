@@ -4,8 +4,6 @@ import argparse
 import os
 from pathlib import Path
 
-import torch
-
 import cache_suite
 import causal_suite
 import decode_suite
@@ -17,6 +15,7 @@ import load_suite
 import model_suite
 import scaling_suite
 import ternary_suite
+import torch
 import transformers_suite
 from timing import Bench
 from trine import _core

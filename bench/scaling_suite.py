@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 import engine_suite
 import random_bitnet
+import torch
 import trine
 from fused_suite import softmax_f32
 from paging import PAGE, shuffled_pages

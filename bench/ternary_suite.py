@@ -5,7 +5,6 @@ from collections import defaultdict
 from functools import partial
 
 import torch
-
 import trine
 from timing import Bench, Call, Result, relative_error
 

@@ -5,9 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-
 import random_bitnet
+import torch
 from timing import Bench
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 32
@@ -25,7 +24,6 @@ def _tokens_a_second(model: torch.nn.Module, batch: int) -> float:
 
 def before_and_after(bench: Bench) -> None:
     from transformers import AutoModelForCausalLM
-
     from trine.transformers import convert
 
     with tempfile.TemporaryDirectory() as folder:

@@ -5,9 +5,9 @@
 For GPUs, put each process's tensors on its own device and use the "nccl" backend.
 """
 
-import torch
 import torch.distributed as dist
 
+import torch
 import trine
 from trine.torch import TernaryLinear
 

@@ -8,18 +8,25 @@ from pathlib import Path
 # What each folder may include besides the public headers, by how the name starts.
 ALLOWED = {
     "include/trine": (),
-    "src/core": ("core/", "omp.h"),
+    "src/core": ("core/",),
+    "src/runtime": ("runtime/", "core/", "omp.h"),
+    "src/quant": ("quant/", "runtime/", "core/"),
     "src/expr": ("expr/", "core/"),
-    "src/cpu": ("cpu/", "core/", "hwy/", "immintrin.h", "arm_neon.h"),
-    "src/cuda": ("cuda", "core/", "cub", "nvrtc.h"),
-    "src/ops": ("ops/", "expr/", "core/", "cpu/backend.h", "cuda/backend.h"),
-    "src/engine": ("engine/", "ops/", "core/", "nlohmann/"),
-    "src/c_api": ("c_api/", "ops/", "expr/", "core/"),
-    "python/bindings": ("engine/", "ops/", "core/", "expr/", "nanobind/"),
+    "src/cpu": ("cpu/", "quant/", "runtime/", "core/", "hwy/", "immintrin.h", "arm_neon.h"),
+    "src/cuda": ("cuda", "quant/", "runtime/", "core/", "cub", "nvrtc.h"),
+    "src/ops": ("ops/", "expr/", "quant/", "runtime/", "core/"),
+    "src/io": ("io/", "runtime/array.h", "core/", "nlohmann/"),
+    "src/models": ("models/", "io/", "ops/", "quant/", "runtime/", "core/"),
+    "src/engine": ("engine/", "models/", "ops/", "runtime/", "core/"),
+    "src/c_api": ("c_api/", "ops/", "expr/", "runtime/", "core/"),
+    "python/bindings": (
+        *("engine/", "models/", "io/", "ops/", "expr/", "runtime/", "core/"),
+        "nanobind/",
+    ),
 }
 GUARDED = tuple({start for starts in ALLOWED.values() for start in starts})
 # The way to a back end, which only ops take.
-BACKEND_USERS = ("src/core", "src/cpu", "src/cuda", "src/ops")
+BACKEND_USERS = ("src/runtime", "src/cpu", "src/cuda", "src/ops")
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<](.+?)[">]', re.MULTILINE)
 
 
@@ -31,7 +38,7 @@ def faults(root: Path) -> Iterator[str]:
         for file in sorted((root / folder).rglob("*.*")):
             for name in INCLUDE.findall(file.read_text(encoding="utf-8")):
                 upward = ".." in name or (name.startswith(GUARDED) and not name.startswith(allowed))
-                if upward or (name == "core/backend.h" and folder not in BACKEND_USERS):
+                if upward or (name == "runtime/backend.h" and folder not in BACKEND_USERS):
                     yield f"{file.relative_to(root)} must not include {name}"
 
 

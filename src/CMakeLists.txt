@@ -1,6 +1,9 @@
-file(GLOB sources CONFIGURE_DEPENDS core/*.cc expr/*.cc ops/*.cc cpu/*.cc engine/*.cc cuda/*/plan.cc
-  cuda/*/layout.cc cuda/expr/codegen.cc c_api/*.cc)
-add_library(trine_static STATIC ${sources})
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+# The GPU's plans are host code. Every build has them, so that they are tested without a GPU.
+file(GLOB cuda_plans CONFIGURE_DEPENDS cuda/*/plan.cc cuda/*/layout.cc cuda/expr/codegen.cc)
+file(GLOB_RECURSE cuda_host_sources cuda/*.cc)
+list(REMOVE_ITEM sources ${cuda_host_sources})
+add_library(trine_static STATIC ${sources} ${cuda_plans})
 target_compile_features(trine_static PUBLIC cxx_std_20)
 target_include_directories(trine_static PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_link_libraries(trine_static PRIVATE
@@ -13,7 +16,7 @@ set_source_files_properties(c_api/context.cc PROPERTIES
 
 # Only explicit multiply-adds may fuse, or a row's bits would depend on how its loop was unrolled.
 target_compile_options(trine_static PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
-# The targets of cpu/target.h, and no others.
+# The targets of cpu/isa/target.h, and no others.
 target_compile_definitions(trine_static PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:HWY_COMPILE_ALL_ATTAINABLE>
   "$<$<COMPILE_LANGUAGE:CXX>:HWY_DISABLED_TARGETS=~(HWY_SCALAR|HWY_EMU128|HWY_SSE4|HWY_AVX2|HWY_AVX3|HWY_NEON)>")

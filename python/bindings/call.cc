@@ -11,7 +11,7 @@
 
 namespace trine::python {
 
-// The parts of a Framework of _frameworks.py. Like the contexts they are never released, since
+// The parts of a Framework of _ops/frameworks.py. Like the contexts they are never released, since
 // Python and CUDA may both be gone when statics are destroyed.
 struct Framework {
   // Nothing for a library that does not tell.
@@ -44,7 +44,7 @@ const Framework& framework_of(const char* op, const char* name, nb::handle array
   static std::unordered_map<PyObject*, Framework> by_type;
   const nb::handle type = array.type();
   if (const auto found = by_type.find(type.ptr()); found != by_type.end()) return found->second;
-  nb::object self = nb::module_::import_("trine._frameworks").attr("framework_for")(type);
+  nb::object self = nb::module_::import_("trine._ops.frameworks").attr("framework_for")(type);
   if (self.is_none()) refuse_type(op, name, "an array with DLPack", array);
   const auto part = [&](const char* attribute) { return nb::getattr(self, attribute).release(); };
   const Framework framework{.self = self.inc_ref(),
@@ -60,7 +60,7 @@ const Framework& framework_of(const char* op, const char* name, nb::handle array
 bool is_scalar(nb::handle value) {
   if (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr())) return true;
   static const nb::handle kIsScalar =
-      nb::getattr(nb::module_::import_("trine._frameworks"), "is_scalar").release();
+      nb::getattr(nb::module_::import_("trine._ops.frameworks"), "is_scalar").release();
   return nb::cast<bool>(kIsScalar(value));
 }
 

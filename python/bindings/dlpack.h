@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "ops/array.h"
+#include "runtime/array.h"
 
 namespace trine::python {
 

@@ -15,9 +15,9 @@
 #include "bindings.h"
 #include "call.h"
 #include "core/fail.h"
-#include "engine/config.h"
 #include "engine/scheduler.h"
-#include "engine/shards.h"
+#include "io/shards.h"
+#include "models/config.h"
 #include "shared_model.h"
 
 namespace trine::python {

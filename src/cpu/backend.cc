@@ -5,10 +5,10 @@
 #include <new>
 
 #include "core/fail.h"
-#include "core/parallel.h"
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
+#include "runtime/parallel.h"
 
 namespace trine::cpu {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "core/backend.h"
-#include "core/probe.h"
-#include "cpu/target.h"
+#include "cpu/isa/target.h"
+#include "runtime/backend.h"
+#include "runtime/probe.h"
 
 namespace trine::cpu {
 

@@ -4,10 +4,10 @@
 #include <array>
 #include <cstddef>
 
-#include "core/backend.h"
 #include "core/decoder_params.h"
-#include "cpu/fused_program.h"
-#include "cpu/target.h"
+#include "cpu/expr/program.h"
+#include "cpu/isa/target.h"
+#include "runtime/backend.h"
 
 // The copy of a Highway function for `cpu`. Highway's own dispatch is one choice for the whole
 // process, which other libraries share; this one belongs to the context.

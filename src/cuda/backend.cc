@@ -7,12 +7,12 @@
 #include "cuda/attention/plan.h"
 #include "cuda/expr/program.h"
 #include "cuda/launches.h"
+#include "cuda/linear/layout.h"
+#include "cuda/linear/plan.h"
 #include "cuda/runtime/blas.h"
 #include "cuda/runtime/gpu.h"
 #include "cuda/runtime/jit.h"
 #include "cuda/runtime/replay.h"
-#include "cuda/ternary/layout.h"
-#include "cuda/ternary/plan.h"
 
 namespace trine::cuda {
 namespace {

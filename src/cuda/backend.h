@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
-#include "core/backend.h"
-#include "core/probe.h"
+#include "runtime/backend.h"
+#include "runtime/probe.h"
 
 namespace trine::cuda {
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "engine/config.h"
-#include "engine/weights.h"
+#include "models/config.h"
+#include "models/weights.h"
 #include "ops/decoder_ops.h"
 
 namespace trine {

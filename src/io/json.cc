@@ -1,11 +1,11 @@
-#include "engine/json.h"
+#include "io/json.h"
 
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "engine/file_limits.h"
-#include "engine/mapped_file.h"
+#include "io/file_limits.h"
+#include "io/mapped_file.h"
 
 namespace trine {
 namespace {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "engine/printable.h"
+#include "io/printable.h"
 
 namespace trine {
 

@@ -1,4 +1,4 @@
-#include "engine/mapped_file.h"
+#include "io/mapped_file.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

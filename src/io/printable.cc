@@ -1,4 +1,4 @@
-#include "engine/printable.h"
+#include "io/printable.h"
 
 #include <cstdint>
 

@@ -1,6 +1,6 @@
 // The format: a little-endian 64-bit length, a JSON header of that length, then the tensors'
 // bytes, which have no gaps and no overlaps.
-#include "engine/safetensors.h"
+#include "io/safetensors.h"
 
 #include <algorithm>
 #include <bit>
@@ -8,8 +8,8 @@
 #include <tuple>
 #include <vector>
 
-#include "engine/file_limits.h"
-#include "engine/json.h"
+#include "io/file_limits.h"
+#include "io/json.h"
 
 namespace trine {
 namespace {

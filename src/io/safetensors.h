@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "engine/mapped_file.h"
-#include "ops/array.h"
+#include "io/mapped_file.h"
+#include "runtime/array.h"
 
 namespace trine {
 

@@ -1,8 +1,8 @@
-#include "engine/shards.h"
+#include "io/shards.h"
 
-#include "engine/file_limits.h"
-#include "engine/json.h"
-#include "engine/safetensors.h"
+#include "io/file_limits.h"
+#include "io/json.h"
+#include "io/safetensors.h"
 
 namespace trine {
 namespace {

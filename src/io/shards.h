@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/mapped_file.h"
-#include "ops/array.h"
+#include "io/mapped_file.h"
+#include "runtime/array.h"
 
 namespace trine {
 

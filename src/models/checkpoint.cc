@@ -1,4 +1,4 @@
-#include "engine/checkpoint.h"
+#include "models/checkpoint.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -6,7 +6,7 @@
 
 #include "core/fail.h"
 #include "core/floats.h"
-#include "engine/printable.h"
+#include "io/printable.h"
 
 namespace trine {
 namespace {

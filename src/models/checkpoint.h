@@ -8,8 +8,8 @@
 #include <span>
 #include <string>
 
-#include "engine/shards.h"
-#include "ops/array.h"
+#include "io/shards.h"
+#include "runtime/array.h"
 
 namespace trine {
 

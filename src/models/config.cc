@@ -1,12 +1,12 @@
-#include "engine/config.h"
+#include "models/config.h"
 
 #include <algorithm>
 #include <string_view>
 
-#include "engine/file_limits.h"
-#include "engine/json.h"
-#include "engine/rope.h"
-#include "engine/shards.h"
+#include "io/file_limits.h"
+#include "io/json.h"
+#include "io/shards.h"
+#include "models/rope.h"
 
 namespace trine {
 namespace {

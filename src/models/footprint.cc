@@ -1,10 +1,10 @@
-#include "engine/footprint.h"
+#include "models/footprint.h"
 
 #include <algorithm>
 
 #include "core/floats.h"
-#include "engine/file_limits.h"
-#include "ops/ternary_floats.h"
+#include "io/file_limits.h"
+#include "quant/ternary_floats.h"
 
 namespace trine {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-#include "engine/checkpoint.h"
-#include "engine/config.h"
+#include "models/checkpoint.h"
+#include "models/config.h"
 
 namespace trine {
 

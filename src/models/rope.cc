@@ -1,11 +1,11 @@
 // Each kind of RoPE divides some of the default frequencies by a factor, as transformers does.
-#include "engine/rope.h"
+#include "models/rope.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
-#include "engine/file_limits.h"
+#include "io/file_limits.h"
 
 namespace trine {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/config.h"
-#include "engine/json.h"
+#include "io/json.h"
+#include "models/config.h"
 
 namespace trine {
 

@@ -1,11 +1,11 @@
-#include "engine/ternary_layer.h"
+#include "models/ternary_layer.h"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "core/fail.h"
-#include "ops/ternary_floats.h"
+#include "quant/ternary_floats.h"
 
 namespace trine {
 namespace {

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/checkpoint.h"
-#include "engine/config.h"
-#include "ops/trit_matrix.h"
+#include "models/checkpoint.h"
+#include "models/config.h"
+#include "quant/trit_matrix.h"
 
 namespace trine {
 

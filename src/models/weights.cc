@@ -1,4 +1,4 @@
-#include "engine/weights.h"
+#include "models/weights.h"
 
 #include <iomanip>
 #include <new>
@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "engine/footprint.h"
-#include "engine/ternary_layer.h"
-#include "ops/ternary_floats.h"
+#include "models/footprint.h"
+#include "models/ternary_layer.h"
+#include "quant/ternary_floats.h"
 
 namespace trine {
 namespace {

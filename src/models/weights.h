@@ -7,9 +7,9 @@
 #include <variant>
 #include <vector>
 
-#include "engine/checkpoint.h"
-#include "engine/config.h"
-#include "ops/array.h"
+#include "models/checkpoint.h"
+#include "models/config.h"
+#include "runtime/array.h"
 #include "trine/model.h"
 #include "trine/ternary.h"
 

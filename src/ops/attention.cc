@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/backend.h"
 #include "ops/cache_checks.h"
 #include "ops/decoder_ops.h"
+#include "runtime/backend.h"
 
 namespace trine {
 namespace {

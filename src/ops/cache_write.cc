@@ -1,5 +1,5 @@
-#include "core/backend.h"
 #include "ops/cache_checks.h"
+#include "runtime/backend.h"
 #include "trine/attention.h"
 
 namespace trine {

@@ -1,8 +1,8 @@
 #include "ops/decoder_ops.h"
 
-#include "core/backend.h"
 #include "ops/cache_checks.h"
 #include "ops/packed_weight.h"
+#include "runtime/backend.h"
 
 namespace trine {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <sstream>
 
-#include "core/backend.h"
 #include "core/check.h"
 #include "ops/fused_function.h"
+#include "runtime/backend.h"
 
 namespace trine {
 namespace {

@@ -1,8 +1,8 @@
 #include <array>
 #include <string>
 
-#include "core/backend.h"
 #include "core/check.h"
+#include "runtime/backend.h"
 #include "trine/attention.h"
 
 namespace trine {

@@ -6,7 +6,7 @@
 
 #include "core/check.h"
 #include "core/params.h"
-#include "ops/array.h"
+#include "runtime/array.h"
 #include "trine/ternary.h"
 
 namespace trine::detail {

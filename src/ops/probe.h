@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "core/probe.h"
+#include "runtime/probe.h"
 #include "trine/context.h"
 
 namespace trine {

@@ -1,6 +1,6 @@
-#include "core/backend.h"
 #include "core/check.h"
 #include "ops/packed_weight.h"
+#include "runtime/backend.h"
 #include "trine/ternary.h"
 
 namespace trine {

@@ -4,13 +4,13 @@
 #include <utility>
 #include <vector>
 
-#include "core/backend.h"
 #include "core/check.h"
 #include "core/floats.h"
-#include "core/parallel.h"
 #include "ops/packed_weight.h"
-#include "ops/ternary_floats.h"
-#include "ops/trit_matrix.h"
+#include "quant/ternary_floats.h"
+#include "quant/trit_matrix.h"
+#include "runtime/backend.h"
+#include "runtime/parallel.h"
 
 namespace trine {
 namespace {

@@ -1,6 +1,6 @@
 // Values are compared as bits, which vectorises for every float type. Where a set of magnitudes has
 // one nonzero value, that is their bitwise OR.
-#include "ops/ternary_floats.h"
+#include "quant/ternary_floats.h"
 
 #include <algorithm>
 #include <atomic>
@@ -13,9 +13,9 @@
 #include <utility>
 
 #include "core/floats.h"
-#include "core/parallel.h"
 #include "core/params.h"
-#include "ops/array.h"
+#include "runtime/array.h"
+#include "runtime/parallel.h"
 
 namespace trine {
 namespace {

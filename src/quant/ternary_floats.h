@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/trit_matrix.h"
+#include "quant/trit_matrix.h"
 
 namespace trine {
 

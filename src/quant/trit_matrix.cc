@@ -1,4 +1,4 @@
-#include "ops/trit_matrix.h"
+#include "quant/trit_matrix.h"
 
 #include <algorithm>
 #include <array>
@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "core/floats.h"
-#include "core/parallel.h"
 #include "core/params.h"
+#include "runtime/parallel.h"
 
 namespace trine {
 namespace {

@@ -1,14 +1,14 @@
-#include "ops/array.h"
+#include "runtime/array.h"
 
 #include <sys/mman.h>
 
 #include <algorithm>
 
-#include "core/backend.h"
 #include "core/fail.h"
 #include "core/floats.h"
 #include "core/overlap.h"
-#include "core/parallel.h"
+#include "runtime/backend.h"
+#include "runtime/parallel.h"
 
 namespace trine {
 namespace {

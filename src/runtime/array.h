@@ -6,7 +6,7 @@
 #include <memory>
 #include <span>
 
-#include "core/readback.h"
+#include "runtime/readback.h"
 #include "trine/context.h"
 #include "trine/tensor.h"
 

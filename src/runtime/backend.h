@@ -9,7 +9,7 @@
 
 #include "core/decoder_params.h"
 #include "core/fused_kernel.h"
-#include "core/readback.h"
+#include "runtime/readback.h"
 #include "trine/context.h"
 
 namespace trine {

@@ -1,4 +1,4 @@
-#include "core/parallel.h"
+#include "runtime/parallel.h"
 
 #include <omp.h>
 #include <pthread.h>

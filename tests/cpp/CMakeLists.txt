@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc harness/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 add_executable(trine_tests ${sources})
 target_include_directories(trine_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(trine_tests PRIVATE trine_static trine_warnings GTest::gtest_main)

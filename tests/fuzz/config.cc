@@ -1,11 +1,11 @@
 // An input is config.json, and perhaps generation_config.json after it.
-#include "engine/config.h"
+#include "models/config.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "engine/file_limits.h"
 #include "folder.h"
+#include "io/file_limits.h"
 
 namespace trine::fuzz {
 namespace {

@@ -1,12 +1,12 @@
 // An input is model.safetensors alone, or an index and then the shards a.safetensors and
 // b.safetensors.
-#include "engine/safetensors.h"
+#include "io/safetensors.h"
 
 #include <algorithm>
 #include <string>
 
-#include "engine/shards.h"
 #include "folder.h"
+#include "io/shards.h"
 
 namespace trine::fuzz {
 namespace {

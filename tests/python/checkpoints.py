@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import tokenizers
+from transformers.integrations.bitnet import pack_weights
+
 import torch
 import transformers
-from transformers.integrations.bitnet import pack_weights
 
 transformers.logging.disable_progress_bar()
 

@@ -10,8 +10,8 @@ import pytest
 import trine
 import trine.torch
 import trine.transformers
-from trine._fuse import FusedFunction
-from trine._traced import Traced
+from trine._ops.fuse import FusedFunction
+from trine._ops.traced import Traced
 
 
 def public_names():

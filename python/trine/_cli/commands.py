@@ -14,10 +14,11 @@ from typing import Annotated, Any
 import typer
 
 import trine
-from trine import _core, _kernel_bench, _measure
-from trine._device import CPU, device_index
-from trine._model import Model, Prompt, _Sampling
-from trine._untrusted import printable
+from trine import _core
+from trine._cli import kernel_bench, measure
+from trine._engine.model import Model, Prompt, _Sampling
+from trine._ops.device import CPU, device_index
+from trine._text.untrusted import printable
 
 app = typer.Typer(
     help="Run BitNet, Llama and Qwen3 models on trine's kernels.",
@@ -233,18 +234,18 @@ def perplexity(
         model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
     )
     ids = loaded._needed_tokenizer("trine perplexity").encode(text)
-    _show_facts(_measure.perplexity(loaded, ids, window, stride), as_json)
+    _show_facts(measure.perplexity(loaded, ids, window, stride), as_json)
 
 
 def _bench_kernels(device: str, repeats: int, as_json: bool, plot: Path | None) -> None:
-    draw = None if plot is None else _kernel_bench.plotter(plot)
+    draw = None if plot is None else kernel_bench.plotter(plot)
     if device == "auto":
         device = "cuda" if _core.cuda_device_count() else "cpu"
-    records = _kernel_bench.measure(device_index(device), repeats)
+    records = kernel_bench.measure(device_index(device), repeats)
     if as_json:
         print("\n".join(json.dumps(dataclasses.asdict(record)) for record in records))
     else:
-        print(_kernel_bench.table(records))
+        print(kernel_bench.table(records))
     if draw is not None:
         draw(records)
 
@@ -277,7 +278,7 @@ def bench(
     loaded = Model.load(
         model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
     )
-    _show_facts(_measure.speed(loaded, batch, prompt_tokens, new_tokens, repeats), as_json)
+    _show_facts(measure.speed(loaded, batch, prompt_tokens, new_tokens, repeats), as_json)
 
 
 @app.command()

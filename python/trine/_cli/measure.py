@@ -9,7 +9,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from trine._model import Model, _Sampling
+from trine._engine.model import Model, _Sampling
 
 _Item = TypeVar("_Item")
 

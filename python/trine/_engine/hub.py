@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trine import _core
-from trine._untrusted import quote
+from trine._text.untrusted import quote
 
 # Data only: no pickles and no code. Shards are fetched by the names in the index.
 _FILES = [

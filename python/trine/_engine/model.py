@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeAlias
@@ -15,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trine import _core
-from trine._device import device_index
-from trine._hub import find_folder
-from trine._request import Completion, Job, Request
-from trine._tokenizer import Detokenizer, Tokenizer
+from trine._engine.hub import find_folder
+from trine._engine.request import Completion, Job, Request
+from trine._ops.device import device_index
+from trine._progress import loading_bar
+from trine._text.tokenizer import Detokenizer, Tokenizer
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -52,21 +52,6 @@ class _Sampling:
     seed: int | None = None
     stop: str | Iterable[str] = ()
     ignore_eos: bool = False
-
-
-@contextlib.contextmanager
-def _loading_bar() -> Iterator[Callable[[int, int], None]]:
-    """A progress bar on stderr, if that is a terminal."""
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress
-
-    console = Console(stderr=True)
-    columns = ("Loading", BarColumn(), DownloadColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("load", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 class Model:
@@ -109,7 +94,7 @@ class Model:
             cache_bytes = _integer("cache_bytes", cache_bytes)
         folder = find_folder(folder_or_hub_id, revision)
         tokenizer = Tokenizer.of(folder)  # A bad one fails before the slow part.
-        with _loading_bar() as progress:
+        with loading_bar() as progress:
             native = _core.load_model(
                 folder, index, _DTYPES[dtype], max_context, cache_bytes, progress
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trine import _core
-from trine._tokenizer import Detokenizer
+from trine._text.tokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length"]
 

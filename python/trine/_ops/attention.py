@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trine import _core
-from trine._frameworks import Array, needs_torch_op
+from trine._ops.frameworks import Array, needs_torch_op
 
 
 def _each(arrays: object) -> Sequence[object]:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trine import _core
-from trine._device import CPU
+from trine._ops.device import CPU
 
 Array: TypeAlias = Any
 """Anything with DLPack: NumPy, PyTorch, CuPy, JAX."""

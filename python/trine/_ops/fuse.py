@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from trine import _core
-from trine._frameworks import Array, needs_torch_op, torch_is_loaded
-from trine._traced import Traced, expression_of, tanh
+from trine._ops.frameworks import Array, needs_torch_op, torch_is_loaded
+from trine._ops.traced import Traced, expression_of, tanh
 
 Trace: TypeAlias = tuple[_core.Fused, bool, str]
 """The graph, whether the function returns a tuple, and the graph as text."""

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trine import _core
-from trine._device import CPU, device_index, device_name
-from trine._frameworks import Array, needs_torch_op
+from trine._ops.device import CPU, device_index, device_name
+from trine._ops.frameworks import Array, needs_torch_op
 
 Format = Literal["row2", "hf"]
 Activations = Literal["float", "int8"]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trine._untrusted import quote
+from trine._text.untrusted import quote
 
 _MAX_SECONDS = 2
 _MAX_BYTES = 512 << 20
@@ -23,7 +23,7 @@ _MAX_EXTRA_CHARACTERS = 1 << 20
 
 class _Worker:
     def __init__(self) -> None:
-        program = Path(__file__).with_name("_template_worker.py")
+        program = Path(__file__).with_name("template_worker.py")
         self.process = subprocess.Popen(
             [sys.executable, program, str(_MAX_SECONDS), str(_MAX_BYTES)],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trine._template import render
-from trine._untrusted import is_listed, quote, read_object, read_text
+from trine._text.template import render
+from trine._text.untrusted import is_listed, quote, read_object, read_text
 
 _MAX_TOKENIZER_BYTES = 64 << 20
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

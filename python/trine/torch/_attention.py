@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
 from trine import _core
 from trine.torch._calls import call_op, refuse_gradients, tensors_in, wants_gradient
 

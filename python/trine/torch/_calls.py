@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch.autograd import forward_ad
+
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 
 def tensors_in(name: str, *arguments: Any) -> list[Tensor]:

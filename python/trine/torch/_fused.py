@@ -10,12 +10,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value
 
+import torch
+from torch import Tensor
 from trine import _core
-from trine._fuse import FusedFunction
+from trine._ops.fuse import FusedFunction
 from trine.torch._calls import tensors_in, wants_gradient
 
 ARGUMENT_TYPES = (Tensor, int, float, torch.SymInt, torch.SymFloat)

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
 import torch
 from torch import Tensor
-
 from trine import _core
-from trine._frameworks import needs_torch_op
-from trine._ternary import Activations, TernaryWeight, is_int8
+from trine._ops.frameworks import needs_torch_op
+from trine._ops.ternary import Activations, TernaryWeight, is_int8
 from trine.torch._ternary import Tiled, borrow, ternary_linear
 
 State = dict[str, Tensor]

@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-
 from trine import _core
 from trine.torch._calls import call_op
 

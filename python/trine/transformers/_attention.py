@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from trine._attention import attention, paged_attention
+from trine._ops.attention import attention, paged_attention
 from trine.transformers._masks import USE_SDPA, Visible
 
 # Options that change the result. Models also pass on many that attention has no use for.

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers.integrations.bitnet import BitLinear
 
-from trine._ternary import TernaryWeight
+import torch
+from torch import Tensor
+from trine._ops.ternary import TernaryWeight
 from trine.torch._linear import State, TernaryLinear
 
 

@@ -1,8 +1,8 @@
 """Moves a loaded model onto trine."""
 
-import transformers
 from transformers.integrations.bitnet import AutoBitLinear, BitLinear, BitNetDeserialize
 
+import transformers
 from trine.transformers._attention import attend
 from trine.transformers._bitnet import BitNetLayer
 from trine.transformers._masks import visible_keys

@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "core/parallel.h"
-#include "cpu/attention_work.h"
+#include "cpu/attention/work.h"
 #include "cpu/kernels.h"
+#include "runtime/parallel.h"
 
 namespace trine::cpu {
 namespace {

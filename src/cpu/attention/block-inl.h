@@ -6,8 +6,8 @@
 #define TRINE_CPU_ATTENTION_BLOCK_INL_H
 #endif
 
-#include "cpu/attention_work.h"
-#include "cpu/quads-inl.h"
+#include "cpu/attention/work.h"
+#include "cpu/simd/quads-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

@@ -1,14 +1,14 @@
 // A task copies the keys and values of one token.
 #include <cstring>
 
-#include "core/parallel.h"
 #include "cpu/kernels.h"
+#include "runtime/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/cache_write.cc"
+#define HWY_TARGET_INCLUDE "cpu/attention/cache_write.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd-inl.h"
+#include "cpu/simd/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/parallel.h"
 #include "cpu/kernels.h"
+#include "runtime/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/merge_attention.cc"
+#define HWY_TARGET_INCLUDE "cpu/attention/merge.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd-inl.h"
+#include "cpu/simd/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

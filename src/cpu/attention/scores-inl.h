@@ -16,9 +16,9 @@
 
 #include <cstring>
 
-#include "cpu/attention_block-inl.h"
-#include "cpu/math-inl.h"
-#include "cpu/prefetch.h"
+#include "cpu/attention/block-inl.h"
+#include "cpu/attention/prefetch.h"
+#include "cpu/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

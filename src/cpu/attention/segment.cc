@@ -8,15 +8,15 @@
 #include <algorithm>
 #include <span>
 
-#include "cpu/attention_work.h"
+#include "cpu/attention/prefetch.h"
+#include "cpu/attention/work.h"
 #include "cpu/kernels.h"
-#include "cpu/prefetch.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/attention_segment.cc"
+#define HWY_TARGET_INCLUDE "cpu/attention/segment.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/attention_values-inl.h"
+#include "cpu/attention/values-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

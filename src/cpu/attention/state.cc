@@ -2,16 +2,16 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/attention_work.h"
+#include "cpu/attention/prefetch.h"
+#include "cpu/attention/work.h"
 #include "cpu/kernels.h"
-#include "cpu/prefetch.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/attention_state.cc"
+#define HWY_TARGET_INCLUDE "cpu/attention/state.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/attention_block-inl.h"
-#include "cpu/math-inl.h"
+#include "cpu/attention/block-inl.h"
+#include "cpu/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

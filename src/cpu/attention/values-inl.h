@@ -8,7 +8,7 @@
 #define TRINE_CPU_ATTENTION_VALUES_INL_H
 #endif
 
-#include "cpu/attention_scores-inl.h"
+#include "cpu/attention/scores-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/parallel.h"
 #include "cpu/kernels.h"
+#include "runtime/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/rowwise.cc"
+#define HWY_TARGET_INCLUDE "cpu/decoder/rowwise.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/math-inl.h"
+#include "cpu/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

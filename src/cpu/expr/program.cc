@@ -1,11 +1,11 @@
-#include "cpu/fused_program.h"
+#include "cpu/expr/program.h"
 
 #include <algorithm>
 #include <sstream>
 #include <utility>
 
 #include "core/arithmetic.h"
-#include "core/parallel.h"
+#include "runtime/parallel.h"
 
 namespace trine::cpu {
 namespace {

@@ -1,10 +1,10 @@
 // vpmaddubsw multiplies codes by activations and adds pairs into 16 bits, where the sums stay for
 // as long as they cannot overflow.
 #ifdef __x86_64__
-#include "cpu/int8_avx2.h"
+#include "cpu/isa/int8_avx2.h"
 
 #define TRINE_DOT_TARGET "avx2"
-#include "cpu/int8_dot.h"
+#include "cpu/isa/int8_dot.h"
 
 namespace trine::cpu {
 namespace {

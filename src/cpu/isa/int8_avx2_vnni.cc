@@ -1,9 +1,9 @@
 // AVX-VNNI: vpdpbusd on half a line at a time, in 16 registers.
 #ifdef __x86_64__
-#include "cpu/int8_avx2.h"
+#include "cpu/isa/int8_avx2.h"
 
 #define TRINE_DOT_TARGET "avx2,avxvnni"
-#include "cpu/int8_dot.h"
+#include "cpu/isa/int8_dot.h"
 
 namespace trine::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include <immintrin.h>
 
 #define TRINE_DOT_TARGET "avx512f,avx512bw,avx512vnni"
-#include "cpu/int8_dot.h"
+#include "cpu/isa/int8_dot.h"
 
 namespace trine::cpu {
 namespace {

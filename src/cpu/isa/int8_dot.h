@@ -20,8 +20,8 @@
 #include <bit>
 #include <cstring>
 
-#include "cpu/int8_probe.h"
-#include "cpu/ternary_layout.h"
+#include "cpu/isa/int8_probe.h"
+#include "cpu/linear/layout.h"
 
 namespace trine::cpu {
 

@@ -7,7 +7,7 @@
 #else
 #define TRINE_DOT_TARGET "arch=armv8.2-a+dotprod"
 #endif
-#include "cpu/int8_dot.h"
+#include "cpu/isa/int8_dot.h"
 
 namespace trine::cpu {
 namespace {

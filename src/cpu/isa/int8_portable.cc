@@ -1,8 +1,8 @@
 // Plain C++ in a shape that compilers vectorise: one 16-bit sum for each byte of a line.
 #include <algorithm>
 
-#include "cpu/int8_probe.h"
-#include "cpu/ternary_layout.h"
+#include "cpu/isa/int8_probe.h"
+#include "cpu/linear/layout.h"
 
 namespace trine::cpu {
 namespace {

@@ -2,16 +2,16 @@
 // every pipe of a core full.
 #include <cstring>
 
-#include "core/parallel.h"
 #include "cpu/backend.h"
-#include "cpu/int8_probe.h"
+#include "cpu/isa/int8_probe.h"
 #include "cpu/kernels.h"
+#include "runtime/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/probe.cc"
+#define HWY_TARGET_INCLUDE "cpu/isa/probe.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd-inl.h"
+#include "cpu/simd/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

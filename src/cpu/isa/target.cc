@@ -1,4 +1,4 @@
-#include "cpu/target.h"
+#include "cpu/isa/target.h"
 
 #include <hwy/targets.h>
 

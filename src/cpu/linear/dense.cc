@@ -4,14 +4,14 @@
 // depend on the batch.
 #include <algorithm>
 
-#include "core/parallel.h"
 #include "cpu/kernels.h"
+#include "runtime/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/dense_linear.cc"
+#define HWY_TARGET_INCLUDE "cpu/linear/dense.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd-inl.h"
+#include "cpu/simd/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/floats.h"
-#include "core/parallel.h"
 #include "cpu/kernels.h"
-#include "cpu/ternary_layout.h"
+#include "cpu/linear/layout.h"
+#include "runtime/parallel.h"
 
 namespace trine::cpu {
 namespace {

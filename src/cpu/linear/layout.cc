@@ -1,7 +1,7 @@
-#include "cpu/ternary_layout.h"
+#include "cpu/linear/layout.h"
 
-#include "core/trit_words.h"
 #include "cpu/kernels.h"
+#include "quant/trit_words.h"
 
 namespace trine::cpu {
 namespace {

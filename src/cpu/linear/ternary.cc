@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/parallel.h"
 #include "cpu/kernels.h"
-#include "cpu/ternary_layout.h"
+#include "cpu/linear/layout.h"
+#include "runtime/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/ternary_linear.cc"
+#define HWY_TARGET_INCLUDE "cpu/linear/ternary.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/matmul-inl.h"
+#include "cpu/simd/matmul-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

@@ -7,7 +7,7 @@
 #define TRINE_CPU_QUADS_INL_H
 #endif
 
-#include "cpu/simd-inl.h"
+#include "cpu/simd/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {

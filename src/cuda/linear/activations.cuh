@@ -8,8 +8,8 @@
 #include "cuda/device/floats.cuh"
 #include "cuda/device/gate.cuh"
 #include "cuda/device/reduce.cuh"
+#include "cuda/linear/arguments.cuh"
 #include "cuda/ptx/copy.cuh"
-#include "cuda/ternary/arguments.cuh"
 
 namespace trine::cuda {
 

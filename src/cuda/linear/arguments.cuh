@@ -4,8 +4,8 @@
 #include <iterator>
 #include <type_traits>
 
+#include "cuda/linear/plan.h"
 #include "cuda/runtime/gpu.h"
-#include "cuda/ternary/plan.h"
 
 namespace trine::cuda {
 

@@ -2,7 +2,7 @@
 // so any strides work. layout.h gives the order of the bits.
 #include "cuda/device/floats.cuh"
 #include "cuda/launches.h"
-#include "cuda/ternary/layout.h"
+#include "cuda/linear/layout.h"
 
 namespace trine::cuda {
 namespace {

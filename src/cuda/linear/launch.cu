@@ -1,7 +1,7 @@
 #include <bit>
 
 #include "cuda/launches.h"
-#include "cuda/ternary/arguments.cuh"
+#include "cuda/linear/arguments.cuh"
 
 namespace trine::cuda {
 

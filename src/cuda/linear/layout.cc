@@ -1,6 +1,6 @@
-#include "cuda/ternary/layout.h"
+#include "cuda/linear/layout.h"
 
-#include "core/trit_words.h"
+#include "quant/trit_words.h"
 
 namespace trine::cuda {
 namespace {

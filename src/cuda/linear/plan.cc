@@ -1,4 +1,4 @@
-#include "cuda/ternary/plan.h"
+#include "cuda/linear/plan.h"
 
 #include <algorithm>
 #include <cmath>

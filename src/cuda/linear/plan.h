@@ -4,8 +4,8 @@
 #include <cstddef>
 
 #include "core/params.h"
+#include "cuda/linear/layout.h"
 #include "cuda/runtime/facts.h"
-#include "cuda/ternary/layout.h"
 
 namespace trine::cuda {
 

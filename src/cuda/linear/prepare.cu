@@ -1,8 +1,8 @@
 // Writes x to scratch for the tiled kernels. A block takes a token.
 #include <algorithm>
 
+#include "cuda/linear/activations.cuh"
 #include "cuda/ptx/launch.cuh"
-#include "cuda/ternary/activations.cuh"
 
 namespace trine::cuda {
 namespace {

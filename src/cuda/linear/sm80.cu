@@ -1,8 +1,8 @@
 // The tiled ternary product with mma, transposed: weights on the wide side, tokens on the narrow
 // one. Four warps divide a block's rows. Chunks of both operands arrive in shared memory by
 // asynchronous copies.
+#include "cuda/linear/warp_product.cuh"
 #include "cuda/ptx/launch.cuh"
-#include "cuda/ternary/warp_product.cuh"
 
 namespace trine::cuda::sm80 {
 

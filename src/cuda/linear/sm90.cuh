@@ -7,8 +7,8 @@
 #pragma once
 
 #include "cuda/device/reduce.cuh"
-#include "cuda/ternary/sm90_ring.cuh"
-#include "cuda/ternary/warp_product.cuh"
+#include "cuda/linear/sm90_ring.cuh"
+#include "cuda/linear/warp_product.cuh"
 
 namespace trine::cuda::sm90 {
 

@@ -1,4 +1,4 @@
-#include "cuda/ternary/sm90.cuh"
+#include "cuda/linear/sm90.cuh"
 
 namespace trine::cuda {
 

@@ -6,12 +6,12 @@
 
 #include <algorithm>
 
+#include "cuda/linear/weights.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/launch.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/runtime/tensor_map.h"
-#include "cuda/ternary/weights.cuh"
 
 namespace trine::cuda::sm90 {
 

@@ -5,11 +5,11 @@
 // chunks into a ring of its own before the previous kernel has even ended. Then the block prepares
 // the tokens in shared memory. They are the columns of mma, as are the three terms of an f32. Warp
 // w leaves its sums for panel p in slot p + w, and a thread adds up each output in a fixed order.
+#include "cuda/linear/activations.cuh"
+#include "cuda/linear/weights.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/launch.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/ternary/activations.cuh"
-#include "cuda/ternary/weights.cuh"
 
 namespace trine::cuda {
 namespace {

@@ -2,8 +2,8 @@
 // panel, lane 4g + t holds rows g and g + 8 of tokens 8j + 2t and 8j + 2t + 1.
 #pragma once
 
-#include "cuda/ternary/arguments.cuh"
-#include "cuda/ternary/weights.cuh"
+#include "cuda/linear/arguments.cuh"
+#include "cuda/linear/weights.cuh"
 
 namespace trine::cuda {
 

@@ -2,9 +2,9 @@
 // pieces, piece p of token r at place p ^ (r % 8), which is also the copy engine's swizzle.
 #pragma once
 
+#include "cuda/linear/sums.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/ternary/sums.cuh"
 
 namespace trine::cuda {
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cuda/device/floats.cuh"
+#include "cuda/linear/arguments.cuh"
 #include "cuda/ptx/math.cuh"
-#include "cuda/ternary/arguments.cuh"
 
 namespace trine::cuda {
 

@@ -1,5 +1,5 @@
-// The probes of core/probe.h. Each launch lasts about a millisecond or more, so that its start and
-// its end do not count.
+// The probes of runtime/probe.h. Each launch lasts about a millisecond or more, so that its start
+// and its end do not count.
 #include <type_traits>
 
 #include "cuda/backend.h"

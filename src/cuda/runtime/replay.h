@@ -4,8 +4,8 @@
 #include <functional>
 #include <memory>
 
-#include "core/readback.h"
 #include "cuda/runtime/gpu.h"
+#include "runtime/readback.h"
 
 namespace trine::cuda {
 

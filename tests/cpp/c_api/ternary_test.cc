@@ -1,5 +1,5 @@
-#include "harness/c_api.h"
 #include "harness/ternary.h"
+#include "harness/c_api.h"
 
 namespace trine::test {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "cuda/attention/plan.h"
 #include "cuda/expr/plan.h"
-#include "cuda/ternary/layout.h"
-#include "cuda/ternary/plan.h"
+#include "cuda/linear/layout.h"
+#include "cuda/linear/plan.h"
 #include "harness/values.h"
 
 namespace trine::cuda {

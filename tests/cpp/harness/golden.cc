@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "engine/safetensors.h"
 #include "harness/test_tensor.h"
+#include "io/safetensors.h"
 
 namespace trine::test {
 

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "cpu/target.h"
+#include "cpu/isa/target.h"
 
 namespace trine::test {
 namespace {

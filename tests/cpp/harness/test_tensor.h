@@ -7,7 +7,7 @@
 #include <functional>
 
 #include "harness/values.h"
-#include "ops/array.h"
+#include "runtime/array.h"
 
 namespace trine::test {
 

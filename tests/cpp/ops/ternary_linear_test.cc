@@ -3,7 +3,7 @@
 #include <string>
 
 #include "core/arithmetic.h"
-#include "cuda/ternary/plan.h"
+#include "cuda/linear/plan.h"
 #include "harness/ternary.h"
 
 namespace trine::test {

@@ -3,9 +3,9 @@
 #include <chrono>
 #include <thread>
 
-#include "cpu/target.h"
+#include "cpu/isa/target.h"
 #include "harness/targets.h"
-#include "ops/array.h"
+#include "runtime/array.h"
 
 namespace trine::test {
 namespace {

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from trine import _core, _kernel_bench
-from trine._device import CPU
+from trine import _core
+from trine._cli import kernel_bench
+from trine._ops.device import CPU
 
 # The command, as it runs where these packages are not installed.
 WITHOUT = """
@@ -74,7 +75,7 @@ class Known:
 
 def test_the_table_names_the_ceiling_that_takes_longest(monkeypatch):
     monkeypatch.setattr(_core, "Workload", Known)
-    table = _kernel_bench.table(_kernel_bench.measure(CPU, 3))
+    table = kernel_bench.table(kernel_bench.measure(CPU, 3))
     assert {
         "paged decode 3 x 4 memory 10,000.0 us 10.0 GB/s 20.0 GB/s 50%",
         "causal attention 3 x 4 f32 10,000.0 us 90 GOP/s 100 GOP/s 90%",
@@ -86,7 +87,7 @@ def test_a_gpu_without_nvrtc_still_gets_the_other_kernels(monkeypatch, capsys):
     monkeypatch.setattr(_core, "Workload", Known)
     monkeypatch.setattr(_core, "describe", lambda device: "a GPU")
     monkeypatch.setattr(_core, "describe_libraries", lambda: {"nvrtc": "install it"})
-    assert len(_kernel_bench.measure(0, 1)) == 8
+    assert len(kernel_bench.measure(0, 1)) == 8
     assert "fused kernels: install it" in capsys.readouterr().err
 
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import torch
 
 import checkpoints
+import torch
 import trine
 from checkpoints import VOCAB, edit_json, edit_tensors
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
 
 import checkpoints
+import torch
 import trine
 from checkpoints import load_oracle, oracle_logits, random_ids, relative_error
 

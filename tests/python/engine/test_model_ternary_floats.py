@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 import checkpoints
+import torch
 import trine
 from checkpoints import VOCAB, load_oracle, oracle_logits, random_ids, relative_error
 

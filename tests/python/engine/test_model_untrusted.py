@@ -18,7 +18,7 @@ import safetensors
 
 import checkpoints
 import trine
-import trine._template
+import trine._text.template
 from checkpoints import EOS, edit_json, encode
 
 MIB = 1 << 20
@@ -312,9 +312,9 @@ def add_traps(folder, sprung):
 def test_no_pickle_is_read_and_no_code_runs(folder, original, tmp_path, monkeypatch):
     add_traps(folder, tmp_path / "sprung")
     monkeypatch.chdir(folder)
-    trine._template._stop_workers()
+    trine._text.template._stop_workers()
     answers = [trine.Model.load(path, device="cpu").generate([HELLO]) for path in (".", original)]
-    trine._template._stop_workers()
+    trine._text.template._stop_workers()
     assert answers[0] == answers[1]
     (folder / WEIGHTS).unlink()
     with pytest.raises(OSError, match="only safetensors checkpoints are read"):

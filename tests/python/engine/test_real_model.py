@@ -7,14 +7,14 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+
 import torch
 import transformers
-
 import trine
 from checkpoints import load_oracle, oracle_logits, relative_error
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LICENSE = Path(__file__).parents[2] / "LICENSE"
+LICENSE = Path(__file__).parents[3] / "LICENSE"
 
 
 @pytest.fixture(scope="module", autouse=True)

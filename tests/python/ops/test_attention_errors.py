@@ -5,8 +5,8 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
+import torch
 import trine
 from trine import TernaryWeight
 

@@ -5,8 +5,8 @@ import ctypes
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
+import torch
 import trine
 from references import assert_paged
 from trine import TernaryWeight

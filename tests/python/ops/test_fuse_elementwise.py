@@ -53,7 +53,7 @@ def assert_each_element(name, formula, *arguments):
 
 @pytest.fixture
 def golden(device):
-    tensors = load_file(Path(__file__).parents[1] / "data" / "golden.safetensors")
+    tensors = load_file(Path(__file__).parents[2] / "data" / "golden.safetensors")
     return lambda op, *names: [place(tensors[f"{op}.{name}"], device) for name in names]
 
 

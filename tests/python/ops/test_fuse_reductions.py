@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
 
+import torch
 import trine
 from test_fuse_harness import (
     NUMPY,

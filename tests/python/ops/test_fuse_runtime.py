@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import torch
 
+import torch
 import trine
 from test_fuse_harness import (
     REFERENCE,

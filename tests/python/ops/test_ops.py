@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file
 
+import torch
 import trine
 from references import TOLERANCES, error
 from trine import TernaryWeight
@@ -19,7 +19,7 @@ def _seeded():
 
 @pytest.fixture
 def golden(device):
-    return load_file(Path(__file__).parents[1] / "data" / "golden.safetensors", device=device)
+    return load_file(Path(__file__).parents[2] / "data" / "golden.safetensors", device=device)
 
 
 def test_golden_cache_write_and_paged_attention(golden):

@@ -10,11 +10,11 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
+import torch
 import trine
 from test_frameworks import Foreign
-from trine import _frameworks
+from trine._ops import frameworks
 
 
 class Library:
@@ -130,4 +130,4 @@ def test_a_producer_is_told_our_stream_as_dlpack_numbers_it(device_type, ours, t
         def __dlpack_device__(self):
             return device_type, 0
 
-    assert _frameworks.framework_for(Producer).export_to(Producer(), ours) == told
+    assert frameworks.framework_for(Producer).export_to(Producer(), ours) == told

@@ -4,8 +4,8 @@ tiles. The float64 reference runs on the GPU too. TRINE_CUDA_TARGET picks the pa
 import random
 
 import pytest
-import torch
 
+import torch
 import trine
 
 SHAPES = [(2560, 2560), (13824, 2560), (2560, 6912), (3203, 8640), (40000, 1024), (999, 320)]

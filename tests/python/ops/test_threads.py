@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
+import torch
 import trine
 from references import attend
 from test_fuse_harness import REFERENCE, assert_near, fused, host, run_python, softmax
 
 THREADS = 8
+IMPORT_PATHS = [str(folder) for folder in Path(__file__).parents[:2]]
 SOFTMAX = fused(softmax)
 
 
@@ -76,7 +77,7 @@ def test_eight_threads_call_every_op(device, streams):
 def test_a_child_forked_amid_busy_threads_calls_every_op():
     script = f"""
 import os, signal, sys, threading
-sys.path.insert(0, {str(Path(__file__).parent)!r})
+sys.path[:0] = {IMPORT_PATHS!r}
 from test_threads import Work
 mine, theirs, done = Work("cpu", 7), Work("cpu", 1), threading.Event()
 mine.check(1)
@@ -100,7 +101,7 @@ done.set()
 def test_lower_gpu_paths_keep_to_their_streams(gpu, target):
     script = f"""
 import sys
-sys.path.insert(0, {str(Path(__file__).parent)!r})
+sys.path[:0] = {IMPORT_PATHS!r}
 import test_frameworks, test_threads
 test_frameworks.test_a_whole_step_runs_on_the_current_stream("cuda")
 test_threads.test_eight_threads_call_every_op("cuda", "own")

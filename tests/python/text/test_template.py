@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from trine import _template
-from trine._template import render
+from trine._text import template as templates
+from trine._text.template import render
 
 ECHO = "{{ messages[0].content }}"
 FOR_EVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -70,22 +70,22 @@ def test_threads_get_their_own_answers():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_leaves_its_parents_worker_alone():
     echo("Hello")
-    worker = _template._idle[-1]
+    worker = templates._idle[-1]
 
     def work():
         assert echo("child") == "child"
-        assert worker not in _template._idle
+        assert worker not in templates._idle
 
     child = multiprocessing.get_context("fork").Process(target=work)
     child.start()
     child.join()
     assert child.exitcode == 0
     assert echo("parent") == "parent"
-    assert _template._idle[-1] is worker
+    assert templates._idle[-1] is worker
 
 
 def test_a_worker_that_was_killed_is_replaced():
     echo("Hello")
-    _template._idle[-1].process.kill()
-    _template._idle[-1].process.wait()
+    templates._idle[-1].process.kill()
+    templates._idle[-1].process.wait()
     assert echo("Hello") == "Hello"

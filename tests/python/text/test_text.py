@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
-import transformers
 
 import checkpoints
+import transformers
 import trine
 from checkpoints import BOS, CHAT_TEMPLATE, EOS, USER, encode
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[2] / "examples/sharded.py"
+EXAMPLE = Path(__file__).parents[3] / "examples/sharded.py"
 
 
 def test_both_processes_get_the_whole_result():

@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 import pytest
-import torch
 from torch._dynamo.backends.common import aot_autograd
 
+import torch
 import trine
 import trine.torch
 from test_fuse_harness import fused, run_python, softmax

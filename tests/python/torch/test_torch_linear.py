@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
-import torch
 
+import torch
 import trine
 from references import TOLERANCES, error
 from trine.torch import TernaryLinear
@@ -124,7 +124,7 @@ def test_the_stored_form_is_fixed(device):
 
 def test_pickles_of_the_first_release_open():
     """They hold the weight and the layer of the test above."""
-    file = Path(__file__).parents[1] / "data/pickles-0.1.pt"
+    file = Path(__file__).parents[2] / "data/pickles-0.1.pt"
     weight, layer = torch.load(file, weights_only=False)
     x = torch.tensor([1.0, 2, 4, 8, 16])
     assert trine.ternary_linear(x, weight).tolist() == [-4.5, 8]

@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import torch
 import trine
 import trine.torch
 from references import assert_attention, assert_paged, attend, error

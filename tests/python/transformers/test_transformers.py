@@ -4,10 +4,10 @@ import copy
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from transformers.integrations.bitnet import replace_with_bitnet_linear
 
+import torch
+import transformers
 import trine
 from checkpoints import (
     SIZES,

@@ -1,0 +1,5 @@
+"""The trine command."""
+
+from trine._cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""The kernels as functions on arrays of any framework."""

@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates, read from files that are not trusted."""
