@@ -55,5 +55,5 @@ def decoder(bench: Bench) -> None:
 
     scores = logits.float()
     token = torch.zeros(1, dtype=torch.int32, device=bench.device)
-    ours = partial(_core.sample, scores, torch.zeros(1, 4, device=bench.device), token)
+    ours = partial(_core.sample_greedily, scores, torch.zeros(256, device=bench.device), token)
     _compare(bench, "greedy sampling", ours, token, partial(scores.argmax, -1), scores.nbytes)

@@ -12,6 +12,7 @@
 
 #include "trine/error.h"
 #include "trine/export.h"
+#include "trine/generate_options.h"
 #include "trine/tensor.h"
 
 namespace trine {
@@ -50,18 +51,6 @@ struct ModelInfo {
   int64_t step_tokens = 0;   // The most that one step reads.
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;
-};
-
-struct GenerateOptions {
-  int64_t max_tokens = 128;
-  // 0 always takes the likeliest token.
-  float temperature = 0;
-  // 0 keeps every token.
-  int64_t top_k = 0;
-  float top_p = 1;
-  // By default a random one.
-  std::optional<uint64_t> seed{};
-  bool ignore_eos = false;
 };
 
 using RequestId = int64_t;

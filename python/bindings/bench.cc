@@ -11,7 +11,7 @@
 #include "call.h"
 #include "core/fail.h"
 #include "core/floats.h"
-#include "ops/probe.h"
+#include "runtime/devices.h"
 #include "trine/attention.h"
 #include "trine/expr.h"
 #include "trine/ternary.h"
@@ -237,7 +237,10 @@ class Workload {
     const bool moves = kind == ProbeKind::kRead || kind == ProbeKind::kCopy;
     const int64_t size = moves ? kColdBytes : kProbeBlockBytes;
     auto* memory = static_cast<std::byte*>(data_.floats({size / size_of(data_.dtype())}).data());
-    const Probe probe = make_probe(data_.context.device(), kind, Scratch(memory, size));
+    const Device device = data_.context.device();
+    const Probe probe = device.is_cuda()
+                            ? cuda::make_probe(device.index, kind, Scratch(memory, size))
+                            : cpu::make_probe(kind, Scratch(memory, size));
     (moves ? bytes : operations) = probe.work;
     pass_ = probe.run;
   }

@@ -23,12 +23,16 @@ void bind_decoder_ops(nb::module_& module) {
   });
   module.def("dense_linear", [](nb::handle x, nb::handle weight, nb::handle out) {
     Call call("dense_linear", "x", x);
-    dense_linear(call.context(), call.first(), call.view("weight", weight), call.view("out", out),
+    dense_linear(call.context(), call.first(), {call.view("weight", weight)}, call.view("out", out),
                  call.scratch(dense_linear_scratch(call.context(), call.first())));
   });
-  module.def("sample", [](nb::handle logits, nb::handle settings, nb::handle tokens) {
+  // Options whose bytes are all zero ask for greedy decoding.
+  module.def("sample_greedily", [](nb::handle logits, nb::handle zeros, nb::handle tokens) {
     Call call("sample", "logits", logits);
-    sample(call.context(), call.first(), call.view("settings", settings),
+    const Tensor bytes = call.view("zeros", zeros);
+    const std::span rows(static_cast<const SampleRow*>(bytes.data()),
+                         bytes.elements() * size_of(bytes.dtype()) / sizeof(SampleRow));
+    sample(call.context(), call.first(), rows.first(std::min<size_t>(rows.size(), 1)),
            call.view("tokens", tokens), call.scratch(sample_scratch(call.first())));
   });
 }

@@ -6,7 +6,7 @@
 
 #include "bindings.h"
 #include "call.h"
-#include "ops/probe.h"
+#include "runtime/devices.h"
 
 namespace trine::python {
 namespace {
@@ -60,7 +60,7 @@ void bind(nb::module_& module) {
   nb::register_exception_translator(translate);
   module.def("cuda_device_count", cuda_device_count);
   module.def("describe", [](int device) { return context_for(device_at(device)).description(); });
-  module.def("describe_libraries", describe_libraries);
+  module.def("describe_libraries", cuda::describe_libraries);
   module.def("check",
              [](int device, bool every_gpu) { check_contexts(device_at(device), every_gpu); });
   bind_buffer(module);

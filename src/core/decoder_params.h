@@ -1,14 +1,22 @@
-// The same as params.h, for the private ops of a decoder.
+// The checked arguments of the decoder's private ops, as params.h holds those of the public ones.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
+#include <vector>
 
 #include "core/params.h"
+#include "trine/generate_options.h"
 
 namespace trine {
 
 struct DenseLinearParams {
   Rows x, weight, out;
+};
+
+// Products that share their x. The weights lie apart, as they do in a mapped file.
+struct JoinedDenseParams {
+  std::vector<DenseLinearParams> parts;
 };
 
 struct EmbeddingParams {
@@ -28,8 +36,12 @@ struct RmsNormParams {
   float epsilon = 0;
 };
 
-struct AccumulateParams {
-  Rows addend, sum;
+enum class Combine { kAdd, kMultiply };
+
+// out = left + right, or left * right. `out` may be `left`.
+struct CombineParams {
+  Rows left, right, out;
+  Combine kind = Combine::kAdd;
 };
 
 struct GatedParams {
@@ -44,7 +56,8 @@ struct RopeAnglesParams {
   float magnitude = 1;
 };
 
-// The rows of `cache.k` are rotated on their way, and may be left rotated or not.
+// Rotates q in place, and k on its way into the cache. A kernel may or may not rotate `cache.k`
+// too.
 struct RopeParams {
   Heads q;
   CacheWriteParams cache;
@@ -53,12 +66,16 @@ struct RopeParams {
   int64_t heads = 0;  // Of q.
 };
 
-// The columns of a row of sampling settings.
-enum SampleSetting { kTemperature, kTopK, kTopP, kUniform, kSampleSettings };
+// How to draw a token from one row of logits. The request's options reach the kernel as they are.
+struct SampleRow {
+  GenerateOptions options;
+  float uniform = 0;  // The random number, in [0, 1), that decides the draw.
+};
+static_assert(std::is_trivially_copyable_v<SampleRow>, "it is copied to the device as bytes");
 
 struct SampleParams {
   Rows logits;
-  Rows settings;  // f32
+  const SampleRow* rows = nullptr;
   int32_t* tokens = nullptr;
   int64_t token_stride = 1;
 };

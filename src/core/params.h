@@ -24,8 +24,9 @@ struct CacheWriteParams {
   int64_t dim = 0;
 };
 
-// Serves both attentions. An unpaged batch is a cache in which sequence s fills page s, and a
-// packed one has a single page, in which the keys of s begin at kv_starts[s].
+// Serves paged and unpaged attention alike. An unpaged batch is treated as a cache in which
+// sequence s fills page s. A packed (variable-length) batch has a single page, in which the keys of
+// sequence s begin at kv_starts[s].
 struct AttentionParams {
   Heads q, k, v, out;
   Heads lse;           // May be absent. Its strides follow the same axes as those of out.
@@ -49,7 +50,9 @@ struct AttentionParams {
   bool causal = false;
   bool paged = false;
   bool batch_invariant = false;
-  bool settled_indices = false;  // No op that may still be running writes them.
+  // Whether no op that may still be running writes the indices. A kernel may then read them early,
+  // under programmatic dependent launch.
+  bool settled_indices = false;
 };
 
 inline constexpr int kMaxMergedParts = 32;
@@ -92,14 +95,14 @@ struct TritPanels {
 
 enum class Gate { kSilu, kRelu2 };
 
-// An RMSNorm that is part of another op. With no weight there is none.
+// An RMSNorm that is fused into another op. A null weight means that there is no norm.
 struct NormParams {
   Floats weight;
   float epsilon = 0;
 };
 
-// Only for a back end that says it can. With a gate, each row of x is followed by as many up
-// values.
+// A linear layer's prologue (gate, then norm) and epilogue (adding to out), for a back end whose
+// can_fuse() accepts them. With a gate, each row of x holds the gate values and then the up values.
 struct FusionParams {
   NormParams norm;
   bool gated = false;

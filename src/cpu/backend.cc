@@ -8,6 +8,7 @@
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
+#include "runtime/backend.h"
 #include "runtime/parallel.h"
 
 namespace trine::cpu {
@@ -25,17 +26,8 @@ class ImmediateReadback final : public Readback {
   std::vector<std::byte> bytes_;
 };
 
-class CpuBackend final : public Backend {
+class CpuMemory final : public DeviceMemory {
  public:
-  explicit CpuBackend(const Cpu& cpu) : cpu_(cpu) {}
-
-  Device device() const override { return Device::cpu(); }
-  std::string description() const override {
-    return concat("CPU (", cpu_.target.name, ", ", cpu_.threads,
-                  cpu_.threads == 1 ? " thread)" : " threads)");
-  }
-  void check() override {}
-
   std::shared_ptr<std::byte> allocate(size_t bytes) override {
     constexpr std::align_val_t kCacheLine{64};
     auto* memory = static_cast<std::byte*>(::operator new(bytes, kCacheLine, std::nothrow));
@@ -48,11 +40,14 @@ class CpuBackend final : public Backend {
     std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
   }
   void download(void* to, const void* from, size_t bytes) override { upload(to, from, bytes); }
-  void synchronize() override {}
   std::unique_ptr<Readback> make_readback(size_t /*bytes*/) override {
     return std::make_unique<ImmediateReadback>();
   }
-  std::function<void()> record(const std::function<void()>& ops) override { return ops; }
+};
+
+class CpuAttention final : public AttentionKernels {
+ public:
+  explicit CpuAttention(const Cpu& cpu) : cpu_(cpu) {}
 
   void cache_write(const CacheWriteParams& params) override {
     check_indices(params);
@@ -67,6 +62,14 @@ class CpuBackend final : public Backend {
   }
   void merge_attention(const MergeParams& params) override { cpu::merge_attention(cpu_, params); }
 
+ private:
+  const Cpu& cpu_;
+};
+
+class CpuLinear final : public LinearKernels {
+ public:
+  explicit CpuLinear(const Cpu& cpu) : cpu_(cpu) {}
+
   PanelCodec panel_codec() const override { return cpu::panel_codec(); }
   bool can_fuse(const TernaryLinearParams& /*params*/) const override { return false; }
   size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
@@ -76,21 +79,8 @@ class CpuBackend final : public Backend {
     cpu::ternary_linear(cpu_, params, scratch);
   }
 
-  int64_t variant() const override { return -cpu_.threads; }
-  size_t fused_scratch(int instructions, int reductions) const override {
-    return BlockProgram::scratch_bound(cpu_.threads, instructions, reductions);
-  }
-  std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const override {
-    return std::make_unique<BlockProgram>(kernel, cpu_.threads);
-  }
-  void run_fused(const FusedProgram& program, const FusedBuffers& buffers) override {
-    cpu::run_fused(cpu_, static_cast<const BlockProgram&>(program), buffers);
-  }
-
-  size_t dense_linear_scratch(const DenseLinearParams& params) const override {
-    return cpu::dense_linear_scratch(params);
-  }
-  void dense_linear(const DenseLinearParams& params, std::byte* scratch) override {
+  size_t dense_linear_scratch(const Rows& x) const override { return cpu::dense_linear_scratch(x); }
+  void dense_linear(const JoinedDenseParams& params, std::byte* scratch) override {
     cpu::dense_linear(cpu_, params, scratch);
   }
   void embedding(const EmbeddingParams& params) override {
@@ -101,8 +91,17 @@ class CpuBackend final : public Backend {
     check_indices(params);
     cpu::ternary_embedding(cpu_, params);
   }
+
+ private:
+  const Cpu& cpu_;
+};
+
+class CpuDecoder final : public DecoderKernels {
+ public:
+  explicit CpuDecoder(const Cpu& cpu) : cpu_(cpu) {}
+
   void rms_norm(const RmsNormParams& params) override { cpu::rms_norm(cpu_, params); }
-  void accumulate(const AccumulateParams& params) override { cpu::accumulate(cpu_, params); }
+  void combine(const CombineParams& params) override { cpu::combine(cpu_, params); }
   void gated_activation(const GatedParams& params) override { cpu::gated_activation(cpu_, params); }
   void rope_angles(const RopeAnglesParams& params) override { cpu::rope_angles(cpu_, params); }
   void rope(const RopeParams& params) override {
@@ -115,7 +114,54 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  const Cpu& cpu_;
+};
+
+class CpuExpr final : public ExprKernels {
+ public:
+  explicit CpuExpr(const Cpu& cpu) : cpu_(cpu) {}
+
+  int64_t variant() const override { return -cpu_.threads; }
+  size_t fused_scratch(int instructions, int reductions) const override {
+    return BlockProgram::scratch_bound(cpu_.threads, instructions, reductions);
+  }
+  std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const override {
+    return std::make_unique<BlockProgram>(kernel, cpu_.threads);
+  }
+  void run_fused(const FusedProgram& program, const FusedBuffers& buffers) override {
+    cpu::run_fused(cpu_, static_cast<const BlockProgram&>(program), buffers);
+  }
+
+ private:
+  const Cpu& cpu_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Cpu& cpu) : cpu_(cpu) {}
+
+  Device device() const override { return Device::cpu(); }
+  std::string description() const override {
+    return concat("CPU (", cpu_.target.name, ", ", cpu_.threads,
+                  cpu_.threads == 1 ? " thread)" : " threads)");
+  }
+  void check() override {}
+  void synchronize() override {}
+  std::function<void()> record(const std::function<void()>& ops) override { return ops; }
+
+  DeviceMemory& memory() override { return memory_; }
+  AttentionKernels& attention() override { return attention_; }
+  LinearKernels& linear() override { return linear_; }
+  DecoderKernels& decoder() override { return decoder_; }
+  ExprKernels& expr() override { return expr_; }
+
+ private:
   Cpu cpu_;
+  CpuMemory memory_;
+  CpuAttention attention_{cpu_};
+  CpuLinear linear_{cpu_};
+  CpuDecoder decoder_{cpu_};
+  CpuExpr expr_{cpu_};
 };
 
 }  // namespace

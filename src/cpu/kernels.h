@@ -7,10 +7,10 @@
 #include "core/decoder_params.h"
 #include "cpu/expr/program.h"
 #include "cpu/isa/target.h"
-#include "runtime/backend.h"
+#include "runtime/kernels.h"
 
-// The copy of a Highway function for `cpu`. Highway's own dispatch is one choice for the whole
-// process, which other libraries share; this one belongs to the context.
+// Picks the version of a Highway function that was compiled for the target of `cpu`. Highway's own
+// dispatch makes one choice for the whole process, which other libraries share, so it is not used.
 #define TRINE_FOR_TARGET(cpu, function)                                                    \
   (std::array<decltype(&HWY_STATIC_DISPATCH(function)), 5>{                                \
       HWY_CHOOSE_FALLBACK(function), HWY_CHOOSE_SSE4(function), HWY_CHOOSE_AVX2(function), \
@@ -34,12 +34,12 @@ void ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte
 
 void run_fused(const Cpu& cpu, const BlockProgram& program, const FusedBuffers& buffers);
 
-size_t dense_linear_scratch(const DenseLinearParams& params);
-void dense_linear(const Cpu& cpu, const DenseLinearParams& params, std::byte* scratch);
+size_t dense_linear_scratch(const Rows& x);
+void dense_linear(const Cpu& cpu, const JoinedDenseParams& params, std::byte* scratch);
 void embedding(const Cpu& cpu, const EmbeddingParams& params);
 void ternary_embedding(const Cpu& cpu, const TernaryEmbeddingParams& params);
 void rms_norm(const Cpu& cpu, const RmsNormParams& params);
-void accumulate(const Cpu& cpu, const AccumulateParams& params);
+void combine(const Cpu& cpu, const CombineParams& params);
 void gated_activation(const Cpu& cpu, const GatedParams& params);
 void rope_angles(const Cpu& cpu, const RopeAnglesParams& params);
 void rope(const Cpu& cpu, const RopeParams& params);

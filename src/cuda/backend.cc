@@ -1,5 +1,3 @@
-#include "cuda/backend.h"
-
 #include <filesystem>
 #include <utility>
 
@@ -13,6 +11,9 @@
 #include "cuda/runtime/gpu.h"
 #include "cuda/runtime/jit.h"
 #include "cuda/runtime/replay.h"
+#include "runtime/backend.h"
+#include "runtime/devices.h"
+#include "runtime/step_plan.h"
 
 namespace trine::cuda {
 namespace {
@@ -33,10 +34,132 @@ std::string describe_bad_indices(unsigned errors) {
   return text;
 }
 
+// What every part of the back end shares: the device, and the context's stream and counters.
+class OnGpu {
+ public:
+  OnGpu(int device, const Gpu& gpu) : device_(device), gpu_(gpu) {}
+
+ protected:
+  template <class Launch, class... Arguments>
+  void run(Launch launch_op, const Arguments&... arguments) {
+    const DeviceGuard guard(device_);
+    launch_op(gpu_, arguments...);
+  }
+
+  int device_;
+  const Gpu& gpu_;
+};
+
+class CudaMemory final : public DeviceMemory, public OnGpu {
+ public:
+  using OnGpu::OnGpu;
+
+  std::shared_ptr<std::byte> allocate(size_t bytes) override {
+    const DeviceGuard guard(device_);
+    return allocate_on(device_, bytes);
+  }
+  size_t free_bytes() const override {
+    const DeviceGuard guard(device_);
+    size_t available = 0;
+    size_t total = 0;
+    check_cuda(cudaMemGetInfo(&available, &total), "measuring free memory");
+    return available;
+  }
+  // The CUDA runtime copies pageable memory to a staging buffer before it returns.
+  void upload(void* to, const void* from, size_t bytes) override {
+    const DeviceGuard guard(device_);
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, gpu_.stream),
+               "copying to the GPU");
+  }
+  void download(void* to, const void* from, size_t bytes) override {
+    const DeviceGuard guard(device_);
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, gpu_.stream),
+               "copying from the GPU");
+    check_cuda(cudaStreamSynchronize(gpu_.stream), "waiting for the stream");
+  }
+  std::unique_ptr<Readback> make_readback(size_t bytes) override {
+    return cuda::make_readback(device_, gpu_.stream, bytes);
+  }
+};
+
+class CudaAttention final : public AttentionKernels, public OnGpu {
+ public:
+  using OnGpu::OnGpu;
+
+  void cache_write(const CacheWriteParams& params) override { run(cuda::cache_write, params); }
+  size_t attention_scratch(int dim, bool batch_invariant) const override {
+    return cuda::attention_scratch(dim, batch_invariant, gpu_.facts);
+  }
+  void attention(const AttentionParams& params, std::byte* scratch) override {
+    run(cuda::attention, params, scratch);
+  }
+  void merge_attention(const MergeParams& params) override { run(cuda::merge_attention, params); }
+};
+
+class CudaLinear final : public LinearKernels, public OnGpu {
+ public:
+  using OnGpu::OnGpu;
+
+  PanelCodec panel_codec() const override { return {pack_panel, unpack_panel}; }
+  bool can_fuse(const TernaryLinearParams& params) const override { return cuda::can_fuse(params); }
+  size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
+    return cuda::ternary_linear_scratch(params);
+  }
+  void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) override {
+    run(cuda::ternary_linear, params, scratch);
+  }
+
+  size_t dense_linear_scratch(const Rows& /*x*/) const override { return Blas::kScratchBytes; }
+  void dense_linear(const JoinedDenseParams& params, std::byte* scratch) override {
+    const DeviceGuard guard(device_);
+    for (const DenseLinearParams& part : params.parts) {
+      if (!try_dense_vector(gpu_, part)) blas_.dense_linear(gpu_, part, scratch);
+    }
+  }
+  void embedding(const EmbeddingParams& params) override { run(cuda::embedding, params); }
+  void ternary_embedding(const TernaryEmbeddingParams& params) override {
+    run(cuda::ternary_embedding, params);
+  }
+
+ private:
+  Blas blas_;
+};
+
+class CudaDecoder final : public DecoderKernels, public OnGpu {
+ public:
+  using OnGpu::OnGpu;
+
+  void rms_norm(const RmsNormParams& params) override { run(cuda::rms_norm, params); }
+  void combine(const CombineParams& params) override { run(cuda::combine, params); }
+  void gated_activation(const GatedParams& params) override { run(cuda::gated_activation, params); }
+  void rope_angles(const RopeAnglesParams& params) override { run(cuda::rope_angles, params); }
+  void rope(const RopeParams& params) override { run(cuda::rope, params); }
+  void sample(const SampleParams& params, float* scratch) override {
+    run(cuda::sample, params, scratch);
+  }
+};
+
+class CudaExpr final : public ExprKernels, public OnGpu {
+ public:
+  using OnGpu::OnGpu;
+
+  int64_t variant() const override { return device_; }
+  size_t fused_scratch(int /*instructions*/, int reductions) const override {
+    return cuda::fused_scratch(reductions, gpu_.facts);
+  }
+  std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const override {
+    return std::make_unique<JitProgram>(kernel, gpu_.facts);
+  }
+  void run_fused(const FusedProgram& program, const FusedBuffers& buffers) override {
+    const DeviceGuard guard(device_);
+    static_cast<const JitProgram&>(program).launch(gpu_, device_, buffers);
+  }
+};
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, void* stream) : device_(device) {
-    // A framework may first show us a stream while it is capturing it, so stay off that stream.
+    // A framework may be capturing the stream into a graph right now, so set-up uses another one.
     const OutsideCapture outside;
     const DeviceInfo info = inspect_device(device);
     name_ = info.name;
@@ -55,7 +178,7 @@ class CudaBackend final : public Backend {
     return concat(name_, " (", device(), ", ", target_name(gpu_.facts.target), ")");
   }
   void check() override {
-    // The whole device: a graph captured on this stream may be replaying on another.
+    // This waits for the whole device, since a graph captured on this stream may replay on another.
     const DeviceGuard guard(device_);
     wait_for_device();
     unsigned errors = 0;
@@ -66,103 +189,33 @@ class CudaBackend final : public Backend {
     wait_for_device();
     fail(describe_bad_indices(errors));
   }
-
-  std::shared_ptr<std::byte> allocate(size_t bytes) override {
-    const DeviceGuard guard(device_);
-    return allocate_on(device_, bytes);
-  }
-  size_t free_bytes() const override {
-    const DeviceGuard guard(device_);
-    size_t available = 0;
-    size_t total = 0;
-    check_cuda(cudaMemGetInfo(&available, &total), "measuring free memory");
-    return available;
-  }
-  // The runtime stages pageable memory before it returns.
-  void upload(void* to, const void* from, size_t bytes) override {
-    const DeviceGuard guard(device_);
-    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, gpu_.stream),
-               "copying to the GPU");
-  }
-  void download(void* to, const void* from, size_t bytes) override {
-    const DeviceGuard guard(device_);
-    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, gpu_.stream),
-               "copying from the GPU");
-    synchronize();
-  }
   void synchronize() override {
     const DeviceGuard guard(device_);
     check_cuda(cudaStreamSynchronize(gpu_.stream), "waiting for the stream");
   }
-  std::unique_ptr<Readback> make_readback(size_t bytes) override {
-    return cuda::make_readback(device_, gpu_.stream, bytes);
-  }
   std::function<void()> record(const std::function<void()>& ops) override {
     return record_graph(device_, gpu_, ops);
   }
-
-  void cache_write(const CacheWriteParams& params) override { run(cuda::cache_write, params); }
-  size_t attention_scratch(int dim, bool batch_invariant) const override {
-    return cuda::attention_scratch(dim, batch_invariant, gpu_.facts);
-  }
-  void attention(const AttentionParams& params, std::byte* scratch) override {
-    run(cuda::attention, params, scratch);
-  }
-  void merge_attention(const MergeParams& params) override { run(cuda::merge_attention, params); }
-
-  PanelCodec panel_codec() const override { return {pack_panel, unpack_panel}; }
-  bool can_fuse(const TernaryLinearParams& params) const override { return cuda::can_fuse(params); }
-  size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
-    return cuda::ternary_linear_scratch(params);
-  }
-  void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) override {
-    run(cuda::ternary_linear, params, scratch);
+  std::function<void()> compile(const StepPlan& plan) override {
+    return record([&] { run(*this, plan); });
   }
 
-  int64_t variant() const override { return device_; }
-  size_t fused_scratch(int /*instructions*/, int reductions) const override {
-    return cuda::fused_scratch(reductions, gpu_.facts);
-  }
-  std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const override {
-    return std::make_unique<JitProgram>(kernel, gpu_.facts);
-  }
-  void run_fused(const FusedProgram& program, const FusedBuffers& buffers) override {
-    const DeviceGuard guard(device_);
-    static_cast<const JitProgram&>(program).launch(gpu_, device_, buffers);
-  }
-
-  size_t dense_linear_scratch(const DenseLinearParams& /*params*/) const override {
-    return Blas::kScratchBytes;
-  }
-  void dense_linear(const DenseLinearParams& params, std::byte* scratch) override {
-    const DeviceGuard guard(device_);
-    if (!try_dense_vector(gpu_, params)) blas_.dense_linear(gpu_, params, scratch);
-  }
-  void embedding(const EmbeddingParams& params) override { run(cuda::embedding, params); }
-  void ternary_embedding(const TernaryEmbeddingParams& params) override {
-    run(cuda::ternary_embedding, params);
-  }
-  void rms_norm(const RmsNormParams& params) override { run(cuda::rms_norm, params); }
-  void accumulate(const AccumulateParams& params) override { run(cuda::accumulate, params); }
-  void gated_activation(const GatedParams& params) override { run(cuda::gated_activation, params); }
-  void rope_angles(const RopeAnglesParams& params) override { run(cuda::rope_angles, params); }
-  void rope(const RopeParams& params) override { run(cuda::rope, params); }
-  void sample(const SampleParams& params, float* scratch) override {
-    run(cuda::sample, params, scratch);
-  }
+  DeviceMemory& memory() override { return memory_; }
+  AttentionKernels& attention() override { return attention_; }
+  LinearKernels& linear() override { return linear_; }
+  DecoderKernels& decoder() override { return decoder_; }
+  ExprKernels& expr() override { return expr_; }
 
  private:
-  template <class Launch, class... Arguments>
-  void run(Launch launch_op, const Arguments&... arguments) {
-    const DeviceGuard guard(device_);
-    launch_op(gpu_, arguments...);
-  }
-
   int device_;
   std::string name_;
-  std::shared_ptr<std::byte> words_;  // The counters, then the error word.
+  std::shared_ptr<std::byte> words_;  // The counters, and then the error word.
   Gpu gpu_;
-  Blas blas_;
+  CudaMemory memory_{device_, gpu_};
+  CudaAttention attention_{device_, gpu_};
+  CudaLinear linear_{device_, gpu_};
+  CudaDecoder decoder_{device_, gpu_};
+  CudaExpr expr_{device_, gpu_};
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The launch of each op. The context's device is current.
+// The host function that launches each op's kernels. The caller has made the GPU current.
 #pragma once
 
 #include <cstddef>
@@ -13,12 +13,12 @@ void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch
 void merge_attention(const Gpu& gpu, const MergeParams& params);
 void ternary_linear(const Gpu& gpu, const TernaryLinearParams& params, std::byte* scratch);
 
-// Does nothing and returns false unless there is one token, in aligned 16-bit rows.
+// A GEMV for one token and aligned 16-bit rows. Otherwise it does nothing and returns false.
 bool try_dense_vector(const Gpu& gpu, const DenseLinearParams& params);
 void embedding(const Gpu& gpu, const EmbeddingParams& params);
 void ternary_embedding(const Gpu& gpu, const TernaryEmbeddingParams& params);
 void rms_norm(const Gpu& gpu, const RmsNormParams& params);
-void accumulate(const Gpu& gpu, const AccumulateParams& params);
+void combine(const Gpu& gpu, const CombineParams& params);
 void gated_activation(const Gpu& gpu, const GatedParams& params);
 void rope_angles(const Gpu& gpu, const RopeAnglesParams& params);
 void rope(const Gpu& gpu, const RopeParams& params);

@@ -1,5 +1,6 @@
 #include "core/fail.h"
-#include "cuda/backend.h"
+#include "runtime/backend.h"
+#include "runtime/devices.h"
 
 namespace trine::cuda {
 namespace {

@@ -1,7 +1,6 @@
 // One step's work, as the scheduler hands it to the decoder.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -10,28 +9,30 @@
 
 namespace trine {
 
+// Tokens in a page of the KV cache.
 inline constexpr int64_t kPageSize = 16;
 // The most sequences in a batch, and the most rows of logits at a time.
 inline constexpr int64_t kMaxSequences = 128;
 
-// New tokens of one sequence.
+// The new tokens of one sequence: one token in decode, or part of a prompt in chunked prefill.
 struct Chunk {
   std::span<const int32_t> tokens;
-  int64_t position = 0;            // Of the first token.
-  std::span<const int32_t> pages;  // Enough to reach the last token.
+  int64_t position = 0;            // The position of the first token in its sequence.
+  std::span<const int32_t> pages;  // The sequence's page table, up to its last token.
 };
 
-// A token to draw from the logits of one of the batch's rows.
+// A token to sample. The rows of a batch are the tokens of all its chunks, in order.
 struct Draw {
   int32_t row = 0;
-  std::array<float, kSampleSettings> settings{};
+  SampleRow sample;
 };
 
 struct Batch {
   std::vector<Chunk> chunks;
   std::vector<Draw> draws;  // In the order of their rows.
-  // Chunk i is one token, the one that draw i of the batch before gave, which the host need not
-  // know yet: `tokens` holds any one id.
+  // Set for a decode step that is queued before the host has the previous step's tokens. The input
+  // of chunk i is then draw i of that step, which is still on the device, and `tokens` holds a
+  // placeholder.
   bool follows = false;
 };
 

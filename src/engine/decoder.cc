@@ -1,32 +1,42 @@
 #include "engine/decoder.h"
 
 #include <algorithm>
-#include <bit>
+#include <cstring>
 #include <utility>
 
 namespace trine {
+namespace {
+
+// The inputs are an array of 32-bit words, in which a SampleRow starts on an even one.
+constexpr int64_t kSampleWords = sizeof(SampleRow) / sizeof(int32_t);
+constexpr int64_t kSampleAlignment = alignof(SampleRow) / sizeof(int32_t);
+
+}  // namespace
 
 Decoder::Decoder(const Context& context, const Config& config, Weights weights,
                  const DecoderSizes& sizes)
     : context_(context), sizes_(sizes), network_(context, config, std::move(weights), sizes) {
-  const int64_t for_each_sequence = 3 + kSampleSettings + ceil_div(sizes.max_context, kPageSize);
-  inputs_ = Array::allocate(context, DType::kI32,
-                            {3 * sizes.step_tokens + kMaxSequences * for_each_sequence + 1});
+  const int64_t for_each_sequence = 3 + kSampleWords + ceil_div(sizes.max_context, kPageSize);
+  inputs_ = Array::allocate(
+      context, DType::kI32,
+      {3 * sizes.step_tokens + kMaxSequences * for_each_sequence + kSampleAlignment});
   for (Pending& pending : pending_) {
     pending.readback = make_readback(context, kMaxSequences * sizeof(int32_t));
   }
 }
 
-// A narrow table spares attention idle blocks, and few widths spare recordings.
+// A narrow page table saves attention from launching idle blocks, but each width needs its own CUDA
+// graph. So widths grow in steps of four.
 int64_t Decoder::table_width(int64_t columns) const {
   int64_t width = 16;
   while (width < columns) width *= 4;
   return std::min(width, ceil_div(sizes_.max_context, kPageSize));
 }
 
-// One copy carries them all. Their places follow from the numbers of tokens, chunks and draws
-// alone, so a recording finds them. Token ids come first, where the last batch left its draws, and
-// the page table comes last and by columns, so that only the part in use is copied.
+// All the inputs go to the device in one copy. Their offsets depend only on the numbers of tokens,
+// chunks and draws, so a plan that runs again finds them in the same places. The token ids come
+// first, where the previous batch left its draws. The page table comes last and is stored by
+// columns, so that only the columns in use are copied.
 Network::Inputs Decoder::upload_inputs(const Batch& batch) {
   const int64_t seqs = std::ssize(batch.chunks);
   const int64_t draws = std::ssize(batch.draws);
@@ -37,10 +47,11 @@ Network::Inputs Decoder::upload_inputs(const Batch& batch) {
     columns = std::max(columns, ceil_div(chunk.position + std::ssize(chunk.tokens), kPageSize));
   }
 
-  host_inputs_.assign(3 * tokens + seqs * (2 + columns) + 1 + draws * (1 + kSampleSettings), 0);
+  const int64_t indices = round_up(3 * tokens + 2 * seqs + 1 + draws, kSampleAlignment);
+  host_inputs_.assign(indices + draws * kSampleWords + columns * seqs, 0);
   int64_t used = 0;
-  const auto carve = [&](const Dims& shape, DType dtype = DType::kI32) {
-    const Tensor tensor(static_cast<int32_t*>(inputs_.view.data()) + used, dtype, shape,
+  const auto carve = [&](const Dims& shape) {
+    const Tensor tensor(static_cast<int32_t*>(inputs_.view.data()) + used, DType::kI32, shape,
                         context_.device());
     return std::pair(tensor, host_inputs_.data() + std::exchange(used, used + tensor.elements()));
   };
@@ -50,7 +61,8 @@ Network::Inputs Decoder::upload_inputs(const Batch& batch) {
   auto [lengths, length] = carve({seqs});
   auto [starts, start] = carve({seqs + 1});
   auto [rows, row] = carve({draws});
-  auto [settings, setting] = carve({draws, kSampleSettings}, DType::kF32);
+  used = indices;
+  auto [samples, sample_words] = carve({draws, kSampleWords});
   auto [table, entries] = carve({table_width(columns), seqs});
   for (const Chunk& chunk : batch.chunks) {
     auto at = static_cast<int32_t>(chunk.position);
@@ -67,7 +79,8 @@ Network::Inputs Decoder::upload_inputs(const Batch& batch) {
   }
   for (const Draw& draw : batch.draws) {
     *row++ = draw.row;
-    for (const float value : draw.settings) *setting++ = std::bit_cast<int32_t>(value);
+    std::memcpy(sample_words, &draw.sample, sizeof(SampleRow));
+    sample_words += kSampleWords;
   }
 
   const int64_t kept = batch.follows ? tokens : 0;
@@ -80,25 +93,33 @@ Network::Inputs Decoder::upload_inputs(const Batch& batch) {
           .page_table = table.permute({1, 0}),
           .q_starts = tokens == seqs ? std::nullopt : std::optional(starts),
           .draw_rows = rows,
-          .settings = settings,
+          .samples = {static_cast<const SampleRow*>(samples.data()), batch.draws.size()},
           .drawn = ids.slice(0, 0, draws)};
 }
 
-void Decoder::run(const Network::Inputs& inputs) {
-  const int64_t tokens = inputs.ids.size(0);
-  const bool decodes = !inputs.q_starts && inputs.drawn.size(0) == tokens;
-  if (!decodes) return network_.forward(inputs);
-  // The first run is also the warm-up that a recording needs.
-  const auto [entry, is_new] = recordings_.try_emplace({tokens, inputs.page_table.size(1)});
-  if (is_new) return network_.forward(inputs);
-  std::function<void()>& replay = entry->second;
-  if (!replay) replay = record(context_, [this, inputs] { network_.forward(inputs); });
-  replay();
+// Decode steps repeat, so each is planned once. A shape is compiled when it comes up for the second
+// time, since its kernels must have run before a CUDA graph can capture them.
+void Decoder::decode(const Network::Inputs& inputs) {
+  const StepShape shape{inputs.ids.size(0), inputs.page_table.size(1)};
+  const auto [entry, is_new] = compiled_.try_emplace(shape);
+  std::function<void()>& compiled = entry->second;
+  if (compiled) return compiled();
+  if (planned_ != shape) {
+    StepPlan plan;
+    plan.stages.reserve(plan_.stages.size());
+    network_.forward({context_, plan}, inputs);
+    plan_ = std::move(plan);
+    planned_ = shape;
+  }
+  if (!is_new) compiled = compile(context_, plan_);
+  compiled ? compiled() : run(context_, plan_);
 }
 
 void Decoder::submit(const Batch& batch) {
   const Network::Inputs inputs = upload_inputs(batch);
-  run(inputs);
+  const bool only_decodes = !inputs.q_starts && inputs.drawn.size(0) == inputs.ids.size(0);
+  // Other steps seldom repeat, so their ops are launched as they are checked.
+  only_decodes ? decode(inputs) : network_.forward(context_, inputs);
   Pending& pending = pending_[submitted_ % 2];
   pending.draws = inputs.drawn.size(0);
   pending.readback->start(inputs.drawn.data(), pending.draws * sizeof(int32_t));

@@ -1,4 +1,4 @@
-// Runs batches: their inputs go to the device, and their draws come back.
+// Runs batches on the device: it uploads their inputs, runs the network, and reads back the tokens.
 #pragma once
 
 #include <array>
@@ -18,28 +18,35 @@ class Decoder {
  public:
   Decoder(const Context& context, const Config& config, Weights weights, const DecoderSizes& sizes);
 
-  // Queues a batch of at least one chunk; on the GPU it returns before the batch has run. At most
+  // Queues a batch of at least one chunk. On the GPU it returns before the batch has run. At most
   // two batches may be uncollected.
   void submit(const Batch& batch);
   // Waits for the oldest uncollected batch, and returns one token for each of its draws.
   std::vector<int32_t> collect();
 
-  // The f32 logits of at most kMaxSequences rows of the latest batch, on the device. Rows count its
-  // tokens. They are valid until the next call.
+  // Computes the f32 logits of at most kMaxSequences rows of the latest batch. They lie on the
+  // device, and are valid until the next call.
   Tensor logits(int64_t first, int64_t last) { return network_.logits(first, last); }
 
  private:
+  // The number of sequences and the width of the page table, which decide a decode step's plan.
+  using StepShape = std::pair<int64_t, int64_t>;
+
   int64_t table_width(int64_t columns) const;
   Network::Inputs upload_inputs(const Batch& batch);
-  void run(const Network::Inputs& inputs);
+  void decode(const Network::Inputs& inputs);
 
   const Context& context_;
   DecoderSizes sizes_;
   Network network_;
   Array inputs_;
   std::vector<int32_t> host_inputs_;
-  // Decode steps by the shape of their page table. A shape is recorded when it comes up again.
-  std::map<std::pair<int64_t, int64_t>, std::function<void()>> recordings_;
+
+  // The latest plan that was built, and its shape.
+  StepPlan plan_;
+  StepShape planned_;
+  // Every shape that has run, with its compiled plan if it has one yet.
+  std::map<StepShape, std::function<void()>> compiled_;
 
   struct Pending {
     std::unique_ptr<Readback> readback;

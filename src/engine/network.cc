@@ -77,30 +77,32 @@ size_t Network::scratch_bytes() const {
   return bytes;
 }
 
-Tensor Network::normalise(const RmsNorm& norm, const Tensor& x, const Array& buffer) {
+Tensor Network::normalise(const Launcher& to, const RmsNorm& norm, const Tensor& x,
+                          const Array& buffer) {
   const Tensor out = view_of(buffer, x.shape());
-  rms_norm(context_, x, norm.weight, norm.epsilon, out);
+  rms_norm(to, x, norm.weight, norm.epsilon, out);
   return out;
 }
 
-void Network::multiply(const Linear& linear, const Tensor& x, const Tensor& out) {
+void Network::multiply(const Launcher& to, const Linear& linear, const Tensor& x,
+                       const Tensor& out) {
   const auto norm = view_of(linear.norm);
   const auto* ternary = std::get_if<TernaryWeight>(&linear.weight);
-  const Tensor input = norm ? normalise(*norm, x, renormed_) : x;
+  const Tensor input = norm ? normalise(to, *norm, x, renormed_) : x;
   if (ternary != nullptr) {
-    return ternary_linear(context_, input, *ternary, out, scratch_.bytes(), options_of(linear));
+    return plain_ternary_linear(to, input, *ternary, out, scratch_.bytes(), options_of(linear));
   }
-  dense_linear(context_, input, std::get<Array>(linear.weight).view, out, scratch_.bytes());
-  if (linear.bias) accumulate(context_, linear.bias->view, out);
+  dense_linear(to, input, {std::get<Array>(linear.weight).view}, out, scratch_.bytes());
+  if (linear.bias) accumulate(to, linear.bias->view, out);
 }
 
 // In one op where the device can, else step by step.
-void Network::project(const Projection& projection, Tensor x, const Tensor& out,
+void Network::project(const Launcher& to, const Projection& projection, Tensor x, const Tensor& out,
                       const LinearFusion& fusion) {
   const Linear& first = projection.front();
   const auto* ternary = std::get_if<TernaryWeight>(&first.weight);
   if (ternary != nullptr && projection.size() == 1 && !first.norm &&
-      try_fused_linear(context_, x, *ternary, out, scratch_.bytes(), options_of(first), fusion)) {
+      try_fused_linear(to, x, *ternary, out, scratch_.bytes(), options_of(first), fusion)) {
     return;
   }
   if (fusion.gate) {
@@ -110,70 +112,68 @@ void Network::project(const Projection& projection, Tensor x, const Tensor& out,
     const int64_t width = x.size(1) / 2;
     const Tensor gated =
         view_of(mixed_, scaled_next ? DType::kF32 : sizes_.dtype, {x.size(0), width});
-    gated_activation(context_, *fusion.gate, x.slice(1, 0, width), x.slice(1, width, 2 * width),
-                     gated);
+    gated_activation(to, *fusion.gate, x.slice(1, 0, width), x.slice(1, width, 2 * width), gated);
     x = gated;
   }
-  if (fusion.norm) x = normalise(*fusion.norm, x, normed_);
+  if (fusion.norm) x = normalise(to, *fusion.norm, x, normed_);
   const Tensor result = fusion.accumulate ? view_of(projected_, out.shape()) : out;
   int64_t column = 0;
   for (const Linear& linear : projection) {
-    multiply(linear, x, result.slice(1, column, column + linear.rows));
+    multiply(to, linear, x, result.slice(1, column, column + linear.rows));
     column += linear.rows;
   }
-  if (fusion.accumulate) accumulate(context_, result, out);
+  if (fusion.accumulate) accumulate(to, result, out);
 }
 
-void Network::attention_block(int64_t index, const Inputs& inputs, const Tensor& hidden,
-                              const Tensor& angles) {
+void Network::attention_block(const Launcher& to, int64_t index, const Inputs& inputs,
+                              const Tensor& hidden, const Tensor& angles) {
   const Layer& layer = weights_.layers[index];
   const int64_t tokens = hidden.size(0);
   const int64_t heads = config_.heads;
   const int64_t all_heads = heads + 2 * config_.kv_heads;
-  project(layer.qkv, hidden, view_of(projected_, {tokens, all_heads * config_.dim}),
+  project(to, layer.qkv, hidden, view_of(projected_, {tokens, all_heads * config_.dim}),
           {.norm = view_of(layer.attention_norm)});
 
   const Tensor qkv = view_of(projected_, {tokens, all_heads, config_.dim});
   const Tensor cache = cache_.view.select(0, index).permute({0, 1, 3, 2, 4});
   const Tensor k_cache = cache.select(0, 0);
   const Tensor v_cache = cache.select(0, 1);
-  rope_and_cache(context_, angles, qkv, k_cache, v_cache, inputs.slots, view_of(layer.q_norm),
+  rope_and_cache(to, angles, qkv, k_cache, v_cache, inputs.slots, view_of(layer.q_norm),
                  view_of(layer.k_norm));
-  settled_paged_attention(context_, qkv.slice(1, 0, heads), k_cache, v_cache, inputs.page_table,
+  settled_paged_attention(to, qkv.slice(1, 0, heads), k_cache, v_cache, inputs.page_table,
                           inputs.seq_lens,
                           view_of(mixed_, sizes_.dtype, {tokens, heads, config_.dim}),
                           scratch_.bytes(), {.q_starts = inputs.q_starts});
-  project(layer.attention_out, view_of(mixed_, sizes_.dtype, {tokens, heads * config_.dim}), hidden,
-          {.norm = view_of(layer.attention_sub_norm), .accumulate = true});
+  project(to, layer.attention_out, view_of(mixed_, sizes_.dtype, {tokens, heads * config_.dim}),
+          hidden, {.norm = view_of(layer.attention_sub_norm), .accumulate = true});
 }
 
-void Network::mlp_block(const Layer& layer, const Tensor& hidden) {
+void Network::mlp_block(const Launcher& to, const Layer& layer, const Tensor& hidden) {
   const Tensor gate_up = view_of(projected_, {hidden.size(0), 2 * config_.intermediate});
-  project(layer.gate_up, hidden, gate_up, {.norm = view_of(layer.mlp_norm)});
-  project(layer.down, gate_up, hidden,
+  project(to, layer.gate_up, hidden, gate_up, {.norm = view_of(layer.mlp_norm)});
+  project(to, layer.down, gate_up, hidden,
           {.gate = config_.gate, .norm = view_of(layer.mlp_sub_norm), .accumulate = true});
 }
 
-Tensor Network::head(const Tensor& hidden) {
+Tensor Network::head(const Launcher& to, const Tensor& hidden) {
   const Tensor out = logits_.view.slice(0, 0, hidden.size(0));
-  project(weights_.head, hidden, out, {.norm = view_of(weights_.final_norm)});
+  project(to, weights_.head, hidden, out, {.norm = view_of(weights_.final_norm)});
   return out;
 }
 
-void Network::forward(const Inputs& inputs) {
+void Network::forward(const Launcher& to, const Inputs& inputs) {
   const int64_t tokens = inputs.ids.size(0);
   const Tensor hidden = hidden_.view.slice(0, 0, tokens);
   const Tensor angles = angles_.view.slice(0, 0, tokens);
   if (const auto* table = std::get_if<TernaryWeight>(&weights_.embedding)) {
-    embedding(context_, *table, inputs.ids, hidden);
+    embedding(to, *table, inputs.ids, hidden);
   } else {
-    embedding(context_, std::get<Array>(weights_.embedding).view, inputs.ids, hidden);
+    embedding(to, std::get<Array>(weights_.embedding).view, inputs.ids, hidden);
   }
-  rope_angles(context_, inputs.positions, weights_.rope_frequencies.view, angles,
-              config_.rope_magnitude);
+  rope_angles(to, inputs.positions, weights_.rope_frequencies.view, angles, config_.rope_magnitude);
   for (int64_t index = 0; index < config_.layers; ++index) {
-    attention_block(index, inputs, hidden, angles);
-    mlp_block(weights_.layers[index], hidden);
+    attention_block(to, index, inputs, hidden, angles);
+    mlp_block(to, weights_.layers[index], hidden);
   }
 
   const int64_t draws = inputs.drawn.size(0);
@@ -181,9 +181,9 @@ void Network::forward(const Inputs& inputs) {
   Tensor picked = hidden;
   if (draws < tokens) {
     picked = view_of(mixed_, {draws, config_.hidden});
-    embedding(context_, hidden, inputs.draw_rows, picked);
+    embedding(to, hidden, inputs.draw_rows, picked);
   }
-  sample(context_, head(picked), inputs.settings, inputs.drawn, scratch_.bytes());
+  sample(to, head(to, picked), inputs.samples, inputs.drawn, scratch_.bytes());
 }
 
 }  // namespace trine

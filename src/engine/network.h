@@ -28,26 +28,28 @@ class Network {
     Tensor ids, positions, slots, seq_lens, page_table;
     std::optional<Tensor> q_starts;
     Tensor draw_rows;  // Rising.
-    Tensor settings;
+    std::span<const SampleRow> samples;
     Tensor drawn;  // The output, which may take the place of ids.
   };
 
   Network(const Context& context, const Config& config, Weights weights, const DecoderSizes& sizes);
 
   // Runs the layers, whose keys and values go into the cache, and draws.
-  void forward(const Inputs& inputs);
+  void forward(const Launcher& to, const Inputs& inputs);
   // Of rows of the latest batch.
-  Tensor logits(int64_t first, int64_t last) { return head(hidden_.view.slice(0, first, last)); }
+  Tensor logits(int64_t first, int64_t last) {
+    return head(context_, hidden_.view.slice(0, first, last));
+  }
 
  private:
-  void attention_block(int64_t index, const Inputs& inputs, const Tensor& hidden,
-                       const Tensor& angles);
-  void mlp_block(const Layer& layer, const Tensor& hidden);
-  Tensor head(const Tensor& hidden);
-  void project(const Projection& projection, Tensor x, const Tensor& out,
+  void attention_block(const Launcher& to, int64_t index, const Inputs& inputs,
+                       const Tensor& hidden, const Tensor& angles);
+  void mlp_block(const Launcher& to, const Layer& layer, const Tensor& hidden);
+  Tensor head(const Launcher& to, const Tensor& hidden);
+  void project(const Launcher& to, const Projection& projection, Tensor x, const Tensor& out,
                const LinearFusion& fusion);
-  void multiply(const Linear& linear, const Tensor& x, const Tensor& out);
-  Tensor normalise(const RmsNorm& norm, const Tensor& x, const Array& buffer);
+  void multiply(const Launcher& to, const Linear& linear, const Tensor& x, const Tensor& out);
+  Tensor normalise(const Launcher& to, const RmsNorm& norm, const Tensor& x, const Array& buffer);
   size_t scratch_bytes() const;
 
   const Context& context_;

@@ -17,8 +17,7 @@ uint64_t random_bits(uint64_t seed, uint64_t position) {
 
 Draw draw_at(int64_t row, const GenerateOptions& options, uint64_t seed, int64_t position) {
   const float uniform = static_cast<float>(random_bits(seed, position) >> 40U) * 0x1p-24F;
-  return {static_cast<int32_t>(row),
-          {options.temperature, static_cast<float>(options.top_k), options.top_p, uniform}};
+  return {static_cast<int32_t>(row), {options, uniform}};
 }
 
 }  // namespace

@@ -84,18 +84,19 @@ AttentionParams common_params(OpCheck& check, const Tensor& q, const Tensor& k, 
   return params;
 }
 
-void run(const Context& context, OpCheck& check, AttentionParams params, int64_t seqs,
-         Scratch scratch) {
+void launch(const Launcher& to, OpCheck& check, AttentionParams params, int64_t seqs,
+            Scratch scratch) {
   params.seqs = checked_length(check, "the number of sequences", seqs);
   checked_length(check, "sequences times heads", seqs * params.kv_heads * params.group);
-  Backend& backend = Backend::of(context);
-  const size_t needed = backend.attention_scratch(params.dim, params.batch_invariant);
-  backend.attention(params, check.scratch(scratch, needed));
+  const AttentionKernels& kernels = Backend::of(to.context()).attention();
+  const size_t needed = kernels.attention_scratch(params.dim, params.batch_invariant);
+  to.launch({params, check.scratch(scratch, needed)});
 }
 
 size_t scratch_for(const char* op, const Context& context, const Tensor& q, bool batch_invariant) {
   const int dim = checked_dim(OpCheck(op, context.device()), q);
-  return with_alignment_slack(Backend::of(context).attention_scratch(dim, batch_invariant));
+  return with_alignment_slack(
+      Backend::of(context).attention().attention_scratch(dim, batch_invariant));
 }
 
 // Returns the number of sequences.
@@ -127,11 +128,10 @@ int64_t check_batched(const OpCheck& check, const Tensor& q, const Tensor& k) {
   return q.size(0);
 }
 
-void run_paged(const Context& context, const Tensor& q, const Tensor& k_cache,
-               const Tensor& v_cache, const Tensor& page_table, const Tensor& seq_lens,
-               const Tensor& out, Scratch scratch, const PagedAttentionOptions& options,
-               bool settled) {
-  OpCheck check("paged_attention", context.device());
+void run_paged(const Launcher& to, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
+               const Tensor& page_table, const Tensor& seq_lens, const Tensor& out, Scratch scratch,
+               const PagedAttentionOptions& options, bool settled) {
+  OpCheck check("paged_attention", to.device());
   check.floats("q", q);
   check_cache(check, k_cache);
   check.typed("k_cache", k_cache, k_cache.dtype());
@@ -171,7 +171,7 @@ void run_paged(const Context& context, const Tensor& q, const Tensor& k_cache,
       view->outer_stride = view->token_stride;
     }
   }
-  run(context, check, params, seqs, scratch);
+  launch(to, check, params, seqs, scratch);
 }
 
 }  // namespace
@@ -182,11 +182,11 @@ void paged_attention(const Context& context, const Tensor& q, const Tensor& k_ca
   run_paged(context, q, k_cache, v_cache, page_table, seq_lens, out, scratch, options, false);
 }
 
-void settled_paged_attention(const Context& context, const Tensor& q, const Tensor& k_cache,
+void settled_paged_attention(const Launcher& to, const Tensor& q, const Tensor& k_cache,
                              const Tensor& v_cache, const Tensor& page_table,
                              const Tensor& seq_lens, const Tensor& out, Scratch scratch,
                              const PagedAttentionOptions& options) {
-  run_paged(context, q, k_cache, v_cache, page_table, seq_lens, out, scratch, options, true);
+  run_paged(to, q, k_cache, v_cache, page_table, seq_lens, out, scratch, options, true);
 }
 
 void attention(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -202,7 +202,7 @@ void attention(const Context& context, const Tensor& q, const Tensor& k, const T
   AttentionParams params = common_params(check, q, k, v, out, options);
   if (out.elements() == 0) return;
   if (options.kv_starts) params.kv_starts = indices_of(*options.kv_starts);
-  run(context, check, params, seqs, scratch);
+  launch(context, check, params, seqs, scratch);
 }
 
 size_t attention_scratch(const Context& context, const Tensor& q, const AttentionOptions& options) {

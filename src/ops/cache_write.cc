@@ -25,7 +25,7 @@ void cache_write(const Context& context, const Tensor& k, const Tensor& v, const
   CacheWriteParams params = cache_write_params(k, v, k_cache, v_cache, slots);
   params.k_scale = k_scale;
   params.v_scale = v_scale;
-  Backend::of(context).cache_write(params);
+  Backend::of(context).attention().cache_write(params);
 }
 
 }  // namespace trine

@@ -1,82 +1,98 @@
-// The private ops that a decoder needs besides attention and the ternary linear layer.
-// Float arguments may each have their own type, and any strides, unless an op says otherwise.
+// The private ops of a decoder. Each takes a Launcher, so it can run at once or join a StepPlan.
+// Float arguments may each have their own type and any strides, unless an op says otherwise.
 #pragma once
 
 #include <cstddef>
 #include <optional>
+#include <span>
+#include <vector>
 
-#include "core/decoder_params.h"
+#include "core/check.h"
+#include "runtime/step_plan.h"
 #include "trine/attention.h"
-#include "trine/context.h"
-#include "trine/tensor.h"
 #include "trine/ternary.h"
 
 namespace trine {
+
+inline constexpr const char* kRowAxes = "[count, width]";
 
 struct RmsNorm {
   Tensor weight;
   float epsilon = 0;
 };
 
-// What comes before and after a linear layer, in this order.
+// Checks and declares the weight of a norm that is fused into another op.
+NormParams checked_norm(OpCheck& check, const char* name, const std::optional<RmsNorm>& norm,
+                        int64_t width);
+
+// A linear layer's prologue and epilogue, in the order that they apply.
 struct LinearFusion {
-  std::optional<Gate> gate{};  // x is [M, 2K]: the gates and then the up values.
+  std::optional<Gate> gate{};  // With a gate, x is [M, 2K]: the gate values and then the up values.
   std::optional<RmsNorm> norm{};
-  bool accumulate = false;  // Adds to out.
+  bool accumulate = false;  // Adds the product to out, as a residual connection does.
 };
 
-// ternary_linear on x [M, K] with all of `fusion`, in the same launches and scratch, and with no
-// rounding in between. Does nothing and returns false where the device has no such kernel.
-bool try_fused_linear(const Context& context, const Tensor& x, const TernaryWeight& weight,
+// The public ternary_linear, for a Launcher.
+void plain_ternary_linear(const Launcher& to, const Tensor& x, const TernaryWeight& weight,
+                          const Tensor& out, Scratch scratch, const TernaryLinearOptions& options);
+
+// ternary_linear with all of `fusion`, in the same launches and scratch, and with no rounding in
+// between. Where the device has no such kernel, it does nothing and returns false.
+bool try_fused_linear(const Launcher& to, const Tensor& x, const TernaryWeight& weight,
                       const Tensor& out, Scratch scratch, const TernaryLinearOptions& options,
                       const LinearFusion& fusion);
 
-// out [count, width] = the rows of table that ids [count] name.
-void embedding(const Context& context, const Tensor& table, const Tensor& ids, const Tensor& out);
-void embedding(const Context& context, const TernaryWeight& table, const Tensor& ids,
+// out [M, N] = x [M, K] @ W.T, where W [N, K] is the rows of all the weights in order. A weight's
+// rows must be contiguous. On the GPU those of x and out must be too, x must have the weights'
+// type, and out that type or f32.
+void dense_linear(const Launcher& to, const Tensor& x, const std::vector<Tensor>& weights,
+                  const Tensor& out, Scratch scratch);
+size_t dense_linear_scratch(const Context& context, const Tensor& x);
+
+// out [count, width] = the rows of the table that ids [count] name.
+void embedding(const Launcher& to, const Tensor& table, const Tensor& ids, const Tensor& out);
+void embedding(const Launcher& to, const TernaryWeight& table, const Tensor& ids,
                const Tensor& out);
 
 // out = x / sqrt(mean(x^2) + epsilon) * weight, along each row of [count, width].
-void rms_norm(const Context& context, const Tensor& x, const Tensor& weight, float epsilon,
+void rms_norm(const Launcher& to, const Tensor& x, const Tensor& weight, float epsilon,
               const Tensor& out);
 
-// sum [count, width] += addend, which has that shape or is one row [width].
-void accumulate(const Context& context, const Tensor& addend, const Tensor& sum);
+// sum [count, width] += addend, which has the same shape or is one row [width].
+void accumulate(const Launcher& to, const Tensor& addend, const Tensor& sum);
 
-// out = activation(gate) * up, all [count, width].
-void gated_activation(const Context& context, Gate kind, const Tensor& gate, const Tensor& up,
+// out [count, width] = x * scales [width].
+void scale_columns(const Launcher& to, const Tensor& x, const Tensor& scales, const Tensor& out);
+
+// out = activation(gate) * up, where all three are [count, width].
+void gated_activation(const Launcher& to, Gate kind, const Tensor& gate, const Tensor& up,
                       const Tensor& out);
 
-// out [tokens, dim], in f32: the cosines and then the sines of positions * frequencies [dim / 2],
-// times `magnitude`.
-void rope_angles(const Context& context, const Tensor& positions, const Tensor& frequencies,
+// Fills the f32 table that rope_and_cache reads. A row of out [tokens, dim] holds the cosines and
+// then the sines of the token's position times frequencies [dim / 2], all times `magnitude`.
+void rope_angles(const Launcher& to, const Tensor& positions, const Tensor& frequencies,
                  const Tensor& out, float magnitude = 1);
 
-// qkv is [tokens, heads + 2 * kv_heads, dim]. Each head of q and k is normalised, if there is a
-// norm, and rotated, pairing channel i with i + dim / 2. q stays in place, k and v go into a float
-// cache as by cache_write, and what is left of k in qkv is unspecified.
-void rope_and_cache(const Context& context, const Tensor& angles, const Tensor& qkv,
+// Applies RoPE and writes the KV cache. qkv is [tokens, heads + 2 * kv_heads, dim]. Each head of q
+// and k is normalised, if there is a norm, and then rotated, pairing channel i with i + dim / 2.
+// q stays in place, and k and v go into a float cache as by cache_write. Afterwards the k in qkv is
+// unspecified.
+void rope_and_cache(const Launcher& to, const Tensor& angles, const Tensor& qkv,
                     const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots,
                     const std::optional<RmsNorm>& q_norm = {},
                     const std::optional<RmsNorm>& k_norm = {});
 
-// paged_attention for indices that were uploaded, and not written by an op. It may read them while
-// the ops before it are still running.
-void settled_paged_attention(const Context& context, const Tensor& q, const Tensor& k_cache,
+// paged_attention for indices that the host uploaded. Since no op writes them, the kernel may read
+// them while the ops before it are still running (programmatic dependent launch).
+void settled_paged_attention(const Launcher& to, const Tensor& q, const Tensor& k_cache,
                              const Tensor& v_cache, const Tensor& page_table,
                              const Tensor& seq_lens, const Tensor& out, Scratch scratch,
                              const PagedAttentionOptions& options);
 
-// out [M, N] = x [M, K] @ weight [N, K].T. The rows of the weight must be contiguous. On the GPU
-// so must the others be; x has the weight's type, and out that or f32.
-void dense_linear(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& out,
-                  Scratch scratch);
-size_t dense_linear_scratch(const Context& context, const Tensor& x);
-
-// Draws int32 tokens [count] from logits [count, vocab]. A row of the f32 settings
-// [count, kSampleSettings] holds the temperature (0 picks the first largest logit), top_k (0 keeps
-// all), top_p, and a uniform number in [0, 1) that decides the draw. Ties at a cut are all kept.
-void sample(const Context& context, const Tensor& logits, const Tensor& settings,
+// Draws int32 tokens [count] from logits [count, vocab]. `rows` lies on the device, and says how to
+// draw each. Greedy decoding takes the first of equal logits, and top-k and top-p keep every token
+// that ties at their threshold.
+void sample(const Launcher& to, const Tensor& logits, std::span<const SampleRow> rows,
             const Tensor& tokens, Scratch scratch);
 size_t sample_scratch(const Tensor& logits);
 

@@ -67,7 +67,7 @@ FusedPlan FusedFunction::make_plan(const Context& context,
   for (const size_t bytes : plan.schedule.temporary_bytes)
     plan.temporary_bytes += aligned_size(bytes);
   for (const FusedKernel& kernel : plan.schedule.kernels) {
-    plan.programs.push_back(Backend::of(context).prepare_fused(kernel));
+    plan.programs.push_back(Backend::of(context).expr().prepare_fused(kernel));
     plan.working_bytes = std::max(plan.working_bytes, plan.programs.back()->scratch_bytes());
   }
   return plan;
@@ -78,7 +78,7 @@ std::shared_ptr<const FusedPlan> FusedFunction::plan(const Context& context,
                                                      const std::vector<Tensor>& outputs) const {
   std::vector<int64_t> key;
   key.reserve(64);
-  key.push_back(Backend::of(context).variant());
+  key.push_back(Backend::of(context).expr().variant());
   key.push_back(std::ssize(arguments));
   for (const FusedArgument& argument : arguments) {
     if (const auto* tensor = std::get_if<Tensor>(&argument)) {
@@ -122,7 +122,7 @@ void FusedFunction::run(const Context& context, const FusedPlan& plan,
     pointers.push_back(std::exchange(memory, memory + aligned_size(bytes)));
   }
   for (const auto& program : plan.programs) {
-    Backend::of(context).run_fused(*program, {pointers.data(), numbers.data(), memory});
+    Backend::of(context).expr().run_fused(*program, {pointers.data(), numbers.data(), memory});
   }
 }
 
@@ -151,7 +151,8 @@ size_t Fused::scratch(const Context& context, const std::vector<FusedArgument>& 
     ++reductions;
   }
   // A node is evaluated once for each row and once for each element, or rarely more.
-  bytes += Backend::of(context).fused_scratch(2 * static_cast<int>(types.size()), reductions);
+  bytes +=
+      Backend::of(context).expr().fused_scratch(2 * static_cast<int>(types.size()), reductions);
   return std::max(with_alignment_slack(bytes),
                   function_->plan(context, arguments, results(arguments))->scratch_bytes());
 }

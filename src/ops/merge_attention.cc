@@ -55,7 +55,7 @@ void merge_attention(const Context& context, std::span<const Tensor> outs,
   params.tokens = size_from_end(3);
   params.heads = size_from_end(2);
   params.dim = size_from_end(1);
-  Backend::of(context).merge_attention(params);
+  Backend::of(context).attention().merge_attention(params);
 }
 
 }  // namespace trine

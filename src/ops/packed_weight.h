@@ -4,7 +4,6 @@
 #include <memory>
 #include <utility>
 
-#include "core/check.h"
 #include "core/params.h"
 #include "runtime/array.h"
 #include "trine/ternary.h"
@@ -27,12 +26,3 @@ struct PackedWeight {
 };
 
 }  // namespace trine::detail
-
-namespace trine {
-
-// Checks and declares the arguments of a ternary layer, after x.
-TernaryLinearParams ternary_linear_params(OpCheck& check, const Context& context, const Tensor& x,
-                                          const TernaryWeight& weight, const Tensor& out,
-                                          const TernaryLinearOptions& options);
-
-}  // namespace trine

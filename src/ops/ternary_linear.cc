@@ -1,4 +1,5 @@
 #include "core/check.h"
+#include "ops/decoder_ops.h"
 #include "ops/packed_weight.h"
 #include "runtime/backend.h"
 #include "trine/ternary.h"
@@ -23,11 +24,10 @@ TernaryLinearParams input_params(const OpCheck& check, const Tensor& x, const Te
   return params;
 }
 
-}  // namespace
-
-TernaryLinearParams ternary_linear_params(OpCheck& check, const Context& context, const Tensor& x,
-                                          const TernaryWeight& weight, const Tensor& out,
-                                          const TernaryLinearOptions& options) {
+// Checks and declares the arguments that follow x.
+TernaryLinearParams checked_params(OpCheck& check, const Context& context, const Tensor& x,
+                                   const TernaryWeight& weight, const Tensor& out,
+                                   const TernaryLinearOptions& options) {
   if (weight.device() != context.device()) {
     check.fail("the weight must be on ", context.device(), ", got ", weight.device());
   }
@@ -45,21 +45,51 @@ TernaryLinearParams ternary_linear_params(OpCheck& check, const Context& context
   return params;
 }
 
+void launch(const Launcher& to, OpCheck& check, const TernaryLinearParams& params,
+            Scratch scratch) {
+  const size_t needed = Backend::of(to.context()).linear().ternary_linear_scratch(params);
+  to.launch({params, check.scratch(scratch, needed)});
+}
+
+}  // namespace
+
+void plain_ternary_linear(const Launcher& to, const Tensor& x, const TernaryWeight& weight,
+                          const Tensor& out, Scratch scratch, const TernaryLinearOptions& options) {
+  OpCheck check("ternary_linear", to.device());
+  check.floats("x", x);
+  const TernaryLinearParams params = checked_params(check, to.context(), x, weight, out, options);
+  if (out.elements() > 0) launch(to, check, params, scratch);
+}
+
+bool try_fused_linear(const Launcher& to, const Tensor& x, const TernaryWeight& weight,
+                      const Tensor& out, Scratch scratch, const TernaryLinearOptions& options,
+                      const LinearFusion& fusion) {
+  OpCheck check("fused_linear", to.device());
+  check.floats("x", x);
+  check.rank("x", x, 2, "[M, K]");
+  const int64_t width = weight.shape()[1];
+  check.shape("x", x, {x.size(0), fusion.gate ? 2 * width : width},
+              fusion.gate ? "[M, 2K]" : "[M, K]");
+  const NormParams norm = checked_norm(check, "norm", fusion.norm, width);
+  TernaryLinearParams params =
+      checked_params(check, to.context(), x.slice(1, 0, width), weight, out, options);
+  params.fusion = {norm, fusion.gate.has_value(), fusion.gate.value_or(Gate::kSilu),
+                   fusion.accumulate};
+  if (out.elements() == 0 || !Backend::of(to.context()).linear().can_fuse(params)) return false;
+  launch(to, check, params, scratch);
+  return true;
+}
+
 void ternary_linear(const Context& context, const Tensor& x, const TernaryWeight& weight,
                     const Tensor& out, Scratch scratch, const TernaryLinearOptions& options) {
-  OpCheck check("ternary_linear", context.device());
-  check.floats("x", x);
-  const TernaryLinearParams params = ternary_linear_params(check, context, x, weight, out, options);
-  if (out.elements() == 0) return;
-  Backend& backend = Backend::of(context);
-  backend.ternary_linear(params, check.scratch(scratch, backend.ternary_linear_scratch(params)));
+  plain_ternary_linear(context, x, weight, out, scratch, options);
 }
 
 size_t ternary_linear_scratch(const Context& context, const Tensor& x, const TernaryWeight& weight,
                               const TernaryLinearOptions& options) {
   const OpCheck check("ternary_linear", context.device());
-  return with_alignment_slack(
-      Backend::of(context).ternary_linear_scratch(input_params(check, x, weight, options)));
+  const TernaryLinearParams params = input_params(check, x, weight, options);
+  return with_alignment_slack(Backend::of(context).linear().ternary_linear_scratch(params));
 }
 
 }  // namespace trine

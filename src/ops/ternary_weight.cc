@@ -110,7 +110,7 @@ void for_each_row(const PackedWeight& weight, int threads, Body body) {
   const TritPanels& panels = weight.panels;
   const Context context(weight.tiles.view.device());
   const Array host = on_host(context, weight.tiles.view);
-  const PanelCodec codec = Backend::of(context).panel_codec();
+  const PanelCodec codec = Backend::of(context).linear().panel_codec();
   parallel_for(threads, ceil_div(panels.rows, kPanelRows), [&](int64_t panel, int) {
     std::vector<int8_t> trits(kPanelRows * panels.padded_columns);
     codec.unpack(static_cast<const uint8_t*>(host.view.data()) + panel * panels.panel_bytes(),
@@ -151,7 +151,7 @@ TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix) {
   const bool on_gpu = context.device().is_cuda();
   const Array host = on_gpu ? Array::allocate(Context(), DType::kU8, tiles.view.shape()) : tiles;
   auto* bytes = static_cast<uint8_t*>(host.view.data());
-  const PanelCodec codec = backend.panel_codec();
+  const PanelCodec codec = backend.linear().panel_codec();
   std::vector<std::vector<int8_t>> buffers(default_threads());
   parallel_for(default_threads(), panels.padded_rows / kPanelRows, [&](int64_t panel, int thread) {
     std::vector<int8_t>& rows = buffers[thread];

@@ -32,7 +32,8 @@ void convert(const void* from, int64_t count, DType from_type, const Tensor& to)
 }  // namespace
 
 Array Array::allocate(const Context& context, DType dtype, const Dims& shape) {
-  const auto memory = Backend::of(context).allocate(dense_bytes(Tensor(nullptr, dtype, shape)));
+  const auto memory =
+      Backend::of(context).memory().allocate(dense_bytes(Tensor(nullptr, dtype, shape)));
   return {.view = Tensor(memory.get(), dtype, shape, context.device()), .owner = memory};
 }
 
@@ -55,19 +56,19 @@ Array on_host(const Context& context, const Tensor& tensor) {
   const ByteRange range = byte_range(tensor);
   const Array copy = Array::allocate(Context(), DType::kU8, {range.end - range.begin});
   const Scratch bytes = copy.bytes();
-  Backend::of(context).download(bytes.data(), static_cast<std::byte*>(tensor.data()) + range.begin,
-                                bytes.size());
+  Backend::of(context).memory().download(
+      bytes.data(), static_cast<std::byte*>(tensor.data()) + range.begin, bytes.size());
   return {.view = Tensor(bytes.data() - range.begin, tensor.dtype(), tensor.shape(),
                          tensor.strides(), Device::cpu()),
           .owner = copy.owner};
 }
 
 void upload(const Context& context, const void* from, const Tensor& to) {
-  Backend::of(context).upload(to.data(), from, dense_bytes(to));
+  Backend::of(context).memory().upload(to.data(), from, dense_bytes(to));
 }
 
 void download(const Context& context, const Tensor& from, void* to) {
-  Backend::of(context).download(to, from.data(), dense_bytes(from));
+  Backend::of(context).memory().download(to, from.data(), dense_bytes(from));
 }
 
 Array upload_as(const Context& context, const Tensor& tensor, DType dtype,
@@ -81,16 +82,16 @@ Array upload_as(const Context& context, const Tensor& tensor, DType dtype,
     const int64_t item = size_of(tensor.dtype());
     const std::span from(static_cast<const std::byte*>(tensor.data()) + first * item, count * item);
     if (converts) convert(from.data(), count, tensor.dtype(), staged.view);
-    Backend::of(context).upload(result.bytes().data() + first * size_of(dtype),
-                                converts ? staged.bytes().data() : from.data(),
-                                count * size_of(dtype));
+    Backend::of(context).memory().upload(result.bytes().data() + first * size_of(dtype),
+                                         converts ? staged.bytes().data() : from.data(),
+                                         count * size_of(dtype));
     if (done) done(from);
   }
   return result;
 }
 
 std::unique_ptr<Readback> make_readback(const Context& context, size_t bytes) {
-  return Backend::of(context).make_readback(bytes);
+  return Backend::of(context).memory().make_readback(bytes);
 }
 
 std::function<void()> record(const Context& context, const std::function<void()>& ops) {
@@ -99,6 +100,6 @@ std::function<void()> record(const Context& context, const std::function<void()>
 
 void synchronize(const Context& context) { Backend::of(context).synchronize(); }
 
-size_t free_bytes(const Context& context) { return Backend::of(context).free_bytes(); }
+size_t free_bytes(const Context& context) { return Backend::of(context).memory().free_bytes(); }
 
 }  // namespace trine

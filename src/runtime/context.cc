@@ -1,8 +1,8 @@
 #include "trine/context.h"
 
 #include "core/fail.h"
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "runtime/backend.h"
+#include "runtime/devices.h"
 
 namespace trine {
 

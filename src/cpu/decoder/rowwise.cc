@@ -1,5 +1,5 @@
-// The decoder's small ops. A task is one row, taken in chunks that are converted to f32 on the
-// stack.
+// The decoder's row-wise ops: embedding lookup, RMSNorm, gates, RoPE and elementwise arithmetic.
+// Each row is one task, and is converted to f32 in chunks that live on the stack.
 #include <algorithm>
 #include <cmath>
 
@@ -72,19 +72,33 @@ void rms_norm_row(const RmsNormParams& params, int64_t row) {
                   HWY_ATTR { return hn::Mul(hn::Mul(value, splat(factor)), weight); });
 }
 
-void accumulate_row(const AccumulateParams& params, int64_t row) {
-  combine_row(params.sum, params.sum.offset(row), params.addend, params.addend.offset(row),
-              params.sum, row,
-              [](Vector sum, Vector addend) HWY_ATTR { return hn::Add(sum, addend); });
+void combined_row(const CombineParams& params, int64_t row) {
+  const auto apply = [&](const auto& combine) HWY_ATTR {
+    combine_row(params.left, params.left.offset(row), params.right, params.right.offset(row),
+                params.out, row, combine);
+  };
+  switch (params.kind) {
+    case Combine::kAdd: return apply([](Vector a, Vector b) HWY_ATTR { return hn::Add(a, b); });
+    case Combine::kMultiply:
+      return apply([](Vector a, Vector b) HWY_ATTR { return hn::Mul(a, b); });
+  }
 }
 
 void gated_row(const GatedParams& params, int64_t row) {
-  combine_row(params.gate, params.gate.offset(row), params.up, params.up.offset(row), params.out,
-              row, [silu = params.kind == Gate::kSilu](Vector gate, Vector up) HWY_ATTR {
-                if (silu) return hn::Mul(hn::Mul(gate, sigmoid(gate)), up);
-                const Vector positive = hn::IfThenZeroElse(hn::Lt(gate, splat(0)), gate);
-                return hn::Mul(hn::Mul(positive, positive), up);
-              });
+  const auto apply = [&](const auto& activation) HWY_ATTR {
+    combine_row(params.gate, params.gate.offset(row), params.up, params.up.offset(row), params.out,
+                row,
+                [&](Vector gate, Vector up) HWY_ATTR { return hn::Mul(activation(gate), up); });
+  };
+  switch (params.kind) {
+    case Gate::kSilu:
+      return apply([](Vector gate) HWY_ATTR { return hn::Mul(gate, sigmoid(gate)); });
+    case Gate::kRelu2:
+      return apply([](Vector gate) HWY_ATTR {
+        const Vector positive = hn::IfThenZeroElse(hn::Lt(gate, splat(0)), gate);
+        return hn::Mul(positive, positive);
+      });
+  }
 }
 
 void rope_row(const RopeParams& params, int64_t token) {
@@ -132,7 +146,8 @@ void for_rows(const Cpu& cpu, void (*kernel)(const Params&, int64_t), const Para
                [&](int64_t row, int) { kernel(params, row); });
 }
 
-// The C library's functions, because Highway's lose accuracy at the angles of long contexts.
+// This uses the C library's sine and cosine, because Highway's lose accuracy at the large angles of
+// long contexts.
 void rope_angles_row(const RopeAnglesParams& params, int64_t token) {
   const int64_t half = params.out.width / 2;
   const auto position = static_cast<float>(params.positions.at(token));
@@ -155,8 +170,8 @@ void rms_norm(const Cpu& cpu, const RmsNormParams& params) {
   for_rows(cpu, TRINE_FOR_TARGET(cpu, rms_norm_row), params, params.out.count, params.out.width);
 }
 
-void accumulate(const Cpu& cpu, const AccumulateParams& params) {
-  for_rows(cpu, TRINE_FOR_TARGET(cpu, accumulate_row), params, params.sum.count, params.sum.width);
+void combine(const Cpu& cpu, const CombineParams& params) {
+  for_rows(cpu, TRINE_FOR_TARGET(cpu, combined_row), params, params.out.count, params.out.width);
 }
 
 void gated_activation(const Cpu& cpu, const GatedParams& params) {

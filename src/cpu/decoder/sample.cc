@@ -1,5 +1,7 @@
-// A task is one row. Its weights exp((logit - max) / temperature) go to scratch. Nothing is sorted:
-// weights order as their bits do, so top-k and top-p each find their cut a bit at a time.
+// Greedy, top-k and top-p sampling, with one task for each row of logits. A row's unnormalised
+// probabilities, the weights exp((logit - max) / temperature), go to scratch. Nothing is sorted.
+// Positive floats order as their bit patterns do, so top-k and top-p each find their threshold (the
+// cut) by a binary search over those bits.
 #include <algorithm>
 #include <bit>
 
@@ -22,7 +24,7 @@ struct Weights {
   int64_t whole;  // Elements in whole vectors.
 };
 
-// The number, or else the sum, of the weights of at least `cut`.
+// Counts the weights that are at least `cut`, or sums them if not `counting`.
 float measure(const Weights& weights, float cut, bool counting) {
   constexpr int64_t kRun = 1024;  // Short sums stay accurate.
   double total = 0;
@@ -67,14 +69,13 @@ int64_t first_largest(const Weights& logits) {
 int64_t sample_row(const SampleParams& params, int64_t row, float* scratch) {
   const int64_t vocab = params.logits.width;
   const Weights weights{scratch, vocab, vocab / kLanes * kLanes};
-  float settings[kSampleSettings];
-  read(params.settings, params.settings.offset(row), kSampleSettings, settings);
+  const GenerateOptions& options = params.rows[row].options;
   read(params.logits, params.logits.offset(row), vocab, weights.data);
   const int64_t best = first_largest(weights);
-  if (settings[kTemperature] <= 0) return best;
+  if (options.temperature <= 0) return best;
 
-  const auto weigh = [max = weights.data[best], &settings](Vector logit) HWY_ATTR {
-    return exp_of_negative(hn::Div(hn::Sub(logit, splat(max)), splat(settings[kTemperature])));
+  const auto weigh = [max = weights.data[best], &options](Vector logit) HWY_ATTR {
+    return exp_of_negative(hn::Div(hn::Sub(logit, splat(max)), splat(options.temperature)));
   };
   for (int64_t i = 0; i < weights.whole; i += kLanes) {
     store(weigh(load(weights.data + i)), weights.data + i);
@@ -83,11 +84,11 @@ int64_t sample_row(const SampleParams& params, int64_t row, float* scratch) {
     weights.data[i] = hn::GetLane(weigh(splat(weights.data[i])));
   }
 
-  float cut = settings[kTopK] > 0 ? find_cut(weights, settings[kTopK], true) : 0;
-  if (settings[kTopP] < 1) {
-    cut = std::max(cut, find_cut(weights, settings[kTopP] * measure(weights, cut, false), false));
+  float cut = options.top_k > 0 ? find_cut(weights, static_cast<float>(options.top_k), true) : 0;
+  if (options.top_p < 1) {
+    cut = std::max(cut, find_cut(weights, options.top_p * measure(weights, cut, false), false));
   }
-  double left = settings[kUniform] * measure(weights, cut, false);
+  double left = params.rows[row].uniform * measure(weights, cut, false);
   for (int64_t token = 0; token < vocab; ++token) {
     if (weights.data[token] >= cut) left -= weights.data[token];
     if (left < 0) return token;

@@ -1,7 +1,7 @@
-// The weights are read where they lie, in a mapped file's own type and row-major order. x is copied
-// to scratch as f32. A task takes kTaskRows weight rows and as many tokens as fit in the
-// second-level cache. Lanes run along K, in the same order at every M, so a row's bits do not
-// depend on the batch.
+// The dense linear layer. Weights are read in place, in a mapped file's own type and row-major
+// order, and x is copied to scratch as f32. A task multiplies kTaskRows rows of one weight by as
+// many tokens as fit in L2. Vector lanes run along K in the same order at every M, so a token's
+// result does not depend on the rest of the batch.
 #include <algorithm>
 
 #include "cpu/kernels.h"
@@ -91,31 +91,37 @@ void multiply_task(const Rows& weight, const Task& task, float* out) {
 
 }  // namespace
 
-void run_dense_linear(const Cpu& cpu, const DenseLinearParams& params, float* x, int64_t stride) {
-  const int64_t tokens = params.x.count;
-  const int64_t inputs = tokens * params.x.width;
+void run_dense_linear(const Cpu& cpu, const JoinedDenseParams& joined, float* x, int64_t stride) {
+  const Rows& input = joined.parts.front().x;
+  const int64_t tokens = input.count;
+  const int64_t inputs = tokens * input.width;
   parallel_for(threads_for(cpu.threads, inputs), tokens, [&](int64_t token, int) HWY_ATTR {
-    read_padded(params.x, params.x.offset(token), params.x.width, stride, x + token * stride);
+    read_padded(input, input.offset(token), input.width, stride, x + token * stride);
   });
 
   constexpr int64_t kCachedFloats = 64 << 10;
   const int64_t task_tokens =
       std::min(round_up(kCachedFloats / stride + 1, kTileTokens), kMaxTaskTokens);
-  const int64_t row_blocks = ceil_div(params.weight.count, kTaskRows);
+  int64_t row_blocks = 0;
+  for (const DenseLinearParams& part : joined.parts) {
+    row_blocks += ceil_div(part.weight.count, kTaskRows);
+  }
   const auto run_task = [&](int64_t index, int) HWY_ATTR {
     const int64_t token = index / row_blocks * task_tokens;
-    const int64_t row = index % row_blocks * kTaskRows;
-    const Task task{x + token * stride, stride, row, std::min(kTaskRows, params.weight.count - row),
+    int64_t row = index % row_blocks * kTaskRows;
+    const DenseLinearParams* part = joined.parts.data();
+    for (; row >= part->weight.count; ++part) row -= round_up(part->weight.count, kTaskRows);
+    const Task task{x + token * stride, stride, row, std::min(kTaskRows, part->weight.count - row),
                     std::min(task_tokens, tokens - token)};
     float sums[kMaxTaskTokens * kTaskRows];
-    visit_float(params.weight.dtype,
-                [&]<class T>(T) HWY_ATTR { multiply_task<T>(params.weight, task, sums); });
+    visit_float(part->weight.dtype,
+                [&]<class T>(T) HWY_ATTR { multiply_task<T>(part->weight, task, sums); });
     for (int64_t i = 0; i < task.tokens; ++i) {
-      write(sums + i * kTaskRows, task.rows, params.out,
-            params.out.offset(token + i) + row * params.out.step);
+      write(sums + i * kTaskRows, task.rows, part->out,
+            part->out.offset(token + i) + row * part->out.step);
     }
   };
-  parallel_for(threads_for(cpu.threads, inputs * params.weight.count),
+  parallel_for(threads_for(cpu.threads, inputs * row_blocks * kTaskRows),
                row_blocks * ceil_div(tokens, task_tokens), run_task);
 }
 
@@ -126,20 +132,17 @@ HWY_AFTER_NAMESPACE();
 namespace trine::cpu {
 namespace {
 
-// An odd number of cache lines, so that rows do not compete for the same sets.
-int64_t x_stride(const DenseLinearParams& params) {
-  return (ceil_div(params.x.width, 16) | 1) * 16;
-}
+// A row of x takes an odd number of cache lines, so that rows do not compete for the same cache
+// sets.
+int64_t x_stride(const Rows& x) { return (ceil_div(x.width, 16) | 1) * 16; }
 
 }  // namespace
 
-size_t dense_linear_scratch(const DenseLinearParams& params) {
-  return params.x.count * x_stride(params) * sizeof(float);
-}
+size_t dense_linear_scratch(const Rows& x) { return x.count * x_stride(x) * sizeof(float); }
 
-void dense_linear(const Cpu& cpu, const DenseLinearParams& params, std::byte* scratch) {
+void dense_linear(const Cpu& cpu, const JoinedDenseParams& params, std::byte* scratch) {
   TRINE_FOR_TARGET(cpu, run_dense_linear)
-  (cpu, params, reinterpret_cast<float*>(scratch), x_stride(params));
+  (cpu, params, reinterpret_cast<float*>(scratch), x_stride(params.parts.front().x));
 }
 
 }  // namespace trine::cpu

@@ -1,4 +1,5 @@
-// The decoder's small ops. A block takes a row, or a stretch of one.
+// The decoder's row-wise ops: embedding lookup, RMSNorm, gates, RoPE's angles and elementwise
+// arithmetic. A block takes one row, or part of a long one.
 #include "cuda/device/gate.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/device/runs.cuh"
@@ -54,17 +55,22 @@ struct Embedding {
   unsigned* errors;
 };
 
-struct Accumulate {
-  __host__ __device__ const Rows& out() const { return params.sum; }
+struct Combined {
+  __host__ __device__ const Rows& out() const { return params.out; }
   template <int kRun>
   __device__ Run<kRun> at(int64_t row, int64_t column) const {
-    Run<kRun> sum = run_at<kRun>(params.sum, row, column);
-    const Run<kRun> addend = run_at<kRun>(params.addend, row, column);
-    for (int i = 0; i < kRun; ++i) sum.values[i] += addend.values[i];
-    return sum;
+    Run<kRun> left = run_at<kRun>(params.left, row, column);
+    const Run<kRun> right = run_at<kRun>(params.right, row, column);
+    for (int i = 0; i < kRun; ++i) {
+      switch (params.kind) {
+        case Combine::kAdd: left.values[i] += right.values[i]; break;
+        case Combine::kMultiply: left.values[i] *= right.values[i]; break;
+      }
+    }
+    return left;
   }
 
-  AccumulateParams params;
+  CombineParams params;
 };
 
 struct Gated {
@@ -120,8 +126,8 @@ void embedding(const Gpu& gpu, const EmbeddingParams& params) {
   launch_map(gpu, Embedding{params, gpu.errors}, takes_fours(params.table));
 }
 
-void accumulate(const Gpu& gpu, const AccumulateParams& params) {
-  launch_map(gpu, Accumulate{params}, takes_fours(params.addend));
+void combine(const Gpu& gpu, const CombineParams& params) {
+  launch_map(gpu, Combined{params}, takes_fours(params.left) && takes_fours(params.right));
 }
 
 void gated_activation(const Gpu& gpu, const GatedParams& params) {

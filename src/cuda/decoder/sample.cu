@@ -1,8 +1,11 @@
-// Several blocks look for the largest logit of a row, and the last to end goes on alone.
-// A thread then has every kThreads-th weight, exp((logit - max) / temperature).
-// Nothing is sorted: weights order as their bits do, so top-k and top-p each find their cut a bit
-// at a time, and each thread keeps a list in scratch of the weights that are still in doubt.
-// The draw walks the tokens thread by thread, which is as good an order as any.
+// Greedy, top-k and top-p sampling. Several blocks search a row for its largest logit, and the last
+// of them to finish does the rest alone. Each of its threads then owns every kThreads-th weight,
+// which is the unnormalised probability exp((logit - max) / temperature).
+//
+// Nothing is sorted. Positive floats order as their bit patterns do, so top-k and top-p each find
+// their threshold (the cut) by a binary search over those bits, and each thread keeps a list in
+// scratch of its weights that are still undecided. The draw walks the tokens thread by thread,
+// since any fixed order gives the right distribution.
 #include <algorithm>
 #include <cfloat>
 
@@ -22,7 +25,7 @@ struct Arguments {
 };
 
 struct Peak {
-  // Of the block. Among equals, the first.
+  // Returns the block's largest logit, and the first token that has it.
   __device__ Peak reduced() const {
     const float max = block_reduce<kThreads>(logit, Max());
     return {max, -block_reduce<kThreads>(logit == max ? -token : INT32_MIN, Max())};
@@ -56,8 +59,8 @@ struct List {
     end += kThreads;
   }
 
-  // The largest cut, up to 1, at which the block's lists still number, or else sum to, `goal`.
-  // Leaves the list empty.
+  // Finds the largest cut, up to 1, at which the count of the block's remaining weights (or their
+  // sum, if not `counting`) is still at least `goal`. It leaves the list empty.
   __device__ float find_cut(float goal, bool counting) {
     float low = 0;
     float high = INFINITY;
@@ -101,16 +104,13 @@ __device__ float sum_before(float share) {
   return sum;
 }
 
-// Returns -1 in the blocks that do not go on.
+// Returns the token in the row's last block, and -1 in the others.
 template <class T>
 __device__ int sample_row(const Arguments& arguments, int64_t row) {
   const Rows& logits = arguments.params.logits;
-  const Rows& settings = arguments.params.settings;
+  const SampleRow& draw = arguments.params.rows[row];
   const T* data = static_cast<const T*>(logits.data) + logits.offset(row);
   const auto logit = [&](int i) { return static_cast<float>(data[i * logits.step]); };
-  const auto setting = [&](int column) {
-    return load_float(settings, settings.offset(row) + column * settings.step);
-  };
 
   const auto vocab = static_cast<int>(logits.width);
   float* scratch = arguments.scratch + row * vocab;
@@ -133,7 +133,7 @@ __device__ int sample_row(const Arguments& arguments, int64_t row) {
     const int own = static_cast<int>(threadIdx.x) % slices;
     peak = Peak{__ldcg(scratch + own), __float_as_int(__ldcg(scratch + slices + own))}.reduced();
   }
-  const float temperature = setting(kTemperature);
+  const float temperature = draw.options.temperature;
   if (temperature <= 0) return peak.token;
 
   float cut = 0;
@@ -143,25 +143,26 @@ __device__ int sample_row(const Arguments& arguments, int64_t row) {
       if (weight >= cut) body(i, weight);
     });
   };
+  const auto top_k = static_cast<float>(draw.options.top_k);
+  const float top_p = draw.options.top_p;
   List list{scratch};
 #pragma unroll 1
   for (int pass = 0; pass < 2; ++pass) {
     const bool counting = pass == 0;
-    if (counting ? setting(kTopK) <= 0 : setting(kTopP) >= 1) continue;
+    if (counting ? top_k <= 0 : top_p >= 1) continue;
     float sum = 0;
     for_kept([&](int, float weight) {
       list.add(weight);
       sum += weight;
     });
-    const float goal =
-        counting ? setting(kTopK) : setting(kTopP) * block_reduce<kThreads>(sum, Sum());
+    const float goal = counting ? top_k : top_p * block_reduce<kThreads>(sum, Sum());
     cut = fmaxf(cut, list.find_cut(goal, counting));
   }
 
   // The token at which the running sum of the kept weights passes its share of their total.
   float share = 0;
   for_kept([&](int, float weight) { share += weight; });
-  float left = setting(kUniform) * block_reduce<kThreads>(share, Sum()) - sum_before(share);
+  float left = draw.uniform * block_reduce<kThreads>(share, Sum()) - sum_before(share);
   int token = -1;
   if (left >= 0 && left < share) {
     for_kept([&](int i, float weight) {

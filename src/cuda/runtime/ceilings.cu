@@ -2,13 +2,13 @@
 // and its end do not count.
 #include <type_traits>
 
-#include "cuda/backend.h"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/runtime/gpu.h"
+#include "runtime/devices.h"
 
 namespace trine::cuda {
 namespace {

@@ -1,4 +1,4 @@
-// Keeping a GPU busy while the host does something else: graphs, and copies that nobody waits for.
+// CUDA graphs and asynchronous copies to the host, which keep the GPU busy while the host works.
 #pragma once
 
 #include <functional>
@@ -9,8 +9,8 @@
 
 namespace trine::cuda {
 
-// Captures what `ops` launch on gpu.stream, which meanwhile is another stream, since the default
-// one cannot be captured. The result launches the graph on the usual stream.
+// Captures what `ops` launches into a CUDA graph. The default stream cannot be captured, so
+// gpu.stream is another stream meanwhile. The result launches the graph on the usual stream.
 std::function<void()> record_graph(int device, Gpu& gpu, const std::function<void()>& ops);
 
 // Waits for every stream of the current device, once no thread is in record_graph.

@@ -52,7 +52,7 @@ struct Engine {
       const Draw& draw = batch.draws[drawn.size()];
       EXPECT_EQ(draw.row, rows - 1);
       drawn.push_back(
-          static_cast<int32_t>(mix(state, std::bit_cast<uint32_t>(draw.settings[kUniform])) % 50));
+          static_cast<int32_t>(mix(state, std::bit_cast<uint32_t>(draw.sample.uniform)) % 50));
     }
     EXPECT_LE(rows, options.step_tokens);
     uncollected.push_back(drawn);

@@ -181,12 +181,15 @@ TEST_F(Scheduling, DrawsCarryTheOptionsAndFollowTheSeed) {
   }
   step(7);
   ASSERT_EQ(draws_.size(), 3U);
-  const float uniform = draws_[0].settings[kUniform];
+  const float uniform = draws_[0].sample.uniform;
   EXPECT_TRUE(uniform >= 0 && uniform < 1) << uniform;
-  EXPECT_EQ(draws_[1].settings, (std::array{0.5F, 40.0F, 0.75F, uniform}));
-  EXPECT_NE(draws_[2].settings[kUniform], uniform);
+  const SampleRow& second = draws_[1].sample;
+  EXPECT_EQ(std::tuple(second.options.temperature, second.options.top_k, second.options.top_p,
+                       second.uniform),
+            std::tuple(0.5F, 40, 0.75F, uniform));
+  EXPECT_NE(draws_[2].sample.uniform, uniform);
   step(7);
-  EXPECT_NE(draws_.at(0).settings[kUniform], uniform);
+  EXPECT_NE(draws_.at(0).sample.uniform, uniform);
 }
 
 struct RoomyScheduling : Scheduling {

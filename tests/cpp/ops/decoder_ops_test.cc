@@ -97,6 +97,16 @@ TEST_P(RowOps, Accumulate) {
   }
 }
 
+TEST_P(RowOps, ScaleColumns) {
+  const Values x = normal(shape(), 100);
+  const Values scales = normal({shape()[1]}, 0.01);
+  Values expected = x;
+  for (int64_t i = 0; i < expected.size(); ++i) expected.data[i] *= scales.data[i % scales.size()];
+  const TestTensor out = output();
+  scale_columns(context(), input(x), input(scales), out);
+  EXPECT_TRUE(holds(out, expected));
+}
+
 TEST_P(RowOps, GatedActivation) {
   const Values gate = normal(shape(), 3);
   const Values up = normal(shape());
@@ -129,7 +139,7 @@ class DecoderOps : public TargetTest {
     const TestTensor matrix(on, weight_type, weight, {.shift = setup.x.shift, .gap = setup.x.gap});
     const TestTensor out(on, setup.out_type, Dims{x.shape[0], weight.shape[0]}, setup.out);
     with_scratch(on, dense_linear_scratch(on, input),
-                 [&](Scratch scratch) { dense_linear(on, input, matrix, out, scratch); });
+                 [&](Scratch scratch) { dense_linear(on, input, {matrix}, out, scratch); });
     return out.read();
   }
 

@@ -66,9 +66,9 @@ TEST_P(Errors, DecoderOps) {
                    indices({2}));
   };
   EXPECT_TRUE(throws(odd_dim, {"rope_and_cache", "even", "got 7"}));
-  EXPECT_TRUE(throws([&] { dense_linear(context(), x, make({8, 8}).permute({1, 0}), out, {}); },
+  EXPECT_TRUE(throws([&] { dense_linear(context(), x, {make({8, 8}).permute({1, 0})}, out, {}); },
                      {"dense_linear", "contiguous", "[1, 8]"}));
-  EXPECT_TRUE(throws([&] { sample(context(), make({2, 0}), make({2, 4}), indices({2}), {}); },
+  EXPECT_TRUE(throws([&] { sample(context(), make({2, 0}), {}, indices({2}), {}); },
                      {"sample", "vocabulary"}));
 }
 

@@ -5,6 +5,7 @@
 
 #include "harness/attention_cases.h"
 #include "harness/fused.h"
+#include "harness/sample_rows.h"
 #include "harness/ternary.h"
 #include "ops/decoder_ops.h"
 
@@ -98,11 +99,10 @@ TEST_P(Limits, ManyRowsInTheDecodersOps) {
       normed(context(), DType::kF32, Dims{rows, 2});
   embedding(context(), table, TestTensor(context(), DType::kI32, ids), x);
   rms_norm(context(), x, filled(DType::kF32, {2}, 1), 0, normed);
-  const TestTensor greedy = filled(DType::kF32, {1}, 0);
+  const SampleRows greedy(context(), std::vector<SampleRow>(rows));
   const TestTensor tokens(context(), DType::kI32, Dims{rows});
-  with_scratch(context(), sample_scratch(normed), [&](Scratch scratch) {
-    sample(context(), normed, stretched(greedy, {rows, kSampleSettings}), tokens, scratch);
-  });
+  with_scratch(context(), sample_scratch(normed),
+               [&](Scratch scratch) { sample(context(), normed, greedy.view(), tokens, scratch); });
   EXPECT_TRUE(identical(tokens.read(), ids));
 }
 

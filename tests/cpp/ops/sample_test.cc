@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "harness/sample_rows.h"
 #include "harness/targets.h"
 #include "ops/decoder_ops.h"
 
@@ -14,6 +15,13 @@ struct Settings {
   double temperature = 1;
   int64_t top_k = 0;
   double top_p = 1;
+
+  SampleRow with(double uniform) const {
+    return {{.temperature = static_cast<float>(temperature),
+             .top_k = top_k,
+             .top_p = static_cast<float>(top_p)},
+            static_cast<float>(uniform)};
+  }
 };
 
 std::vector<double> probabilities(const Values& logits, const Settings& settings) {
@@ -46,23 +54,20 @@ class Sample : public TargetTest {
                            const std::vector<double>& uniforms, DType dtype = DType::kF32,
                            const Layout& layout = {}) const {
     const int64_t count = std::ssize(uniforms);
-    Values table{{count, kSampleSettings}};
-    for (const double uniform : uniforms) {
-      table.data.insert(
-          table.data.end(),
-          {settings.temperature, static_cast<double>(settings.top_k), settings.top_p, uniform});
-    }
+    std::vector<SampleRow> table;
+    for (const double uniform : uniforms) table.push_back(settings.with(uniform));
     const TestTensor row(context(), dtype, logits, layout);
     const Tensor rows(row.view().data(), dtype, {count, logits.size()}, {0, row.view().stride(0)},
                       context().device());
     return run(rows, table, layout).data;
   }
 
-  Values run(const Tensor& logits, const Values& table, const Layout& layout = {}) const {
-    const TestTensor settings(context(), DType::kF32, table, layout);
+  Values run(const Tensor& logits, const std::vector<SampleRow>& table,
+             const Layout& layout = {}) const {
+    const SampleRows rows(context(), table);
     const TestTensor tokens(context(), DType::kI32, Dims{logits.size(0)}, layout);
     with_scratch(context(), sample_scratch(logits),
-                 [&](Scratch scratch) { sample(context(), logits, settings, tokens, scratch); });
+                 [&](Scratch scratch) { sample(context(), logits, rows.view(), tokens, scratch); });
     return tokens.read();
   }
 
@@ -157,7 +162,8 @@ TEST_P(Sample, NanLogitsStillGiveAToken) {
 
 TEST_P(Sample, EachRowHasItsOwnLogitsAndSettings) {
   const TestTensor logits(context(), DType::kF32, Values{{3, 3}, {0, 1, 0, 0, 0, 1, 2, 1, 1}});
-  const Values table{{3, kSampleSettings}, {0, 0, 1, 0.99, 1, 1, 1, 0.01, 1, 0, 0.1, 0.99}};
+  const std::vector table{Settings{0}.with(0.99), Settings{1, 1}.with(0.01),
+                          Settings{1, 0, 0.1}.with(0.99)};
   EXPECT_TRUE(identical(run(logits, table), Values::list({1, 2, 0})));
 }
 

@@ -1,0 +1,50 @@
+#include "runtime/step_plan.h"
+
+#include <utility>
+
+#include "core/overloaded.h"
+#include "runtime/backend.h"
+
+namespace trine {
+namespace {
+
+void run_stage(Backend& backend, const Stage& stage) {
+  std::byte* scratch = stage.scratch;
+  std::visit(
+      Overloaded{
+          [&](const EmbeddingParams& params) { backend.linear().embedding(params); },
+          [&](const TernaryEmbeddingParams& params) { backend.linear().ternary_embedding(params); },
+          [&](const JoinedDenseParams& params) { backend.linear().dense_linear(params, scratch); },
+          [&](const TernaryLinearParams& params) {
+            backend.linear().ternary_linear(params, scratch);
+          },
+          [&](const RmsNormParams& params) { backend.decoder().rms_norm(params); },
+          [&](const CombineParams& params) { backend.decoder().combine(params); },
+          [&](const GatedParams& params) { backend.decoder().gated_activation(params); },
+          [&](const RopeAnglesParams& params) { backend.decoder().rope_angles(params); },
+          [&](const RopeParams& params) { backend.decoder().rope(params); },
+          [&](const AttentionParams& params) { backend.attention().attention(params, scratch); },
+          [&](const SampleParams& params) {
+            backend.decoder().sample(params, reinterpret_cast<float*>(scratch));
+          }},
+      stage.params);
+}
+
+}  // namespace
+
+void run(Backend& backend, const StepPlan& plan) {
+  for (const Stage& stage : plan.stages) run_stage(backend, stage);
+}
+
+void run(const Context& context, const StepPlan& plan) { run(Backend::of(context), plan); }
+
+std::function<void()> compile(const Context& context, const StepPlan& plan) {
+  return Backend::of(context).compile(plan);
+}
+
+void Launcher::launch(Stage stage) const {
+  if (plan_ == nullptr) return run_stage(Backend::of(context_), stage);
+  plan_->stages.push_back(std::move(stage));
+}
+
+}  // namespace trine
