@@ -17,7 +17,7 @@ ALLOWED = {
     "src/ops": ("ops/", "expr/", "quant/", "runtime/", "core/"),
     "src/io": ("io/", "runtime/array.h", "core/", "nlohmann/"),
     "src/models": ("models/", "io/", "ops/", "quant/", "runtime/", "core/"),
-    "src/engine": ("engine/", "models/", "ops/", "runtime/", "core/"),
+    "src/engine": ("engine/", "models/", "io/tensor_source.h", "ops/", "runtime/", "core/"),
     "src/c_api": ("c_api/", "ops/", "expr/", "runtime/", "core/"),
     "python/bindings": (
         *("engine/", "models/", "io/", "ops/", "expr/", "runtime/", "core/"),

@@ -17,7 +17,8 @@
 #include "core/fail.h"
 #include "engine/scheduler.h"
 #include "io/shards.h"
-#include "models/config.h"
+#include "io/tensor_source.h"
+#include "models/spec.h"
 #include "shared_model.h"
 
 namespace trine::python {
@@ -142,7 +143,8 @@ void bind_model(nb::module_& module) {
       .def("score", score)
       .def("start", start, nb::keep_alive<0, 1>());
   define(module, "load_model", load);
-  module.def("check_config", [](const std::filesystem::path& folder) { read_config(folder); });
+  module.def("check_config",
+             [](const std::filesystem::path& folder) { read_spec(*open_tensor_source(folder)); });
   module.def("list_shards", list_shards);
 }
 

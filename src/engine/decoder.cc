@@ -13,9 +13,9 @@ constexpr int64_t kSampleAlignment = alignof(SampleRow) / sizeof(int32_t);
 
 }  // namespace
 
-Decoder::Decoder(const Context& context, const Config& config, Weights weights,
+Decoder::Decoder(const Context& context, const ModelSpec& spec, Weights weights,
                  const DecoderSizes& sizes)
-    : context_(context), sizes_(sizes), network_(context, config, std::move(weights), sizes) {
+    : context_(context), sizes_(sizes), network_(context, spec, std::move(weights), sizes) {
   const int64_t for_each_sequence = 3 + kSampleWords + ceil_div(sizes.max_context, kPageSize);
   inputs_ = Array::allocate(
       context, DType::kI32,

@@ -16,7 +16,8 @@ namespace trine {
 
 class Decoder {
  public:
-  Decoder(const Context& context, const Config& config, Weights weights, const DecoderSizes& sizes);
+  Decoder(const Context& context, const ModelSpec& spec, Weights weights,
+          const DecoderSizes& sizes);
 
   // Queues a batch of at least one chunk. On the GPU it returns before the batch has run. At most
   // two batches may be uncollected.

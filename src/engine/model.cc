@@ -11,6 +11,7 @@
 #include "engine/decoder.h"
 #include "engine/scheduler.h"
 #include "engine/scorer.h"
+#include "io/tensor_source.h"
 
 namespace trine {
 namespace {
@@ -28,21 +29,21 @@ DecoderSizes choose_types(const ModelOptions& options, Device device) {
           .step_tokens = device.is_cuda() ? 4096 : 512};
 }
 
-int64_t wanted_context(const ModelOptions& options, const Config& config) {
-  const int64_t wanted = options.max_context.value_or(config.max_positions);
-  if (wanted < 1 || wanted > config.max_positions) {
-    fail("Model.load: max_context must be from 1 to the model's ", config.max_positions, ", got ",
+int64_t wanted_context(const ModelOptions& options, const ModelSpec& spec) {
+  const int64_t wanted = options.max_context.value_or(spec.max_positions);
+  if (wanted < 1 || wanted > spec.max_positions) {
+    fail("Model.load: max_context must be from 1 to the model's ", spec.max_positions, ", got ",
          wanted);
   }
   return wanted;
 }
 
 // Sets the pages and the context, once the weights have taken their memory.
-void size_cache(const ModelOptions& options, const Config& config, size_t available,
+void size_cache(const ModelOptions& options, const ModelSpec& spec, size_t available,
                 DecoderSizes& sizes) {
   constexpr int64_t kDefaultTokens = 32768;
-  const int64_t wanted = wanted_context(options, config);
-  const size_t page = page_bytes(config, sizes.cache_dtype);
+  const int64_t wanted = wanted_context(options, spec);
+  const size_t page = page_bytes(spec, sizes.cache_dtype);
   const size_t needed = ceil_div(options.max_context ? wanted : 1, kPageSize) * page;
   const size_t roomy = ceil_div(std::max(wanted, kDefaultTokens), kPageSize) * page;
   const size_t bytes =
@@ -95,42 +96,41 @@ void check_options(const GenerateOptions& options) {
 }  // namespace
 
 struct Model::State {
-  State(const std::filesystem::path& folder, const ModelOptions& options)
-      : config(read_config(folder)),
+  State(TensorSource& source, const ModelOptions& options)
+      : spec(read_spec(source)),
         context(choose_device(options), {.threads = options.threads}),
         sizes(choose_types(options, context.device())),
-        decoder(load_decoder(folder, options)),
+        decoder(load_decoder(source, options)),
         pool(sizes.pages),
         scheduler(pool,
                   {.submit = [this](const Batch& batch) { decoder.submit(batch); },
                    .collect = [this] { return decoder.collect(); }},
                   {.max_context = sizes.max_context,
                    .step_tokens = sizes.step_tokens,
-                   .stop_tokens = config.stop_tokens,
+                   .stop_tokens = spec.stop_tokens,
                    .overlap = choose_overlap(context.device())}) {}
 
   // Also completes `sizes` and fills `info`.
-  Decoder load_decoder(const std::filesystem::path& folder, const ModelOptions& options) {
-    wanted_context(options, config);  // Fails before the slow part.
-    Checkpoint checkpoint(folder);
-    Weights weights = load_weights(context, config, checkpoint, sizes.dtype, options.progress);
-    size_cache(options, config, free_bytes(context), sizes);
-    info = {.architecture = config.architecture,
+  Decoder load_decoder(TensorSource& source, const ModelOptions& options) {
+    wanted_context(options, spec);  // Fails before the slow part.
+    Weights weights = load_weights(context, spec, source, sizes.dtype, options.progress);
+    size_cache(options, spec, free_bytes(context), sizes);
+    info = {.architecture = spec.architecture,
             .device = context.device(),
             .device_description = context.description(),
             .dtype = sizes.dtype,
             .cache_dtype = sizes.cache_dtype,
-            .vocab = config.vocab,
-            .layers = config.layers,
-            .parameters = weights.parameters,
-            .ternary_parameters = weights.ternary_parameters,
+            .vocab = spec.vocab,
+            .layers = std::ssize(spec.layers),
+            .parameters = weights.size.parameters,
+            .ternary_parameters = weights.size.ternary_parameters,
             .max_context = sizes.max_context,
             .cache_tokens = sizes.pages * kPageSize,
             .step_tokens = sizes.step_tokens,
-            .weight_bytes = weights.bytes,
-            .cache_bytes = sizes.pages * page_bytes(config, sizes.cache_dtype)};
+            .weight_bytes = weights.size.bytes,
+            .cache_bytes = sizes.pages * page_bytes(spec, sizes.cache_dtype)};
     try {
-      return {context, config, std::move(weights), sizes};
+      return {context, spec, std::move(weights), sizes};
     } catch (const Error& error) {
       if (error.kind() != Error::Kind::kMemory) throw;
       fail<Error::Kind::kMemory>("Model.load: no room for a cache of ", info.cache_bytes,
@@ -139,7 +139,7 @@ struct Model::State {
     }
   }
 
-  Config config;
+  ModelSpec spec;
   Context context;
   DecoderSizes sizes;
   ModelInfo info;
@@ -155,7 +155,7 @@ Model& Model::operator=(Model&&) noexcept = default;
 Model::~Model() = default;
 
 Model Model::load(const std::filesystem::path& folder, const ModelOptions& options) {
-  return Model(std::make_unique<State>(folder, options));
+  return Model(std::make_unique<State>(*open_tensor_source(folder), options));
 }
 
 const ModelInfo& Model::info() const { return state_->info; }

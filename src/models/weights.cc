@@ -1,3 +1,9 @@
+// Loading takes two passes. The first checks each tensor and adds up the memory that the weights
+// need, without reading them, so that a model that is broken or too large is refused quickly. The
+// second places the weights on the device.
+//
+// Floats that turn out to be ternary are the exception. Finding that out has read them in full, so
+// they are packed at once, while their pages are still in memory.
 #include "models/weights.h"
 
 #include <iomanip>
@@ -6,228 +12,178 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "models/footprint.h"
-#include "models/ternary_layer.h"
-#include "quant/ternary_floats.h"
+#include "io/checkpoint.h"
+#include "models/bitnet_layer.h"
 
 namespace trine {
 namespace {
-
-class Loader {
- public:
-  Loader(const Context& context, const Config& config, Checkpoint& checkpoint, DType dtype)
-      : context_(context), config_(config), checkpoint_(checkpoint), dtype_(dtype) {}
-
-  Weights load(const Progress& progress) {
-    const auto report = [&] {
-      if (progress) progress(checkpoint_.used_bytes(), checkpoint_.total_bytes());
-    };
-    report();
-    weights_.embedding = embedding();
-    for (int64_t index = 0; index < config_.layers; ++index) {
-      weights_.layers.push_back(layer(concat("model.layers.", index, ".")));
-      report();
-    }
-    weights_.final_norm = norm("model.norm", config_.hidden, config_.norm_epsilon);
-    weights_.head = head();
-    weights_.rope_frequencies = upload_floats(config_.rope_frequencies);
-    checkpoint_.expect_all_used();
-    report();
-    return std::move(weights_);
-  }
-
- private:
-  Matrix embedding() {
-    const Dims shape{config_.vocab, config_.hidden};
-    const auto trits = find_trits(checkpoint_.take_floats(kEmbeddingTensor, shape).view);
-    if (!trits) return floats(kEmbeddingTensor, shape, dtype_);
-    TernaryWeight weight = pack(*trits);
-    checkpoint_.release(kEmbeddingTensor);
-    return weight;
-  }
-
-  Projection head() {
-    Module module{"lm_head", config_.vocab, config_.hidden};
-    if (config_.tied_head && !checkpoint_.has(kHeadTensor)) module.weight = kEmbeddingTensor;
-    // Some tied checkpoints store the matrix twice. transformers unties two that differ.
-    if (config_.tied_head && !is_converted(module) &&
-        checkpoint_.are_equal(module.weight, kEmbeddingTensor)) {
-      return {Linear{module.rows, {}, weights_.embedding, {}, Activations::kFloat}};
-    }
-    return projection({module});
-  }
-
-  Layer layer(const std::string& prefix) {
-    const std::string attention = prefix + "self_attn.";
-    const std::string mlp = prefix + "mlp.";
-    const int64_t hidden = config_.hidden;
-    const int64_t inner = config_.intermediate;
-    const int64_t q_width = config_.heads * config_.dim;
-    const int64_t kv_width = config_.kv_heads * config_.dim;
-    const float epsilon = config_.norm_epsilon;
-    Layer result;
-    result.attention_norm = norm(prefix + "input_layernorm", hidden, epsilon);
-    result.qkv = projection({{attention + "q_proj", q_width, hidden, config_.attention_bias},
-                             {attention + "k_proj", kv_width, hidden, config_.attention_bias},
-                             {attention + "v_proj", kv_width, hidden, config_.attention_bias}});
-    result.attention_out =
-        projection({{attention + "o_proj", hidden, q_width, config_.attention_bias}});
-    result.mlp_norm = norm(prefix + "post_attention_layernorm", hidden, epsilon);
-    result.gate_up = projection({{mlp + "gate_proj", inner, hidden, config_.mlp_bias},
-                                 {mlp + "up_proj", inner, hidden, config_.mlp_bias}});
-    result.down = projection({{mlp + "down_proj", hidden, inner, config_.mlp_bias}});
-    if (config_.head_norms) {
-      result.q_norm = norm(attention + "q_norm", config_.dim, epsilon);
-      result.k_norm = norm(attention + "k_norm", config_.dim, epsilon);
-    }
-    if (config_.sub_norms) {
-      result.attention_sub_norm = norm(attention + "attn_sub_norm", q_width, epsilon);
-      result.mlp_sub_norm = norm(mlp + "ffn_sub_norm", inner, epsilon);
-    }
-    return result;
-  }
-
-  // `on_gpu` is the type that the tensor has there.
-  Array floats(const std::string& name, const Dims& shape, DType on_gpu) {
-    Array array = checkpoint_.take_floats(name, shape);
-    if (context_.device().is_cuda()) {
-      array = upload_as(context_, array.view, on_gpu,
-                        [&](std::span<const std::byte> read) { checkpoint_.release(read); });
-    }
-    weights_.parameters += array.view.elements();
-    weights_.bytes += array.bytes().size();
-    return array;
-  }
-
-  Array upload_floats(const std::vector<float>& values) {
-    return upload_as(context_, Tensor(values.data(), DType::kF32, {std::ssize(values)}),
-                     DType::kF32);
-  }
-
-  TernaryWeight pack(const TritMatrix& matrix) {
-    TernaryWeight weight = pack_weight(context_, matrix);
-    weights_.ternary_parameters += matrix.rows * matrix.columns;
-    weights_.parameters += matrix.rows * matrix.columns;
-    weights_.bytes += weight.nbytes();
-    return weight;
-  }
-
-  Norm norm(const std::string& module, int64_t width, float epsilon) {
-    return {floats(module + ".weight", {width}, DType::kF32), epsilon};
-  }
-
-  // A norm that only multiplies. Any mean square below 2^55 vanishes beside this epsilon, so it
-  // divides by a constant power of two, which its weights undo.
-  Norm scaling(std::vector<float> scales) {
-    constexpr float kDivisor = 0x1p40F;
-    for (float& scale : scales) scale *= kDivisor;
-    weights_.bytes += scales.size() * sizeof(float);
-    return {upload_floats(scales), kDivisor * kDivisor};
-  }
-
-  bool is_converted(const Module& module) const {
-    return config_.quantization && config_.quantization->converts(module.name);
-  }
-
-  // The epsilon of a layer's own norm, if it has one.
-  std::optional<float> own_norm(const TernaryLayer& layer) const {
-    if (!config_.quantization || layer.activations == Activations::kFloat) return std::nullopt;
-    return config_.quantization->norm_epsilon;
-  }
-
-  std::optional<TernaryLayer> as_ternary(const Module& module) {
-    if (config_.quantization && is_converted(module)) {
-      return read_bitnet_layer(checkpoint_, config_.quantization->storage, module);
-    }
-    return find_ternary_layer(checkpoint_, module);
-  }
-
-  Projection projection(const std::vector<Module>& modules) {
-    Projection result;
-    std::vector<TernaryLayer> run;  // Neighbours that treat their input alike.
-    const auto end_run = [&] {
-      if (!run.empty()) result.push_back(join(std::exchange(run, {})));
-    };
-    for (const Module& module : modules) {
-      std::optional<TernaryLayer> next = as_ternary(module);
-      if (!next) {
-        end_run();
-        result.push_back(dense(module));
-        continue;
-      }
-      if (!run.empty() && (own_norm(*next) || next->activations != run.back().activations ||
-                           next->input_scales != run.back().input_scales)) {
-        end_run();
-      }
-      run.push_back(std::move(*next));
-    }
-    end_run();
-    return result;
-  }
-
-  Linear dense(const Module& module) {
-    Linear linear{
-        module.rows, {}, floats(module.weight, {module.rows, module.columns}, dtype_), {}};
-    if (module.biased) linear.bias = floats(module.name + ".bias", {module.rows}, DType::kF32);
-    return linear;
-  }
-
-  Linear join(std::vector<TernaryLayer> layers) {
-    std::vector<TritMatrix> matrices;
-    std::vector<float> bias;
-    for (TernaryLayer& layer : layers) {
-      matrices.push_back(std::move(layer.matrix));
-      bias.insert(bias.end(), layer.bias.begin(), layer.bias.end());
-    }
-    const TernaryWeight weight = pack(stack_rows(std::move(matrices)));
-    for (const TernaryLayer& layer : layers) checkpoint_.release(layer.module.weight);
-
-    const TernaryLayer& first = layers.front();
-    Linear linear{weight.shape()[0], {}, weight, {}, first.activations};
-    weights_.parameters += std::ssize(bias);
-    weights_.bytes += bias.size() * sizeof(float);
-    if (!bias.empty()) linear.bias = upload_floats(bias);
-    if (const std::optional<float> epsilon = own_norm(first)) {
-      linear.norm = norm(first.module.name + ".rms_norm", first.module.columns, *epsilon);
-    } else if (!first.input_scales.empty()) {
-      linear.norm = scaling(first.input_scales);
-    }
-    return linear;
-  }
-
-  const Context& context_;
-  const Config& config_;
-  Checkpoint& checkpoint_;
-  DType dtype_;
-  Weights weights_;
-};
 
 std::string describe_bytes(size_t bytes) {
   return concat(bytes, " bytes (", std::fixed, std::setprecision(1),
                 static_cast<double>(bytes) / 1e9, " GB)");
 }
 
+class Loader {
+ public:
+  Loader(const Context& context, const ModelSpec& spec, TensorSource& source, DType dtype,
+         const Progress& progress)
+      : spec_(spec),
+        checkpoint_(source),
+        placement_{context, dtype, [this](auto bytes) { checkpoint_.release(bytes); }},
+        progress_(progress),
+        available_(free_bytes(context)) {}
+
+  Weights load() {
+    report(0);
+    // Old checkpoints saved this table, which follows from the config.
+    checkpoint_.skip(".rotary_emb.inv_freq");
+    read_embedding();
+    weights_.layers.resize(spec_.layers.size());
+    for (size_t index = 0; index < spec_.layers.size(); ++index) {
+      read_layer(spec_.layers[index], weights_.layers[index]);
+    }
+    read_head();
+    checkpoint_.expect_all_used();
+
+    for (Unplaced& weight : unplaced_) place(std::move(weight));
+    weights_.rope_frequencies = upload_floats(placement_.context, spec_.rope_frequencies);
+    report(checkpoint_.total_bytes());
+    return std::move(weights_);
+  }
+
+  std::string describe_shortage() const {
+    return concat("its weights need at least ", describe_bytes(needed_), " and ",
+                  placement_.context.device(), " has ", describe_bytes(available_), " free");
+  }
+
+ private:
+  struct Unplaced {
+    LinearWeight* destination;
+    std::vector<HostLinear> layers{};
+    size_t stored_bytes = 0;
+    size_t device_bytes = 0;
+  };
+
+  void report(size_t done) const {
+    if (progress_) progress_(done, checkpoint_.total_bytes());
+  }
+
+  void add(HostLinear layer, Unplaced& weight) {
+    const size_t bytes = WeightFormat::least_bytes(placement_, layer);
+    needed_ += bytes;
+    weight.device_bytes += bytes;
+    weight.stored_bytes += layer.stored.bytes().size();
+    weight.layers.push_back(std::move(layer));
+  }
+
+  void place(Unplaced weight) {
+    if (needed_ > available_) fail<Error::Kind::kMemory>("");
+    *weight.destination = LinearWeight::join(placement_, std::move(weight.layers));
+    weights_.size += weight.destination->size();
+    placed_bytes_ += weight.stored_bytes;
+    // The last report is for the end of the load.
+    report(std::min(placed_bytes_, checkpoint_.total_bytes() - 1));
+  }
+
+  HostLinear read_floats(const std::string& weight, const Dims& shape, bool is_table) {
+    const Array floats = checkpoint_.take_floats(weight, shape);
+    // The search could take hours over a matrix that would not fit even at two bits a weight.
+    const bool may_fit = static_cast<size_t>(floats.view.elements()) / 4 <= available_;
+    return may_fit ? HostLinear::smallest(floats, is_table) : HostLinear::dense(floats);
+  }
+
+  const Quantization* quantization_of(const LinearSpec& linear) const {
+    const auto& quantization = spec_.quantization;
+    return quantization && quantization->converts(linear.module) ? &*quantization : nullptr;
+  }
+
+  HostLinear read_linear(const LinearSpec& linear, const std::string& weight, int64_t columns) {
+    if (const Quantization* quantization = quantization_of(linear)) {
+      return read_bitnet_layer(checkpoint_, *quantization, linear, weight, columns);
+    }
+    HostLinear layer = read_floats(weight, {linear.rows, columns}, /*is_table=*/false);
+    if (linear.has_bias)
+      layer.bias = checkpoint_.copy_floats(linear.module + ".bias", {linear.rows});
+    return layer;
+  }
+
+  std::optional<Norm> read_norm(const std::optional<NormSpec>& norm, int64_t width) {
+    if (!norm) return std::nullopt;
+    const std::vector<float> values = checkpoint_.copy_floats(norm->module + ".weight", {width});
+    weights_.size += {.parameters = width, .bytes = values.size() * sizeof(float)};
+    return Norm{upload_floats(placement_.context, values), norm->epsilon};
+  }
+
+  void read_projection(const ProjectionSpec& spec, Projection& projection) {
+    projection.norm = read_norm(spec.norm, spec.columns);
+    Unplaced weight{&projection.weight};
+    for (const LinearSpec& linear : spec.layers) {
+      add(read_linear(linear, linear.module + ".weight", spec.columns), weight);
+    }
+    const bool was_read = weight.stored_bytes > 4 * weight.device_bytes;
+    was_read ? place(std::move(weight)) : unplaced_.push_back(std::move(weight));
+  }
+
+  void read_layer(const LayerSpec& spec, Layer& layer) {
+    read_projection(spec.qkv, layer.qkv);
+    read_projection(spec.attention_out, layer.attention_out);
+    read_projection(spec.gate_up, layer.gate_up);
+    read_projection(spec.down, layer.down);
+    layer.q_norm = read_norm(spec.q_norm, spec_.dim);
+    layer.k_norm = read_norm(spec.k_norm, spec_.dim);
+  }
+
+  // It is placed at once, since the head may share it.
+  void read_embedding() {
+    Unplaced weight{&weights_.embedding};
+    add(read_floats(spec_.embedding + ".weight", {spec_.vocab, spec_.hidden}, /*is_table=*/true),
+        weight);
+    place(std::move(weight));
+  }
+
+  void read_head() {
+    if (!spec_.tied_head) return read_projection(spec_.head, weights_.head);
+    weights_.head.norm = read_norm(spec_.head.norm, spec_.hidden);
+    const LinearSpec& linear = spec_.head.layers.front();
+    const std::string table = spec_.embedding + ".weight";
+    const std::string own = linear.module + ".weight";
+    // Some tied checkpoints store the matrix twice, and transformers unties two that differ.
+    const std::string& stored = checkpoint_.has(own) ? own : table;
+    if (quantization_of(linear) == nullptr && checkpoint_.are_equal(stored, table)) {
+      weights_.head.weight = weights_.embedding;
+    } else {
+      add(read_linear(linear, stored, spec_.hidden),
+          unplaced_.emplace_back(Unplaced{&weights_.head.weight}));
+    }
+  }
+
+  const ModelSpec& spec_;
+  Checkpoint checkpoint_;
+  Placement placement_;
+  const Progress& progress_;
+  size_t available_;
+  size_t needed_ = 0;        // On the device, by the matrices that have been read so far.
+  size_t placed_bytes_ = 0;  // Of the file.
+  std::vector<Unplaced> unplaced_;
+  Weights weights_;
+};
+
 }  // namespace
 
-Weights load_weights(const Context& context, const Config& config, Checkpoint& checkpoint,
+Weights load_weights(const Context& context, const ModelSpec& spec, TensorSource& source,
                      DType dtype, const Progress& progress) {
-  const size_t needed = least_weight_bytes(config, checkpoint, context.device(), dtype);
-  const size_t available = free_bytes(context);
-  const auto refuse = [&](const std::string& cause) {
-    return Error(Error::Kind::kMemory,
-                 concat("Model.load: the model does not fit: its weights need at least ",
-                        describe_bytes(needed), " and ", context.device(), " has ",
-                        describe_bytes(available), " free", cause));
-  };
-  if (needed > available) throw refuse("");
+  Loader loader(context, spec, source, dtype, progress);
+  std::string cause;
   try {
-    return Loader(context, config, checkpoint, dtype).load(progress);
+    return loader.load();
   } catch (const std::bad_alloc&) {
-    throw refuse("; the host ran out of memory part of the way through");
+    cause = "the host ran out of memory";
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::kMemory) throw;
-    throw refuse(concat("; part of the way through: ", error.what()));
+    cause = error.what();
   }
+  fail<Error::Kind::kMemory>("Model.load: the model does not fit: ", loader.describe_shortage(),
+                             cause.empty() ? "" : "; part of the way through: ", cause);
 }
 
 }  // namespace trine

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/params.h"
+#include "quant/trit_matrix.h"
 #include "runtime/array.h"
 #include "trine/ternary.h"
 
@@ -15,8 +16,8 @@ struct PackedWeight {
   static TernaryWeight share(PackedWeight packed) {
     return TernaryWeight(std::make_shared<const PackedWeight>(std::move(packed)));
   }
-  // A weight in memory that is not its own: the tiles of one of this shape, or a copy of them on a
-  // device of the same kind.
+  // Makes a weight in memory that it does not own. That memory holds the tiles of a weight of this
+  // shape, which were packed for the same kind of device.
   static TernaryWeight borrow(const Tensor& tiles, int64_t rows, int64_t columns,
                               const Dims& scale_shape);
 
@@ -26,3 +27,10 @@ struct PackedWeight {
 };
 
 }  // namespace trine::detail
+
+namespace trine {
+
+// Packs a matrix into the panels of the context's device.
+TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix);
+
+}  // namespace trine

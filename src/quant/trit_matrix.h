@@ -34,10 +34,8 @@ TritMatrix trits_of_int8(const std::string& what, const Tensor& trits);
 TritMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFormat format);
 TritMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix);
 
-// The rows of all the parts, which have the same columns. Its groups are the largest that suit all.
+// Stacks the rows of matrices of one width. The result has the largest scale groups that suit them
+// all.
 TritMatrix stack_rows(std::vector<TritMatrix> parts);
-
-// Tiles a matrix for the context's device.
-TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix);
 
 }  // namespace trine

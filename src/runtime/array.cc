@@ -71,23 +71,27 @@ void download(const Context& context, const Tensor& from, void* to) {
   Backend::of(context).memory().download(to, from.data(), dense_bytes(from));
 }
 
-Array upload_as(const Context& context, const Tensor& tensor, DType dtype,
-                const std::function<void(std::span<const std::byte>)>& done) {
-  const int64_t piece = std::min<int64_t>(tensor.elements(), 1 << 23);
-  const bool converts = tensor.dtype() != dtype;
-  const Array staged = Array::allocate(Context(), dtype, {converts ? piece : 0});
-  Array result = Array::allocate(context, dtype, tensor.shape());
-  for (int64_t first = 0; first < tensor.elements(); first += piece) {
-    const int64_t count = std::min(piece, tensor.elements() - first);
-    const int64_t item = size_of(tensor.dtype());
-    const std::span from(static_cast<const std::byte*>(tensor.data()) + first * item, count * item);
-    if (converts) convert(from.data(), count, tensor.dtype(), staged.view);
-    Backend::of(context).memory().upload(result.bytes().data() + first * size_of(dtype),
-                                         converts ? staged.bytes().data() : from.data(),
-                                         count * size_of(dtype));
-    if (done) done(from);
+void upload_converted(const Context& context, const Tensor& from, const Tensor& to,
+                      const Release& release) {
+  const int64_t piece = std::min<int64_t>(from.elements(), 1 << 23);
+  const bool converts = from.dtype() != to.dtype();
+  const Array staged = Array::allocate(Context(), to.dtype(), {converts ? piece : 0});
+  for (int64_t first = 0; first < from.elements(); first += piece) {
+    const int64_t count = std::min(piece, from.elements() - first);
+    const int64_t item = size_of(from.dtype());
+    const std::span bytes(static_cast<const std::byte*>(from.data()) + first * item, count * item);
+    if (converts) convert(bytes.data(), count, from.dtype(), staged.view);
+    Backend::of(context).memory().upload(
+        static_cast<std::byte*>(to.data()) + first * size_of(to.dtype()),
+        converts ? staged.bytes().data() : bytes.data(), count * size_of(to.dtype()));
+    if (release) release(bytes);
   }
-  return result;
+}
+
+Array upload_floats(const Context& context, const std::vector<float>& values) {
+  Array array = Array::allocate(context, DType::kF32, {std::ssize(values)});
+  upload(context, values.data(), array.view);
+  return array;
 }
 
 std::unique_ptr<Readback> make_readback(const Context& context, size_t bytes) {

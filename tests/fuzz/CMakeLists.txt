@@ -10,8 +10,11 @@ add_compile_options(-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS ${sanitizers})
 add_link_options(${sanitizers})
 
 set(root ${PROJECT_SOURCE_DIR}/../..)
-file(GLOB readers ${root}/src/io/*.cc ${root}/src/models/config.cc ${root}/src/models/rope.cc)
-add_library(readers STATIC ${readers} ${root}/src/core/tensor.cc)
+file(GLOB readers ${root}/src/io/*.cc ${root}/src/models/*.cc ${root}/src/models/architectures/*.cc)
+list(FILTER readers EXCLUDE REGEX "/(checkpoint|bitnet_layer|weights)\\.cc$")  # These need a device.
+include(${root}/cmake/architectures.cmake)
+trine_list_architectures(${PROJECT_BINARY_DIR}/architectures.cc)
+add_library(readers STATIC ${readers} ${PROJECT_BINARY_DIR}/architectures.cc ${root}/src/core/tensor.cc)
 target_include_directories(readers PUBLIC ${root}/include ${root}/src)
 target_link_libraries(readers PUBLIC nlohmann_json::nlohmann_json)
 

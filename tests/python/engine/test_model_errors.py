@@ -17,6 +17,7 @@ from checkpoints import VOCAB, edit_json, edit_tensors
 Q_PROJ = "model.layers.1.self_attn.q_proj"
 INDEX = "model.safetensors.index.json"
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"]}
+MISTRAL = {"architectures": ["MistralForCausalLM"]}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -121,7 +122,10 @@ def test_broken_json(name, text, folder):
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer type linear_attention"),
         ({"layer_types": ["sliding_attention"] * 2}, "layer type sliding_attention"),
         ({"sliding_window": 64}, "sliding-window layers"),
-        (QWEN3 | {"use_sliding_window": True, "max_window_layers": 1}, "sliding-window layers"),
+        (QWEN3 | {"layer_types": ["sliding_attention"] * 2}, "the window is turned off"),
+        (MISTRAL | {"layer_types": ["sliding_attention"]}, "must list 2 layers, got 1"),
+        (MISTRAL | {"sliding_window": 0}, "sliding_window must be a whole number"),
+        ({"architectures": ["Qwen2ForCausalLM"]}, r"q_proj\.bias is missing"),
         (QWEN3, r"q_norm\.weight is missing"),
         ({"rope_parameters": {"full_attention": {}}}, "RoPE settings for full_attention"),
         ({"rope_scaling": {"type": "yarn", "beta_fast": -1}}, "beta_fast must be a number"),

@@ -1,4 +1,4 @@
-#include "models/checkpoint.h"
+#include "io/checkpoint.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -17,26 +17,22 @@ bool is_aligned(const Tensor& tensor) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::filesystem::path& folder)
-    : folder_(folder), shards_(read_shards(folder)) {
-  // Old checkpoints saved this table, which follows from the config.
-  std::erase_if(shards_.tensors,
-                [](const auto& entry) { return entry.first.ends_with(".rotary_emb.inv_freq"); });
-  for (const auto& [name, array] : tensors()) total_bytes_ += array.bytes().size();
+Checkpoint::Checkpoint(TensorSource& source) : source_(source), tensors_(source.map_tensors()) {
+  for (const auto& [name, array] : tensors_) total_bytes_ += array.bytes().size();
   copy_misaligned();
 }
 
 void Checkpoint::copy_misaligned() {
   size_t needed = 0;
-  for (const auto& [name, array] : tensors()) {
+  for (const auto& [name, array] : tensors_) {
     if (!is_aligned(array.view)) needed += array.bytes().size();
   }
   const Context host;
   if (const size_t available = free_bytes(host); needed > available) {
-    fail<Error::Kind::kMemory>(folder_.string(), ": copies of its misaligned tensors need ", needed,
+    fail<Error::Kind::kMemory>(source_.name(), ": copies of its misaligned tensors need ", needed,
                                " bytes, and the host has ", available, " free");
   }
-  for (auto& [name, array] : shards_.tensors) {
+  for (auto& [name, array] : tensors_) {
     if (is_aligned(array.view)) continue;
     const Array copy = Array::allocate(host, array.view.dtype(), array.view.shape());
     std::ranges::copy(array.bytes(), copy.bytes().begin());
@@ -46,13 +42,13 @@ void Checkpoint::copy_misaligned() {
 }
 
 std::string Checkpoint::label(const std::string& name) const {
-  return concat(folder_.string(), ": the tensor ", printable(name));
+  return concat(source_.name(), ": the tensor ", printable(name));
 }
 
 Array Checkpoint::take(const std::string& name) {
-  const auto found = tensors().find(name);
-  if (found == tensors().end()) fail(label(name), " is missing");
-  if (used_.insert(name).second) used_bytes_ += found->second.bytes().size();
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) fail(label(name), " is missing");
+  used_.insert(name);
   return found->second;
 }
 
@@ -63,6 +59,13 @@ Array Checkpoint::take_floats(const std::string& name, const Dims& shape) {
   }
   expect_shape(name, array.view, shape);
   return array;
+}
+
+std::vector<float> Checkpoint::copy_floats(const std::string& name, const Dims& shape) {
+  const Array stored = take_floats(name, shape);
+  std::vector<float> values(stored.view.elements());
+  upload_converted(Context(), stored.view, Tensor(values.data(), DType::kF32, shape));
+  return values;
 }
 
 bool Checkpoint::are_equal(const std::string& name, const std::string& other) {
@@ -80,8 +83,10 @@ bool Checkpoint::are_equal(const std::string& name, const std::string& other) {
   return true;
 }
 
-void Checkpoint::release(std::span<const std::byte> part) const {
-  for (const MappedFile& file : shards_.files) file.release(part);
+void Checkpoint::skip(std::string_view ending) {
+  for (const auto& [name, array] : tensors_) {
+    if (name.ends_with(ending)) take(name);
+  }
 }
 
 void Checkpoint::expect_shape(const std::string& name, const Tensor& tensor,
@@ -92,7 +97,7 @@ void Checkpoint::expect_shape(const std::string& name, const Tensor& tensor,
 }
 
 void Checkpoint::expect_all_used() const {
-  for (const auto& [name, array] : tensors()) {
+  for (const auto& [name, array] : tensors_) {
     if (!used_.contains(name)) {
       fail(label(name), " has no place in the model that config.json describes");
     }

@@ -1,0 +1,47 @@
+#include "quant/host_linear.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/overloaded.h"
+#include "quant/ternary_floats.h"
+
+namespace trine {
+namespace {
+
+std::optional<HostLinear> with_input_scales(const Array& floats) {
+  std::optional<std::vector<float>> scales = find_column_scales(floats.view);
+  if (!scales) return std::nullopt;
+  // The matrix keeps a power of two, so that a scaled input stays within the range of f16.
+  int exponent = 0;
+  std::frexp(std::ranges::max(*scales), &exponent);
+  const float unit = std::ldexp(1.0F, exponent);
+  constexpr float kLeastScale = 0x1p-8F;
+  for (float& scale : *scales) {
+    if (scale != 0 && scale / unit < kLeastScale) return std::nullopt;
+    scale /= unit;
+  }
+  TritMatrix signs = signs_of(floats.view);
+  signs.scales.values = {unit};
+  return HostLinear{
+      .matrix = std::move(signs), .stored = floats, .input_scales = std::move(*scales)};
+}
+
+}  // namespace
+
+HostLinear HostLinear::smallest(const Array& floats, bool is_table) {
+  if (std::optional<TritMatrix> trits = find_trits(floats.view)) {
+    return {.matrix = std::move(*trits), .stored = floats};
+  }
+  return is_table ? dense(floats) : with_input_scales(floats).value_or(dense(floats));
+}
+
+Dims HostLinear::shape() const {
+  return std::visit(
+      Overloaded{[](const Array& floats) { return floats.view.shape(); },
+                 [](const TritMatrix& trits) { return Dims{trits.rows, trits.columns}; }},
+      matrix);
+}
+
+}  // namespace trine
