@@ -1,4 +1,4 @@
-"""Tokens written in order to shuffled pages, beside PyTorch's indexed copies."""
+"""Times writing consecutive tokens to shuffled KV cache pages, against PyTorch's indexed copies."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Causal attention beside PyTorch's kernels, and through a page table beside our own without."""
+"""Times causal attention against PyTorch's SDPA back ends, and paged prefill against unpaged."""
 
 import os
 from functools import partial
@@ -29,7 +29,7 @@ class Shape(NamedTuple):
         return 2 * self.batch * self.heads * self.length**2 * self.dim
 
     def random(self, bench: Bench, dtype: torch.dtype | None = None) -> list[torch.Tensor]:
-        """q, k and v."""
+        """Returns random q, k and v."""
         return [
             bench.random(self.batch, self.length, heads, self.dim, dtype=dtype)
             for heads in (self.heads, self.kv_heads, self.kv_heads)
@@ -91,8 +91,8 @@ def f32(bench: Bench) -> None:
 def sm80(bench: Bench) -> None:
     if not bench.on_gpu:
         raise SystemExit("causal-sm80 needs a GPU")
-    # A stream's context reads the variable once, when it is made. PyTorch recycles the streams of
-    # each priority, and no other suite asks for this one.
+    # trine reads TRINE_CUDA_TARGET only when it creates a stream's context, so this needs an unused
+    # stream. PyTorch reuses streams from a pool per priority, and no other suite uses this one.
     stream = torch.cuda.Stream(priority=-1)
     with mock.patch.dict(os.environ, TRINE_CUDA_TARGET="sm80"), torch.cuda.stream(stream):
         _beside_pytorch(bench, SHAPES, "FlashAttn-2", ", sm80")

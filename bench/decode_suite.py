@@ -1,4 +1,4 @@
-"""Decode through shuffled pages, beside PyTorch on unpaged tensors or beside our own plain call."""
+"""Times paged decode attention against unpaged PyTorch, or against trine's default options."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,9 +12,9 @@ from paging import LAYOUTS, PAGE, in_layout, shuffled_pages
 from timing import Bench, Call, relative_error
 
 DIM = 128
-FP8_SCALE = 2**-5  # A power of two, so that a wider cache can hold the very same values.
+FP8_SCALE = 2**-5  # A power of two, so that the bf16 baseline holds exactly the same values.
 
-# Groups of (sequences, length), then heads and KV heads.
+# A list of (sequence count, sequence length) groups, then the query heads and the KV heads.
 Shape = tuple[list[tuple[int, int]], int, int]
 LARGE: Shape = ([(64, 4096)], 32, 8)
 SKEWED: Shape = ([(1, 65536), (127, 256)], 32, 8)
@@ -30,7 +30,7 @@ SKEWED_ON_CPU: Shape = ([(1, 8192), (31, 256)], 32, 8)
 
 
 class Step:
-    """The queries and page table of one step, and calls that run it on a cache."""
+    """The queries and page table of one decode step, and calls that run it on a KV cache."""
 
     def __init__(self, bench: Bench, shape: Shape, dtype: torch.dtype | None = None) -> None:
         groups, heads, self.kv_heads = shape
@@ -50,7 +50,7 @@ class Step:
         self.has_cudnn = bench.on_gpu and self.q.dtype != torch.float32
 
     def caches(self, item_bytes: int | None = None) -> list[torch.Tensor]:
-        """Random K and V, stacked, in enough copies for elements of that size."""
+        """Returns random KV caches, enough to overflow L2 if an element takes `item_bytes`."""
         copies = self.bench.copies(self.elements * (item_bytes or self.q.itemsize))
         shape = 2, -1, PAGE, self.kv_heads, DIM
         return [self.bench.random(self.elements, dtype=self.q.dtype).view(shape) for _ in copies]
@@ -60,12 +60,12 @@ class Step:
         return partial(trine.paged_attention, *arguments, out=torch.empty_like(self.q), **options)
 
     def unpaged(self, cache: torch.Tensor) -> Callable[[], list[torch.Tensor]]:
-        """One call of PyTorch's for each group of equal lengths."""
+        """Returns the baseline, which makes one SDPA call for each group of equal lengths."""
         calls = []
         queries = self.q.split([len(table) for table in self.tables])
         for q, table in zip(queries, self.tables, strict=True):
             k, v = (part[table].flatten(1, 2).transpose(1, 2).contiguous() for part in cache)
-            # Its other kernels are fastest with the heads of a KV head passed as query rows.
+            # Except for cuDNN, SDPA is fastest with a GQA group's heads passed as query rows.
             rows = q[:, :, None] if self.has_cudnn else q.unflatten(1, (self.kv_heads, -1))
             calls.append(
                 partial(scaled_dot_product_attention, rows, k, v, enable_gqa=self.has_cudnn)
@@ -78,7 +78,8 @@ class Step:
         expected = theirs[0]()
         if isinstance(expected, list):
             expected = torch.cat([group.flatten(1, 2) for group in expected])
-        # A long sequence averages to small values, which a short one's must not hide.
+        # A long sequence's outputs average out to small values. Each sequence is normalised on its
+        # own, so that a short one's larger outputs cannot hide an error in a long one.
         size = expected.float().abs().amax((1, 2), keepdim=True)
         self.bench.compare(
             f"decode {self.name}{variant and ', '}{variant}",

@@ -1,4 +1,4 @@
-"""The decoder's private ops at BitNet 2B-4T's sizes, beside PyTorch eager."""
+"""Times the engine's private ops at BitNet 2B-4T's sizes, against PyTorch eager."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The engine at BitNet 2B-4T's size: tokens a second, and where a decode step's time goes."""
+"""Times the engine at BitNet 2B-4T's size: tokens per second, and a profile of a decode step."""
 
 import random
 import statistics
@@ -17,7 +17,7 @@ import trine
 from timing import Bench
 
 PROMPT_TOKENS = 128
-# Reads `count` prompts of some length, and draws so many tokens for each.
+# generate(count, length, tokens) prefills `count` prompts of `length`, and samples `tokens` each.
 Generate = Callable[[int, int, int], None]
 
 
@@ -28,7 +28,7 @@ def loaded(bench: Bench) -> Iterator[Generate]:
         model = trine.Model.load(folder, device=bench.device)
 
         def generate(count: int, length: int, tokens: int) -> None:
-            # Only the first token needs to differ for no cached prefix to be reused.
+            # A random first token is enough to make each prompt miss the prefix cache.
             prompts = [[random.randrange(10**5), *range(1, length)] for _ in range(count)]
             results = model.generate(prompts, max_tokens=tokens, ignore_eos=True)
             assert all(len(result.token_ids) == tokens for result in results)
@@ -47,7 +47,7 @@ def prefill_rate(generate: Generate, count: int, length: int) -> float:
 
 
 def decode_rate(generate: Generate, count: int, tokens: int) -> float:
-    """From the time that `tokens` more tokens add, which leaves the prompts out."""
+    """Returns tokens per second. It excludes prefill by subtracting a run that only prefills."""
     longer = _seconds(generate, count, PROMPT_TOKENS, 1 + tokens)
     return count * tokens / (longer - _seconds(generate, count, PROMPT_TOKENS, 1))
 
@@ -65,7 +65,7 @@ def throughput(bench: Bench) -> None:
 
 
 def _layer_bytes(count: int) -> dict[str, int]:
-    """What each launch of a layer must read at batch 1, after `count` tokens."""
+    """Returns the bytes that each of a layer's kernels reads at batch 1, after `count` tokens."""
     hidden, inner, kv_width = 2560, 6912, 640
     return {
         "norm, q, k and v": (hidden + 2 * kv_width) * hidden // 4,
@@ -78,7 +78,11 @@ def _layer_bytes(count: int) -> dict[str, int]:
 
 
 def step_profile(bench: Bench) -> None:
-    """Kernels overlap, so each is charged the time from the end of the one before to its own."""
+    """Prints each kernel's time in a decode step, and its floor from the memory roofline.
+
+    Programmatic dependent launch overlaps consecutive kernels, so each is timed from the end of the
+    previous one to its own end.
+    """
     tokens, layers = 128, random_bitnet.CONFIG["num_hidden_layers"]
     data = bench.random(2**28, dtype=torch.float32)
     bytes_a_microsecond = data.nbytes / bench.time([data.sum])[0] / 1e6

@@ -1,6 +1,7 @@
-"""Fused expressions beside torch.compile on the GPU, and beside eager PyTorch on the CPU.
+"""Times fused expressions against torch.compile on the GPU, and PyTorch eager on the CPU.
 
-As a script it prints the seconds that first calls take: compiles are timed in a fresh process.
+Compile times need a fresh process, so the suite also runs this file as a script, which prints the
+seconds that each first call takes.
 """
 
 import os
@@ -91,7 +92,7 @@ def _error(ours: Formula, theirs: Formula) -> float:
     results = _tensors(theirs())
     expected = [x.clone() for x in results]
     for x in results:
-        x.fill_(torch.nan)  # The two sides may share their outputs.
+        x.fill_(torch.nan)  # Both sides may write to the same tensors, so erase these results.
     errors = [relative_error(*pair) for pair in zip(_tensors(ours()), expected, strict=True)]
     return float(np.max(errors))
 
@@ -104,10 +105,10 @@ def _beside_compile(
     shapes: Sequence[Shape],
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Both sides take their outputs from PyTorch's allocator, which a graph makes free."""
+    """Both sides allocate outputs from PyTorch, which costs nothing when a CUDA graph replays."""
     sets = [[bench.random(*shape, dtype=dtype) for shape in shapes]]
     read = sum(x.nbytes for x in sets[0])
-    # A small case measures the launch, so it stays in the cache.
+    # A small case measures launch latency, so it keeps one copy of its data, which stays in L2.
     if read > 10**7:
         sets += [[x.clone() for x in sets[0]] for _ in bench.copies(read)[1:]]
     compiled = torch.compile(theirs, dynamic=False)
@@ -141,7 +142,7 @@ def _gpu_kernels(bench: Bench) -> None:
 def _print_first_calls() -> None:
     x = torch.randn(64, HIDDEN, device="cuda", dtype=torch.bfloat16)
     q = x.view(1, 64, -1, 128)
-    trine.attention(q, q, q)  # Starts CUDA and trine's context, which are not the compiler's cost.
+    trine.attention(q, q, q)  # Keeps the start-up of CUDA and trine out of the compile times.
     peers = [torch.compile(peer, dynamic=False) for peer in (_softmax, _rms_norm)]
     for first, second in ([softmax, rms_norm], peers):
         for call in (partial(first, x), partial(second, x, x[0])):
@@ -153,7 +154,7 @@ def _print_first_calls() -> None:
 
 
 def _first_calls(bench: Bench) -> None:
-    # The driver has a cache too, which would hide NVRTC's work from a second run of the suite.
+    # The CUDA driver's cache is redirected too, or it would hide NVRTC's work on a second run.
     caches = ["XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
     with tempfile.TemporaryDirectory() as folder:
         variables = os.environ | dict.fromkeys(caches, folder)
@@ -166,7 +167,7 @@ def _first_calls(bench: Bench) -> None:
 
 
 def _tanh_l1_calls(bench: Bench, size: int, library: ModuleType) -> tuple[partial, partial]:
-    """trine's call and the library's own, on the same inputs and preallocated outputs."""
+    """Returns trine's call and the baseline's, on the same inputs and preallocated outputs."""
     tensors = [bench.random(*shape, dtype=torch.float32) for shape in [(size,)] * 5 + [()]]
     spare, x, target, *out = tensors if library is torch else [x.numpy() for x in tensors]
     ours = partial(trine.tanh_l1, x, target, out=tuple(out))
@@ -174,7 +175,7 @@ def _tanh_l1_calls(bench: Bench, size: int, library: ModuleType) -> tuple[partia
 
 
 def _small_calls(bench: Bench, library: ModuleType, peer: str) -> None:
-    """Wall time in Python, on either device. The GPU finishes each call before the next comes."""
+    """Measures Python's wall time per call. The GPU keeps up, so this is the host's overhead."""
     tanh_l1 = _tanh_l1_calls(bench, 900, library)
     inputs, out = tanh_l1[0].args, tanh_l1[0].keywords["out"][0]
     add = [partial(side.add, *inputs, out=out) for side in (trine, library)]
@@ -210,14 +211,14 @@ def _beside_autograd(
     inputs: list[torch.Tensor],
     used: slice = slice(None),
 ) -> None:
-    """A forward pass, and a backward pass from the `used` results."""
+    """Times a forward pass together with a backward pass from the `used` results."""
     weights = [torch.randn_like(x) for x in _tensors(ours(*inputs))[used]]
     read = sum(x.nbytes for x in inputs)
     sets = [
         [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
         for _ in (bench.copies(4 * read) if read > 10**7 else range(1))
     ]
-    # The least traffic: each pass reads the inputs, and the rest is moved once.
+    # At the least, both passes read the inputs, and every other tensor is read or written once.
     rest = [*_tensors(ours(*inputs)), *weights, *(x for x in inputs if x.requires_grad)]
     moved = 2 * read + sum(x.nbytes for x in rest)
     del rest
@@ -253,7 +254,7 @@ def fused_backward(bench: Bench) -> None:
 
     case = partial(_beside_autograd, bench)
     for size in (100_663_296, 196_608) if bench.on_gpu else (2**24, 98_304):
-        # Out of tanh's range, so that no rounding decides the sign of a difference.
+        # Targets lie outside tanh's range, so that rounding cannot flip the sign of a gradient.
         target = 2 * bench.random(size, dtype=torch.float32).sign()
         case(f"tanh_l1, {size:,} f32", trine.tanh_l1, _tanh_l1, [leaf(size), target], slice(2, 3))
     case(

@@ -1,6 +1,7 @@
-"""The CPU engine beside llama.cpp, on TQ2_0 weights with an f16 head, at BitNet 2B-4T's size.
+"""Times the CPU engine against llama.cpp, with random weights of BitNet 2B-4T's size.
 
-Needs `pip install gguf llama-cpp-python --no-binary llama-cpp-python`, which builds for this CPU.
+llama.cpp gets TQ2_0 weights and an f16 LM head. Install it from source, so that it is built for
+this CPU: `pip install gguf llama-cpp-python --no-binary llama-cpp-python`.
 """
 
 import statistics
@@ -66,7 +67,7 @@ def _write_gguf(path: Path) -> None:
 
 
 def _peer(path: Path) -> Generate:
-    """Runs the model as llama-bench does, without sampling."""
+    """Returns the baseline, which runs the model as llama-bench does, without sampling."""
     import llama_cpp
 
     threads = torch.get_num_threads()

@@ -1,4 +1,4 @@
-"""Loading a packed checkpoint of BitNet 2B-4T's size: time to the first token, and memory.
+"""Measures time to first token and memory when loading a checkpoint of BitNet 2B-4T's size.
 
 Each measurement runs this file in a fresh process, which does not import PyTorch.
 """
@@ -28,7 +28,7 @@ def _status_bytes(key: str) -> int:
 
 
 def _measure(folder: str, device: str) -> dict[str, float]:
-    """The driver's start and the prompt's KV pages count too."""
+    """The figures include the CUDA driver's start-up and the prompt's KV cache pages."""
     before = _status_bytes("VmRSS")
     start, cpu_start = time.perf_counter(), time.process_time()
     model = trine.Model.load(folder, device=device)
@@ -45,7 +45,7 @@ def _measure(folder: str, device: str) -> dict[str, float]:
 
 
 def _evict(path: Path) -> None:
-    """Drops a file from the system's cache, unless its file system lives in memory."""
+    """Drops a file from the OS page cache. This has no effect on an in-memory file system."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -61,7 +61,7 @@ def _seconds_to_read(path: Path) -> float:
 
 
 def load(bench: Bench) -> None:
-    # These import PyTorch, which the measured process must do without.
+    # These are imported here because they import PyTorch, which the measured process must not load.
     import random_bitnet
     from timing import Result
 

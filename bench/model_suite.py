@@ -1,4 +1,4 @@
-"""A real model beside transformers: greedy decode of one stream after a prompt of 128 tokens."""
+"""Times a trained model against transformers: greedy decode at batch 1 after a 128-token prompt."""
 
 import statistics
 import time
@@ -16,7 +16,7 @@ Generate = Callable[[int], object]
 
 
 def _seconds_a_token(generate: Generate, tokens: int) -> float:
-    """The time that `tokens` more tokens add, which leaves the prompt out."""
+    """Returns the decode time per token. It excludes prefill by subtracting a prefill-only run."""
     start = time.perf_counter()
     generate(1)
     middle = time.perf_counter()

@@ -12,6 +12,6 @@ def shuffled_pages(tokens: int, device: str) -> torch.Tensor:
 
 
 def in_layout(cache: torch.Tensor, layout: str) -> torch.Tensor:
-    """The same values and shape, with the strides of one of LAYOUTS."""
+    """Returns a copy with the same values and shape, and the strides of one of LAYOUTS."""
     like = {"dtype": cache.dtype, "device": cache.device}
     return torch.empty_permuted(cache.shape, LAYOUTS[layout], **like).copy_(cache)

@@ -1,4 +1,4 @@
-"""A packed checkpoint of BitNet 2B-4T's size and form, with random weights."""
+"""Writes a packed checkpoint with BitNet 2B-4T's architecture and size, and random weights."""
 
 import json
 from pathlib import Path

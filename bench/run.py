@@ -1,4 +1,4 @@
-"""Times trine's kernels beside PyTorch. A line ends with how many times as fast trine is."""
+"""Times trine against a baseline, usually PyTorch. A ratio above 1 means that trine is faster."""
 
 import argparse
 import os
@@ -65,11 +65,11 @@ FOR_GPU = {
 
 
 def print_ceilings(bench: Bench) -> None:
-    """What PyTorch reaches on this machine just now."""
+    """Prints the read bandwidth and matmul rate that PyTorch reaches now, as a roofline."""
     data = bench.random(2**28, dtype=torch.float32)
     size = 8192 if bench.on_gpu else 2048
     a, b, out = bench.random(3, size, size)
-    # A CPU core reads faster from several places at once, as a matrix-vector product does.
+    # A CPU core reads faster from several address streams than from one, so a GEMV is timed too.
     read = min(bench.time([data.sum], [lambda: torch.mv(data.view(-1, 4096), data[:4096])]))
     (product,) = bench.time([lambda: torch.matmul(a, b, out=out)])
     print(f"read {data.nbytes / read / 1e9:,.1f} GB/s", end=", ")
@@ -87,7 +87,7 @@ def main() -> None:
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
 
     bench = Bench(arguments.device)
-    skipped = {"llama-cpp"} | (set() if bench.on_gpu else FOR_GPU)  # That peer needs installing.
+    skipped = {"llama-cpp"} | (set() if bench.on_gpu else FOR_GPU)  # llama.cpp is optional.
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         skipped.add("demo")
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"

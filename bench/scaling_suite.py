@@ -1,6 +1,7 @@
-"""Ten times the usual context, batch or size: the ratio of the times over the ratio of the work.
+"""Times each op at a typical size, and with one dimension ten times as large.
 
-At 1 the time grows as the work does. Below 1 the usual size leaves part of the device idle.
+The result is the growth in time divided by the growth in work. At 1, time is proportional to work.
+Below 1, the typical size leaves part of the device idle.
 """
 
 import time
@@ -16,7 +17,7 @@ from paging import PAGE, shuffled_pages
 from timing import Bench, Call, Result
 
 KV_HEADS, DIM = 8, 128
-# A call on new data, and the bytes that bound its speed; 0 if arithmetic does.
+# A call on fresh data, and the bytes that it moves if it is memory-bound, or 0 if compute-bound.
 Job = tuple[Call, int]
 
 
@@ -65,7 +66,7 @@ def _report(bench: Bench, name: str, usual: float, larger: float, work: float) -
 
 
 def _scale(bench: Bench, name: str, job: Callable[[int], Job], size: int, work: int = 10) -> None:
-    """Both sizes rotate among copies, or the smaller alone would be timed from the caches."""
+    """Both sizes cycle through copies of their data, or only the smaller would run from cache."""
     sides = []
     for count in (size, 10 * size):
         call, moved = job(count)
@@ -75,7 +76,7 @@ def _scale(bench: Bench, name: str, job: Callable[[int], Job], size: int, work: 
 
 
 def _prefill_work(tokens: int) -> int:
-    """Multiply-adds in a layer."""
+    """Returns the multiply-adds that one layer does to prefill this many tokens."""
     linears = sum(rows * columns for rows, columns in random_bitnet.LINEARS.values())
     return tokens * (linears + tokens * random_bitnet.LINEARS["self_attn.q_proj"][0])
 

@@ -1,4 +1,4 @@
-"""The ternary layer, quantisation counted, beside PyTorch's dense product of the same weights."""
+"""Times the ternary layer, including activation quantisation, against a dense PyTorch matmul."""
 
 import statistics
 from collections import defaultdict
@@ -8,15 +8,16 @@ import torch
 import trine
 from timing import Bench, Call, Result, relative_error
 
+# (N, K) of BitNet 2B-4T's output, QKV, gate-up and down projections, then one much larger layer.
 SHAPES = [(2560, 2560), (3840, 2560), (13824, 2560), (2560, 6912), (55296, 5120)]
-# Falcon-E 1B's down and gate-up, Ternary Bonsai 1.7B's qkv, and bitnet_b1_58-3B's down.
+# The down and gate-up of Falcon-E 1B, the QKV of Ternary Bonsai 1.7B, the down of bitnet_b1_58-3B.
 OTHER_SHAPES = [(2048, 9216), (18432, 2048), (4096, 2048), (3200, 8640)]
 SWEEP = [1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 32, 33, 48, 64, 65, 96, 128, 129, 192, 256, 257, 384, 512]
 SCALE = 2**-6  # Exact in bf16, so both sides have the same weights.
 
 
 class Layer:
-    """Enough copies of one random layer, packed and dense, to outgrow the caches."""
+    """One random layer, packed and dense, in enough copies to overflow the hardware's caches."""
 
     def __init__(self, bench: Bench, rows: int, columns: int, dtype: torch.dtype) -> None:
         self.bench = bench
@@ -34,11 +35,11 @@ class Layer:
     def compare(
         self, tokens: int, activations: str, grouped: list[trine.TernaryWeight] | None = None
     ) -> Result:
-        """Beside the dense product; or, given weights with group scales, those beside the plain."""
+        """Times the layer against the dense matmul, or `grouped` scales against a single scale."""
         rows, columns = self.trits.shape
         dtype = self.matrices[0].dtype
         x, out = (self.bench.random(tokens, width, dtype=dtype) for width in (columns, rows))
-        # On a CPU, work that is bound by arithmetic gains nothing from a warm cache.
+        # Compute-bound work on a CPU gains nothing from a warm cache, so one copy is enough.
         count = None if self.bench.on_gpu or tokens == 1 else 1
 
         def calls(weights: list[trine.TernaryWeight]) -> list[Call]:
@@ -64,7 +65,7 @@ class Layer:
 
 
 def _print_means(results: list[Result]) -> None:
-    """Over the shapes, for each batch and kind of activations."""
+    """Prints the geometric mean over the shapes, for each batch size and kind of activations."""
     by_case = defaultdict(list)
     for result in results:
         by_case[result.name.partition(", ")[2]].append(result)

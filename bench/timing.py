@@ -1,4 +1,7 @@
-"""How everything is timed and reported; docs/benchmarks.md gives the reasons."""
+"""Timing and reporting for all suites. docs/benchmarks.md explains the method.
+
+In names, `ours` and `mine` are trine, and `peer`, `theirs` and `other` are the baseline.
+"""
 
 import itertools
 import json
@@ -32,7 +35,7 @@ class Result:
 
 
 def _graph_timer(calls: Sequence[Call]) -> Callable[[], float]:
-    """Captures about 4 ms of calls, and returns a function that replays them and gives seconds."""
+    """Captures about 4 ms of calls in a CUDA graph, and returns a timer of seconds per call."""
     for call in calls:
         call()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -46,7 +49,8 @@ def _graph_timer(calls: Sequence[Call]) -> Callable[[], float]:
 
     count = len(calls) * max(1, min(100 // len(calls), int(4e-3 / len(calls) / seconds(calls[0]))))
     graph = torch.cuda.CUDAGraph()
-    # A stream that the caller chose has its own trine context. The default one cannot be captured.
+    # Each stream has its own trine context, so capture on the caller's stream. The default stream
+    # cannot be captured, so in that case PyTorch picks another.
     stream = torch.cuda.current_stream()
     with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         for call in itertools.islice(itertools.cycle(calls), count):
@@ -87,11 +91,14 @@ class Bench:
         return torch.randn(shape, device=self.device, dtype=dtype or self.dtype)
 
     def copies(self, nbytes: int) -> range:
-        """One for each copy of the data that it takes to outgrow the caches."""
+        """Returns a range over as many copies of the data as overflow L2 or the CPU's caches."""
         return range(-(-(200 if self.on_gpu else 500) * 10**6 // nbytes))
 
     def time(self, *sides: Sequence[Call]) -> list[float]:
-        """Median seconds a call for each side. A side rotates among its calls; sides take turns."""
+        """Returns the median seconds per call of each side, such as trine and a baseline.
+
+        A side cycles through its calls. The sides are timed alternately, so drift affects them all.
+        """
         timers = [(_graph_timer if self.on_gpu else _clock_timer)(calls) for calls in sides]
         samples: list[list[float]] = [[] for _ in sides]
         for turn in range(9 if self.on_gpu else 5):
@@ -111,7 +118,7 @@ class Bench:
         moved: int = 0,
         operations: int = 0,
     ) -> Result:
-        """Times both sides, once their results are known to differ by only `error`."""
+        """Times trine and the baseline, or exits if their results' `error` exceeds `tolerance`."""
         if error is not None and not error <= tolerance:
             raise SystemExit(f"{name}: trine and {peer} differ by {error:.1e}")
         mine, other = self.time(ours, theirs)

@@ -1,4 +1,4 @@
-"""A model of BitNet 2B-4T's size in transformers' own generate, before and after `convert`."""
+"""Times transformers' `generate` on a model of BitNet 2B-4T's size, before and after `convert`."""
 
 import statistics
 import tempfile
@@ -13,7 +13,7 @@ PROMPT_TOKENS, NEW_TOKENS = 128, 32
 
 
 def _tokens_a_second(model: torch.nn.Module, batch: int) -> float:
-    """The whole call, with its prompts. In a batch, each has one more token of padding."""
+    """Times the whole call, including prefill. Prompt i of a batch has i tokens of left padding."""
     ids = torch.randint(10**5, (batch, PROMPT_TOKENS), device=model.device)
     mask = torch.ones_like(ids).triu()
     options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "pad_token_id": 0}

@@ -1,4 +1,5 @@
-// The Huber loss and its gradient as one fused expression, checked against a plain loop.
+// Computes the Huber loss and its gradient in one fused expression, and checks the loss against a
+// plain loop.
 #include <trine/expr.h>
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Continues a prompt of token ids, and prints each new one as it comes.
+// Generates from a prompt of token ids, and prints each new id as soon as it is sampled.
 #include <trine/model.h>
 
 #include <iostream>

@@ -1,4 +1,5 @@
-// A decode loop over a paged cache: each step stores one token of every sequence, and attends.
+// Runs a decode loop over a paged KV cache. Each step appends one token's key and value to every
+// sequence, and then computes that token's attention.
 #include <trine/attention.h>
 
 #include <algorithm>
@@ -12,7 +13,7 @@ int main() {
   constexpr int kPages = 6, kPageSize = 16, kSteps = 40;
   const trine::Context context;
 
-  // K and V share one buffer. Any other layout is only other strides.
+  // K and V are interleaved in one buffer. Another layout would only need different strides.
   std::vector<float> memory(kPages * 2 * kPageSize * kKvHeads * kDim);
   const Tensor cache(memory.data(), DType::kF32, {kPages, 2, kPageSize, kKvHeads, kDim});
   const Tensor k_cache = cache.select(1, 0), v_cache = cache.select(1, 1);
@@ -40,7 +41,7 @@ int main() {
     trine::paged_attention(context, q, k_cache, v_cache, page_table, seq_lens, out, scratch);
   }
 
-  // A query of zeros weighs all keys alike, so it gives the mean of its sequence's values.
+  // A query of zeros gives every key the same weight, so the result is the mean of the values.
   for (int seq = 0; seq < kSeqs; ++seq) {
     const double mean = 100 * seq + (kSteps - 1) / 2.0;
     std::printf("sequence %d: %g, expected %g\n", seq, results[seq][0], mean);

@@ -1,4 +1,4 @@
-"""A ternary layer and attention, each spread over several processes by torch.distributed.
+"""Shards a ternary layer and attention over several processes with torch.distributed.
 
     torchrun --standalone --nproc-per-node 2 examples/sharded.py
 
@@ -23,13 +23,16 @@ def own_share(whole: torch.Tensor, axis: int = 0) -> torch.Tensor:
 
 
 def linear_by_rows(x: torch.Tensor, trits: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """Each process holds some rows of the weight, and computes those outputs."""
+    """Tensor parallelism: each rank holds some rows of the weight, and computes those outputs."""
     weight = trine.TernaryWeight.from_trits(own_share(trits), own_share(scale))
     return torch.cat(gather(TernaryLinear.from_weight(weight)(x)), dim=-1)
 
 
 def attention_by_keys(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """Each process holds a run of the keys. The queries' own keys are all in the last run."""
+    """Each rank attends to a contiguous shard of the keys, and the partial results are merged.
+
+    The queries' own keys are all in the last shard, so only that rank needs the causal mask.
+    """
     is_last = dist.get_rank() == dist.get_world_size() - 1
     out, lse = trine.attention(q, own_share(k, 1), own_share(v, 1), causal=is_last, return_lse=True)
     return trine.merge_attention(gather(out), gather(lse))[0]
@@ -42,7 +45,7 @@ def report(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:
 
 def main() -> None:
     dist.init_process_group("gloo")
-    torch.manual_seed(0)  # So that every process draws the same whole, and keeps its share.
+    torch.manual_seed(0)  # Every rank generates the same full tensors, and keeps its own shard.
 
     x, scale = torch.randn(3, 256), torch.rand(480)
     trits = torch.randint(-1, 2, (480, 256), dtype=torch.int8)

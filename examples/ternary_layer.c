@@ -1,4 +1,4 @@
-/* A ternary layer through the C interface, checked against plain loops. */
+/* Runs a ternary linear layer through the C interface, and checks it against plain loops. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <trine/trine.h>
