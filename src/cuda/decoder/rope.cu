@@ -1,4 +1,8 @@
-// RoPE on the way into the cache. Sixteen lanes hold one head of q, k or v, both halves of it.
+// One kernel for RoPE, the optional RMSNorm of each head of q and k before it, and the write to the
+// KV cache. q is rotated in place, k is rotated into the cache, and v is copied there.
+//
+// A block takes eight heads of one token, and sixteen lanes take one head of q, k or v. Channel i
+// rotates with channel i + dim / 2, so a lane holds the same channels of both halves of its head.
 #include "cuda/device/reduce.cuh"
 #include "cuda/device/runs.cuh"
 #include "cuda/launches.h"
@@ -15,7 +19,8 @@ struct Arguments {
   unsigned* errors;
 };
 
-// A lane has kRounds runs in each half. q, k and v are parts of one tensor, of type T.
+// A lane holds kRounds vectors of kRun channels from each half. q, k and v must be consecutive
+// heads of one tensor, of type T.
 template <class T, int kRun, int kRounds>
 __global__ void __launch_bounds__(kLanes* kBlockHeads)
     rotate(const __grid_constant__ Arguments arguments) {
@@ -25,7 +30,8 @@ __global__ void __launch_bounds__(kLanes* kBlockHeads)
   const int half = static_cast<int>(cache.dim / 2);
   const int kv_heads = static_cast<int>(cache.kv_heads);
   const int head = blockIdx.y * kBlockHeads + threadIdx.x / kLanes;
-  const int kv_head = head - static_cast<int>(params.heads);  // Counting those of k, then of v.
+  // Heads of q are negative here. Those of k count from 0, and those of v follow them.
+  const int kv_head = head - static_cast<int>(params.heads);
   const bool turns = kv_head < kv_heads;
   const NormParams& norm = kv_head < 0 ? params.q_norm : params.k_norm;
   const bool normed = turns && norm.weight.data != nullptr;

@@ -13,7 +13,8 @@
 
 namespace trine::cuda {
 
-// Calls body(T{}) with the device's type for a float dtype. The lambda is host or device code.
+// Calls body(T{}), where T is the device's type for a float dtype. `body` may be host or device
+// code.
 #pragma nv_exec_check_disable
 template <class Body>
 __host__ __device__ __forceinline__ auto visit_float(DType dtype, Body&& body) {
@@ -22,7 +23,7 @@ __host__ __device__ __forceinline__ auto visit_float(DType dtype, Body&& body) {
   return body(__nv_bfloat16{});
 }
 
-// The same for the types that a cache may hold. Conversion to fp8 saturates.
+// The same for the types that a KV cache may hold. Conversion to fp8 saturates.
 #pragma nv_exec_check_disable
 template <class Body>
 __host__ __device__ __forceinline__ auto visit_cached(DType dtype, Body&& body) {
@@ -30,7 +31,7 @@ __host__ __device__ __forceinline__ auto visit_cached(DType dtype, Body&& body) 
   return visit_float(dtype, body);
 }
 
-// Neighbouring elements that move together.
+// Consecutive elements, aligned so that they move in vector loads and stores.
 template <class T, int kLanes>
 struct alignas(kLanes * sizeof(T) < 16 ? kLanes * sizeof(T) : 16) Vector {
   T lanes[kLanes];
@@ -44,7 +45,7 @@ __device__ __forceinline__ To bits_as(const From& from) {
   return to;
 }
 
-// Two floats rounded to a 16-bit type, the first in the low half.
+// Rounds two floats to a 16-bit type and packs them into one register.
 template <class T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   if constexpr (std::is_same_v<T, __half>) {
@@ -66,7 +67,7 @@ __device__ __forceinline__ void store_float(const View& view, int64_t offset, fl
   visit_float(view.dtype, [&]<class T>(T) { static_cast<T*>(view.data)[offset] = T(value); });
 }
 
-// Four neighbouring elements, aligned to their joint size.
+// Stores four consecutive elements, whose address must be aligned to their total size.
 template <class View>
 __device__ __forceinline__ void store_four(const View& view, int64_t offset, float4 values) {
   visit_float(view.dtype, [&]<class T>(T) {

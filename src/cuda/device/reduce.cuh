@@ -1,4 +1,5 @@
-// Reductions in a fixed order. Every thread gets the result.
+// Warp and block reductions. Their order is fixed, so they are deterministic, and every thread gets
+// the result.
 #pragma once
 
 #include "cuda/ptx/launch.cuh"
@@ -7,8 +8,8 @@ namespace trine::cuda {
 
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 
-// Shows the compiler that a whole warp has the same value. It runs wgmma one by one under any
-// branch that might diverge.
+// The compiler serialises wgmma under any branch that might diverge. This broadcast proves to it
+// that a value is warp-uniform.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 struct Sum {
@@ -18,7 +19,7 @@ struct Sum {
   }
 };
 
-// For floats this drops NaN.
+// For floats this ignores NaN, as fmaxf does.
 struct Max {
   template <class T>
   __device__ T operator()(T a, T b) const {
@@ -26,7 +27,7 @@ struct Max {
   }
 };
 
-// Over each aligned run of kLanes lanes.
+// Reduces each aligned group of kLanes lanes separately.
 template <int kLanes = 32, class T, class Combine>
 __device__ __forceinline__ T warp_reduce(T value, Combine combine) {
 #pragma unroll
@@ -36,20 +37,20 @@ __device__ __forceinline__ T warp_reduce(T value, Combine combine) {
   return value;
 }
 
-// The block has kThreads threads, a power of two.
+// kThreads is the size of the block, and must be a power of two.
 template <int kThreads, class T, class Combine>
 __device__ __forceinline__ T block_reduce(T value, Combine combine) {
   constexpr int kWarps = kThreads / 32;
   __shared__ T partial[kWarps];
   value = warp_reduce(value, combine);
-  __syncthreads();  // The previous reduction has been read.
+  __syncthreads();  // Wait until every thread has read the result of the previous reduction.
   if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
   __syncthreads();
   return warp_reduce<kWarps>(partial[threadIdx.x % kWarps], combine);
 }
 
-// Whether this block is the last of `blocks` to arrive at a counter, which then is 0 again. The
-// last block sees what the others wrote before, if it reads past its first-level cache.
+// Returns whether this block is the last of `blocks` to arrive at a counter. The last one resets
+// the counter to 0, and sees what the others wrote before they arrived if its loads bypass L1.
 __device__ __forceinline__ bool is_last_block(unsigned* counter, unsigned blocks) {
   __syncthreads();
   const bool last = threadIdx.x == 0 && ptx::count_up(counter, blocks - 1) == blocks - 1;

@@ -1,4 +1,5 @@
-// Runs of neighbouring elements in any float type: of four where all the views allow, else of one.
+// Vectorised loads and stores for any float type. A Run is a few consecutive elements, held as f32:
+// four if the alignment of all of a kernel's views allows it, and otherwise one.
 #pragma once
 
 #include "core/views.h"
@@ -6,12 +7,14 @@
 
 namespace trine::cuda {
 
-// Setting a view's dtype to a constant removes the branches from its loads, so that they overlap.
+// Setting a view's dtype to this constant removes the branches on dtype from its loads, so that
+// several can be in flight at once.
 template <class T>
 inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kF32
                                   : std::is_same_v<T, __half> ? DType::kF16
                                                               : DType::kBF16;
 
+// Whether a view can be accessed four elements at a time.
 inline bool takes_fours(const Rows& rows) {
   return rows.axes == 1 && rows.width % 4 == 0 && is_aligned(rows, 4 * size_of(rows.dtype));
 }

@@ -1,5 +1,5 @@
-// Hopper's barriers in shared memory, and the copy engine that completes on them. All addresses of
-// shared memory are those of shared_address.
+// Hopper's mbarriers, the TMA loads that complete on them, and named barriers. Every shared memory
+// address here is a 32-bit one, as shared_address returns it.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,8 @@ __device__ inline void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Shows this thread's writes to shared memory, new barriers too, to the copy engine and to wgmma.
+// TMA and wgmma reach shared memory through the async proxy. This fence makes the thread's ordinary
+// writes, including newly initialised mbarriers, visible to them.
 __device__ inline void publish_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -19,13 +20,14 @@ __device__ inline void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// The phase then also waits for copies of this many bytes.
+// Arrives, and makes the current phase also wait until TMA has delivered `bytes` more bytes.
 __device__ inline void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 
-// Returns once the latest phase of this parity has ended. On a new barrier, parity 1 has.
+// Returns once the latest phase of this parity has completed. On a new mbarrier, a wait for parity
+// 1 returns at once.
 __device__ inline void wait_barrier(uint32_t barrier, int parity) {
   asm volatile(
       "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
@@ -34,7 +36,9 @@ __device__ inline void wait_barrier(uint32_t barrier, int parity) {
       : "memory");
 }
 
-// A box of a 3-D tensor map. What lies outside the tensor arrives as zeros, and counts as bytes.
+// A TMA load of one box, which is CUDA's word for the tile that a tensor map moves in one copy.
+// This form is for a 3-D map. Elements that are out of bounds arrive as zeros, and still count
+// towards the bytes that the mbarrier expects.
 __device__ inline void copy_box(uint32_t to, const void* map, int column, int row, int plane,
                                 uint32_t barrier) {
   asm volatile(
@@ -44,7 +48,7 @@ __device__ inline void copy_box(uint32_t to, const void* map, int column, int ro
       : "memory");
 }
 
-// The same for a 4-D map.
+// The same for a 4-D map. `corner` has the coordinates of the box, innermost first.
 __device__ inline void copy_box(uint32_t to, const void* map, int4 corner, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -57,12 +61,13 @@ __device__ inline void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-// Like __syncthreads, for some of a block's warps. Barrier 0 is that of __syncthreads.
+// A named barrier: like __syncthreads, but for only some of a block's warps. __syncthreads itself
+// uses barrier 0.
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Counts towards sync_threads without waiting.
+// Arrives at a named barrier without waiting for it.
 __device__ inline void signal_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

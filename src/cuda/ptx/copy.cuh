@@ -1,4 +1,4 @@
-// Moving data: asynchronous copies to shared memory, and matrix fragments to and from it.
+// Data movement: cp.async from global to shared memory, prefetches, ldmatrix and stmatrix.
 #pragma once
 
 #include <cstdint>
@@ -9,15 +9,15 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Copies 16 bytes past the first-level cache. An absent source is not read and gives zeros, which
-// keeps whatever lies in unused memory, NaN too, out of the products.
+// Copies 16 bytes with cp.async, bypassing L1. Unless `present`, it reads nothing and writes zeros,
+// so that whatever lies in unused memory, even NaN, stays out of the matrix products.
 __device__ inline void copy_async(uint32_t to, const void* from, bool present = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(present ? 16 : 0)
                : "memory");
 }
 
-// The same for what is read only once, which is then the first to leave the second-level cache.
+// The same for data that is read only once, which L2 should therefore evict first.
 __device__ inline void stream_async(uint32_t to, const void* from, bool present) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -27,19 +27,19 @@ __device__ inline void stream_async(uint32_t to, const void* from, bool present)
       : "memory");
 }
 
-// Copies four bytes, which may be gathered into any order.
+// Copies only four bytes, so that strided elements can be gathered into any layout.
 __device__ inline void copy_word_async(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
                "r"(present ? 4 : 0)
                : "memory");
 }
 
-// Into the first-level cache.
+// Prefetches into L1.
 __device__ inline void prefetch_near(const void* from) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }
 
-// Into the second-level cache.
+// Prefetches into L2.
 __device__ inline void prefetch_far(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
@@ -52,7 +52,8 @@ __device__ inline void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the rows of matrix i.
+// Loads four 8 x 8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the addresses of the rows
+// of matrix i.
 __device__ inline void load_matrices(uint32_t (&to)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -60,8 +61,8 @@ __device__ inline void load_matrices(uint32_t (&to)[4], uint32_t row) {
                : "memory");
 }
 
-// The same, each matrix transposed: V lies by key, and the right operand of mma wants it by
-// channel.
+// The same with each matrix transposed. V is stored with a row for each key, but mma's B operand
+// needs a row for each channel.
 __device__ inline void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -69,14 +70,14 @@ __device__ inline void load_matrices_transposed(uint32_t (&to)[4], uint32_t row)
                : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit results, with rows given as for a load. Needs sm_90.
+// Stores four 8 x 8 matrices of 16-bit elements, addressed as in load_matrices. It needs sm_90.
 __device__ inline void store_matrices(uint32_t row, const uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
 }
 
-// The same, each matrix transposed.
+// The same with each matrix transposed.
 __device__ inline void store_matrices_transposed(uint32_t row, const uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])

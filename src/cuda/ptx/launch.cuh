@@ -1,26 +1,29 @@
-// Order among blocks, and between a kernel and the next. Before Hopper kernels do not overlap.
+// Synchronisation among blocks, and between consecutive kernels. Programmatic dependent launch
+// (PDL) lets a kernel start while the previous one in its stream is still running. It needs Hopper,
+// so on older GPUs the two PDL functions here do nothing.
 #pragma once
 
 namespace trine::cuda::ptx {
 
-// Returns once the previous kernel has ended and its writes are visible. Loads of what it wrote
-// must be plain ones: the compiler may move a read-only load above this. Some block of a kernel
-// that starts early must call it, or the next kernel could overtake the previous one.
+// Returns once the previous kernel has completed and its writes are visible. The compiler may hoist
+// a read-only load (__ldg) above this call, so read that kernel's output with plain loads. In a
+// kernel launched with PDL at least one block must call this. Otherwise the kernel could complete
+// first, and the next one would then overtake the previous one.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// The next kernel may start once every block has come here.
+// The PDL trigger: the next kernel may start once every block has called this.
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// A kernel's first read of each line of its arguments is a slow one. This gets them all over with
-// at once, while there is still the previous kernel to wait for.
+// A kernel's first read of each 64-byte line of its parameters misses the constant cache. This
+// takes all those misses together, while the kernel has to wait for the previous one anyway.
 template <class Arguments>
 __device__ inline void prefetch_arguments(const Arguments& arguments) {
   unsigned sum = 0;
@@ -28,11 +31,11 @@ __device__ inline void prefetch_arguments(const Arguments& arguments) {
   for (int word = 0; word < sizeof(Arguments) / 4; word += 16) {
     sum += reinterpret_cast<const unsigned*>(&arguments)[word];
   }
-  // The assembler drops reads whose result is not used.
+  // ptxas drops loads whose result is unused, so give the sum a harmless use.
   if (sum == 0x5EED5EEDU) __nanosleep(0);
 }
 
-// What memory holds now, even while another kernel is writing it.
+// Bypasses L1, and so reads the current value even while another kernel is writing it.
 template <class T>
 __device__ inline T load_fresh(const T* from) {
   T value;
@@ -44,7 +47,8 @@ __device__ inline T load_fresh(const T* from) {
   return value;
 }
 
-// atomicInc that releases and acquires. __threadfence would also order all fences, at a cost.
+// atomicInc with acquire and release semantics. A __threadfence would cost more, because it is
+// sequentially consistent.
 __device__ inline unsigned count_up(unsigned* counter, unsigned last) {
   unsigned before;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"

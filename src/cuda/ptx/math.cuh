@@ -5,14 +5,15 @@
 
 namespace trine::cuda::ptx {
 
-// exp2f spends three more instructions on subnormal results, which a softmax has no use for.
+// exp2f spends three more instructions on subnormal results, which a softmax does not need.
 __device__ inline float exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
-// Four e4m3 as four f16, in order. Before sm_89, cuda_fp8.h would branch on each.
+// Converts four e4m3 values to four f16, in order. Before sm_89 there is no instruction for this,
+// and cuda_fp8.h would branch on each value.
 __device__ inline uint2 widen_fp8(uint32_t bytes) {
 #if __CUDA_ARCH__ >= 890
   uint2 result;
@@ -22,8 +23,9 @@ __device__ inline uint2 widen_fp8(uint32_t bytes) {
       : "r"(bytes));
   return result;
 #else
-  // One place down, a high byte is an f16 of 1 / 256 the value. Only NaN's code carries into the
-  // top bit of the exponent.
+  // With an e4m3 in the high byte of 16 bits, shifting its magnitude right by one bit gives an f16
+  // of 1 / 256 the value, which the multiplication corrects. The addition carries into the top bit
+  // of the exponent only for NaN's code, so NaN stays NaN.
   const auto widen = [](uint32_t high_bytes) {
     const uint32_t magnitudes = high_bytes >> 1U & 0x3F803F80U;
     uint32_t pair =
@@ -35,7 +37,8 @@ __device__ inline uint2 widen_fp8(uint32_t bytes) {
 #endif
 }
 
-// Keeps the compiler from moving a register's uses and definition past this point.
+// A compiler fence for one register, like CUTLASS's warpgroup_fence_operand: neither the
+// computation of the value nor its uses can move across this point.
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }

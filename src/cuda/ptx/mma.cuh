@@ -1,4 +1,4 @@
-// Warp-wide products on tensor cores: c [16, 8] += a [16, depth] @ b [depth, 8].
+// Warp-level matrix products on tensor cores (mma.sync): c [16, 8] += a [16, k] @ b [k, 8].
 // Lane 4g + t holds c[g][2t], c[g][2t + 1], c[g + 8][2t] and c[g + 8][2t + 1].
 #pragma once
 
@@ -10,7 +10,7 @@
 
 namespace trine::cuda::ptx {
 
-// A depth of 16 in __half or __nv_bfloat16, or of 8 in float, of which TF32's 19 bits are read.
+// k is 16 for __half and __nv_bfloat16. For float it is 8, and only the 19 bits of TF32 are read.
 template <class T>
 __device__ inline void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (std::is_same_v<T, float>) {
@@ -31,7 +31,7 @@ __device__ inline void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32
   }
 }
 
-// A depth of 32, in int8_t.
+// k is 32 for int8_t.
 template <class T>
 __device__ inline void mma(int* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   static_assert(std::is_same_v<T, int8_t>);

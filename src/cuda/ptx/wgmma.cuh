@@ -1,7 +1,10 @@
-// Hopper's asynchronous products, issued by four warps together: d [64, n] += a [64, depth] @ b.
-// a comes from registers, each warp's 16 rows laid out as for mma, or from shared memory like b.
-// b lies in shared memory as n rows of 128 bytes with the 128-byte swizzle, and a product takes 32
-// bytes of each. Transposed, it takes 16 rows, each of 64 of the n. Needs sm_90a.
+// wgmma, the asynchronous matrix product that a warpgroup (four warps) issues together on sm_90a:
+// d [64, n] += a [64, k] @ b [k, n].
+//
+// `a` is either in registers, where each warp holds 16 rows laid out as for mma, or in shared
+// memory like `b`. `b` is in shared memory, in rows of 128 bytes with the 128-byte swizzle. It is
+// normally K-major: there are n rows, and one instruction reads 32 bytes of each. When transposed
+// (MN-major), a row holds 64 of the n columns, and one instruction reads 16 rows.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -11,36 +14,38 @@
 
 namespace trine::cuda::ptx {
 
-// The swizzle repeats every eight rows, so an operand is aligned to them.
+// The swizzle pattern repeats every eight rows, so an operand must be aligned to this size.
 inline constexpr int kSwizzleBytes = 8 * 128;
 
-// Adding to `address` steps along the rows. When transposed, the next 64 of the n are
-// `column_bytes` further on.
+// Builds the matrix descriptor of an operand in shared memory. Adding to `address` steps along the
+// rows. For a transposed operand, `column_bytes` is the distance to the next 64 of the n columns.
 __device__ inline uint64_t describe_swizzled(uint32_t address, uint32_t column_bytes = 16) {
   return ((address & 0x3FFFFU) >> 4U | column_bytes / 16 << 16U) |
          uint64_t{kSwizzleBytes / 16} << 32U | uint64_t{1} << 62U;
 }
 
-// The description of what lies `bytes` further on. No carry reaches the high word.
+// Advances a descriptor by `bytes`. No carry reaches the high word, so a 32-bit addition is enough.
 __device__ inline uint64_t moved(uint64_t description, uint32_t bytes) {
   return (description & 0xFFFFFFFF00000000U) | (static_cast<uint32_t>(description) + bytes / 16);
 }
 
-// Comes between writing registers and the products that read them.
+// This fence must come between writing registers and issuing the wgmma that reads them.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ inline void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits until at most kPending committed groups are unfinished. Pin the sums before reading them.
+// Waits until at most kPending committed groups are unfinished. The compiler does not know that
+// this changes the accumulators, so call ptx::pin on them before reading them.
 template <int kPending>
 __device__ inline void wait_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// In a block with a multiprocessor to itself, the warpgroup that loads gives up registers to the
-// kGroups that compute. A claim for more than were given up would wait for ever.
+// Register reallocation (setmaxnreg) for a warp-specialised block that has an SM to itself. The
+// producer warpgroup gives up registers, and the kGroups consumer warpgroups claim them. A claim
+// for more than were given up would wait for ever, which the static_assert rules out.
 template <int kGroups>
 struct RegisterTrade {
   static constexpr int kLoading = kGroups == 2 ? 40 : 32;
@@ -56,7 +61,7 @@ struct RegisterTrade {
   }
 };
 
-// Assembly has no loops, so the lists of registers are spelled out.
+// Inline PTX has no loops, so these macros spell out the lists of accumulator registers.
 #define TRINE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define TRINE_NAMES_16 TRINE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define TRINE_NAMES_32                                                            \
@@ -91,7 +96,7 @@ struct RegisterTrade {
     TRINE_PRODUCT(n, count, "k16.f32.bf16.bf16", "+f", __VA_ARGS__); \
   }
 #define TRINE_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-// The names are those of the operands after the sums.
+// The arguments from b_name on are the asm placeholders of the operands after the accumulators.
 #define TRINE_WGMMA(n, count, b_name, flag, a0, a1, a2, a3, last)                                 \
   template <class T, bool kTransposed = false, class Sum>                                         \
   __device__ __forceinline__ void wgmma(Sum(&d)[count], const uint32_t (&a)[4], uint64_t b,       \
@@ -109,7 +114,8 @@ struct RegisterTrade {
     TRINE_FLOAT_PRODUCT(n, count, a0 ", " b_name, flag, ", 1, 1, 0, 0", "l"(a))                   \
   }
 
-// wgmma<T>(d, a, b, add) for T of int8_t, __half or __nv_bfloat16. Without `add` it overwrites d.
+// These define wgmma<T>(d, a, b, add) for each n, where T is int8_t, __half or __nv_bfloat16.
+// Unless `add` is set, the product overwrites d.
 TRINE_WGMMA(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 TRINE_WGMMA(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 TRINE_WGMMA(96, 48, "%48", "%49", "%50", "%51", "%52", "%53", "%54")

@@ -65,7 +65,7 @@ cublasLtMatmulPreferenceOpaque_t preference_for(const DenseLinearParams& params)
     check(lt().cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)));
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{Blas::kScratchBytes});
-  // Partial sums stay in f32.
+  // If cuBLASLt chooses split-K, it must keep the partial sums in f32.
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(params.weight));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(params.x));

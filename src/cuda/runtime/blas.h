@@ -11,7 +11,7 @@
 
 namespace trine::cuda {
 
-// Loads the library and makes its handle at the first product.
+// cuBLASLt is loaded, and its handle is created, on the first call of dense_linear.
 class Blas {
  public:
   static constexpr size_t kScratchBytes = size_t{32} << 20U;

@@ -26,7 +26,7 @@ std::string hash_of(std::string_view bytes) {
   return concat(std::hex, std::setfill('0'), std::setw(kHashDigits), hash);
 }
 
-// Empty if the user has no cache folder.
+// Returns an empty path if the user has no cache folder.
 fs::path path_for(const std::string& key) {
   const auto variable = [](const char* name) {
     const char* value = std::getenv(name);
@@ -54,7 +54,7 @@ void write_cached(const std::string& key, const std::string& binary) {
   if (path.empty()) return;
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
-  // Published by rename, so that no other process ever reads half a file.
+  // Write a temporary file and rename it, so that no other process ever reads half a file.
   const fs::path draft = concat(path.string(), ".", std::random_device()());
   std::ofstream file(draft, std::ios::binary);
   file << key << hash_of(binary) << binary;

@@ -1,5 +1,5 @@
-// Compiled kernels in $XDG_CACHE_HOME/trine or ~/.cache/trine. The cache only ever saves time: a
-// file that is missing, damaged or cannot be written is never an error.
+// A cache of compiled kernels in $XDG_CACHE_HOME/trine or  /.cache/trine. It exists only to save
+// time, so a file that is missing, damaged or cannot be written is never an error.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,5 @@
-// The few calls that the CUDA runtime does not offer in every version that we build with.
+// The few driver API calls that we need because the CUDA runtime has no equivalent in some of the
+// versions that we build with.
 #pragma once
 
 #include <cuda.h>
@@ -8,8 +9,8 @@
 namespace trine::cuda {
 
 struct Driver {
-  // Also gives this thread the context of its current device, which only the runtime does by
-  // itself.
+  // The runtime binds a CUDA context to a thread by itself, but the driver API does not. So this
+  // also binds that of the current device, if the calling thread has none.
   static const Driver& get();
   // `doing` completes "CUDA failed while ...".
   void check(CUresult status, const char* doing) const;

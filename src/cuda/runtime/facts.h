@@ -1,11 +1,13 @@
-// What the choice of a kernel may depend on. Plain data, so that plans are tested without a GPU.
+// The properties of a GPU that the choice of a kernel may depend on. They are plain data, so that
+// the choice can be tested without a GPU.
 #pragma once
 
 #include <cstdint>
 
 namespace trine::cuda {
 
-// From the most general kernels to the most specialised.
+// The GPU code paths, from the most general to the most specialised. kGeneral takes the fallback
+// kernel of each op, and kSm90 adds the kernels that need Hopper.
 enum class Target { kGeneral, kSm80, kSm90 };
 
 struct DeviceFacts {
@@ -13,19 +15,20 @@ struct DeviceFacts {
   Target target = Target::kSm80;
 };
 
-inline constexpr int64_t kMaxBlocks = INT32_MAX;  // Along a grid's first axis.
+inline constexpr int64_t kMaxBlocks = INT32_MAX;  // CUDA's limit on gridDim.x.
 
-// The most shared memory that a block may have. sm_86, sm_89 and sm_120 set the limit for sm_80's
-// code.
+// The most shared memory that a block may have. The sm_80 path also runs on sm_86, sm_89 and
+// sm_120, so it keeps to their lower limit.
 inline constexpr int kSm80SharedBytes = 99 << 10;
 inline constexpr int kSm90SharedBytes = 227 << 10;
-// What a kernel that fills it leaves for its small static arrays.
+// A kernel that fills shared memory leaves this much for its static __shared__ arrays.
 inline constexpr int kStaticSharedBytes = 1 << 10;
 
-// Hopper's copy engine takes strides of fewer bytes than this.
+// A stride in a TMA tensor map must be less than this many bytes.
 inline constexpr int64_t kMapStrideLimit = int64_t{1} << 40;
 
-// Self-resetting counters in a context, for blocks that must learn which of them ended last.
+// A context owns this many atomic counters, through which blocks learn which of them finished last,
+// or claim tiles. They wrap round to 0, so they need no clearing between kernels.
 inline constexpr int kCounters = 4096;
 
 }  // namespace trine::cuda

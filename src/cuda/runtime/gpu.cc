@@ -26,7 +26,7 @@ Target lowered_by_environment(Target best) {
   fail("TRINE_CUDA_TARGET must be one that this GPU runs (", names, "), got '", forced, "'");
 }
 
-// Also clears the error, which is reported here, so that later calls start clean.
+// Describes an error and clears it, so that later CUDA calls do not report it again.
 std::string take_error(cudaError_t status) {
   cudaGetLastError();
   const bool may_be_fork = status == cudaErrorInitializationError;
@@ -34,8 +34,8 @@ std::string take_error(cudaError_t status) {
                 may_be_fork ? "; a process forked after CUDA started cannot use it" : "");
 }
 
-// The limit belongs to the kernel and not to the launch. It only ever rises, or one thread could
-// lower it just before another's launch.
+// The limit on dynamic shared memory is an attribute of the kernel, not of a launch. It is only
+// ever raised, because otherwise one thread could lower it just before another thread's launch.
 void allow_shared_bytes(const void* kernel, int bytes) {
   int device = 0;
   check_cuda(cudaGetDevice(&device), "finding the current device");
@@ -120,8 +120,9 @@ std::shared_ptr<CUstream_st> make_stream() {
 void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments) {
   constexpr int kSharedWithoutAsking = 32 << 10;  // 48 KB, less room for static arrays.
   if (grid.shared_bytes > kSharedWithoutAsking) allow_shared_bytes(kernel, grid.shared_bytes);
-  // Two kernels share a multiprocessor only if they divide its memory with the cache alike. That
-  // matters to a grid of one wave; a larger one would rather have the cache.
+  // With PDL two kernels overlap, but they can share an SM only if they use the same carveout
+  // between shared memory and L1. That matters for a grid of one wave, so it always asks for the
+  // most shared memory. A larger grid gains more from L1, and keeps the default.
   if (gpu.starts_early(grid)) {
     const bool small = int64_t{grid.blocks.x} * grid.blocks.y <= gpu.facts.multiprocessors;
     check_cuda(

@@ -12,7 +12,7 @@
 
 namespace trine::cuda {
 
-// Bits of the error word, which kernels set when they meet a bad index.
+// A kernel cannot throw, so when it meets a bad index it sets one of these bits in Gpu::errors.
 enum BadIndex : unsigned {
   kBadSlot = 1U << 0U,
   kBadPage = 1U << 1U,
@@ -26,12 +26,14 @@ struct Grid {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
-  // Set for a kernel that calls ptx::wait_for_previous_kernel before it touches anything that an
-  // earlier kernel may use. On Hopper it then starts while the previous one drains.
+  // Allows programmatic dependent launch (PDL): on Hopper, the kernel may start before the previous
+  // one has completed. It must then call ptx::wait_for_previous_kernel before it touches any memory
+  // that an earlier kernel may use.
   bool early_start = false;
 };
 
 struct Gpu {
+  // Whether this launch uses PDL.
   bool starts_early(const Grid& grid) const {
     return grid.early_start && facts.target == Target::kSm90;
   }
@@ -39,7 +41,7 @@ struct Gpu {
   DeviceFacts facts;
   cudaStream_t stream = nullptr;
   unsigned* errors = nullptr;
-  unsigned* counters = nullptr;  // [kCounters], all 0 between kernels.
+  unsigned* counters = nullptr;  // kCounters of them, which are all 0 between kernels.
 };
 
 // Throws unless the call succeeded. `doing` completes "CUDA failed while ...".
@@ -70,7 +72,8 @@ class OutsideCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-// A deleter that may run at any time: a garbage collector calls it in the middle of a capture.
+// Makes a deleter that is safe at any time. A garbage collector may call it in the middle of a
+// stream capture.
 template <class Release>
 auto released_by(Release release) {
   return [release](auto* handle) {
@@ -84,31 +87,32 @@ struct DeviceInfo {
   DeviceFacts facts;
 };
 
-// Throws if there is no such GPU or the build does not cover it. Honours TRINE_CUDA_TARGET.
+// Throws if there is no such GPU or the build does not support it. TRINE_CUDA_TARGET may lower the
+// target.
 DeviceInfo inspect_device(int device);
 // Whether the current device runs the sm_90a code, and not sm_80's PTX compiled by the driver.
 bool runs_sm90_code();
 const char* target_name(Target target);
 
-// On the current device, which must be `device`.
+// Allocates on the current device, which must be `device`.
 std::shared_ptr<std::byte> allocate_on(int device, size_t bytes);
 
-// On the current device. It does not wait for the default stream.
+// Creates a stream on the current device. It does not synchronise with the default stream.
 std::shared_ptr<CUstream_st> make_stream();
 
 void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments);
 
-// Every kernel takes one struct.
+// Every kernel takes its arguments as one struct.
 template <class Arguments>
 void launch(const Gpu& gpu, void (*kernel)(Arguments), const Grid& grid,
             const Arguments& arguments) {
   launch_erased(gpu, reinterpret_cast<const void*>(kernel), grid, &arguments);
 }
 
-// Blocks for a kernel that strides over `items` with its whole grid.
+// The number of blocks for a grid-stride loop over `items`.
 unsigned blocks_for(int64_t items, int items_per_block);
-// The same for rows along x and their columns along y. Many rows fill the GPU by themselves, and
-// then each gets at most `among_many` blocks.
+// The same for a 2-D grid, with rows along x and their columns along y. When there are enough rows
+// to fill the GPU by themselves, each gets at most `among_many` blocks.
 dim3 blocks_for_rows(int64_t rows, int64_t columns, int columns_per_block, unsigned among_many);
 
 }  // namespace trine::cuda

@@ -22,7 +22,7 @@ constexpr int kCudaMajor = CUDA_VERSION / 1000;
 constexpr int kOldestArchitecture = 80;
 
 struct Compiler {
-  // Some releases of NVRTC look for their second half only on the library path.
+  // Some releases of NVRTC look for libnvrtc-builtins only on the library path, so preload it.
   Compiler() {
     int major = 0;
     int minor = 0;
@@ -31,9 +31,9 @@ struct Compiler {
     get_past_signal_handlers();
   }
 
-  // For the length of its first compile, NVRTC 13.0 takes over these signals with a handler that
-  // can crash, and then drops the flags of the program's own. So that compile is one that fails at
-  // once, on a bad macro name.
+  // During its first compilation, NVRTC 13.0 installs a handler for these signals that can crash,
+  // and afterwards it restores the program's handlers without their flags. So we make the first
+  // compilation one that fails at once, on a bad macro name, and restore the handlers ourselves.
   void get_past_signal_handlers() const {
     std::map<int, struct sigaction> handlers{{SIGINT, {}}, {SIGTERM, {}}, {SIGXFSZ, {}}};
     for (auto& [number, handler] : handlers) sigaction(number, nullptr, &handler);
@@ -115,7 +115,7 @@ CUfunction load_or_compile(int device, const std::string& source, const char* en
   const OutsideCapture outside;
   const Driver& driver = Driver::get();
   const int architecture = architecture_of(device);
-  // Not NVRTC's own version: a hit must not pay for loading that library.
+  // The key leaves out NVRTC's exact version, so that a cache hit need not load that library.
   const std::string key = concat("// CUDA ", kCudaMajor, " sm_", architecture, "\n", source);
   CUmodule module = nullptr;
   const std::optional<std::string> cached = read_cached(key);

@@ -7,14 +7,15 @@
 
 namespace trine::cuda {
 
-// Throws unless NVRTC loads and compiles.
+// Returns the path of NVRTC. Throws unless it loads and can compile a kernel.
 std::string working_compiler_path();
 
-// The kernel `entry` of a source, from memory, from the disk cache or else compiled. It stays
-// loaded for the life of the process. The device is current.
+// Returns the kernel named `entry` in `source`, which is compiled only if it is neither loaded
+// already nor in the disk cache. It stays loaded for the life of the process. `device` must be the
+// current device.
 void* load_function(int device, const std::string& source, const char* entry);
 
-// The kernel takes one parameter.
+// Launches a kernel from load_function, which must take exactly one parameter.
 void launch_function(const Gpu& gpu, void* function, const Grid& grid, void* parameter);
 
 }  // namespace trine::cuda

@@ -27,7 +27,7 @@ SharedLibrary SharedLibrary::of_driver() {
 SharedLibrary SharedLibrary::of_toolkit(const std::string& name, const char* purpose) {
   constexpr int kMajor = CUDA_VERSION / 1000;
   const std::string file = concat("lib", name, ".so.", kMajor);
-  // The Python module's run path adds the folders of NVIDIA's wheels to this first search.
+  // The Python module's RPATH adds the folders of NVIDIA's wheels to this first search.
   if (void* handle = load(file)) return SharedLibrary(handle);
   const std::string cause = dlerror();
   const char* home = std::getenv("CUDA_HOME");

@@ -5,16 +5,18 @@
 
 namespace trine::cuda {
 
-// Stays loaded for the life of the process.
+// A library that stays loaded for the life of the process.
 class SharedLibrary {
  public:
   static SharedLibrary of_driver();
-  // Of the major version of CUDA that trine was built with: from the library path, else from
-  // $CUDA_HOME or /usr/local/cuda. `purpose` completes "... needs <file>".
+  // Loads a toolkit library of the major CUDA version that trine was built with. It searches the
+  // library path, then $CUDA_HOME, then /usr/local/cuda. If that fails, `purpose` begins the
+  // message "... needs <file>".
   static SharedLibrary of_toolkit(const std::string& name, const char* purpose);
 
   std::string path() const;
-  // Loads a file of the same folder, if it is there, for this library to find by name later.
+  // Preloads a file from this library's folder, if it exists, so that the library can later find it
+  // by name alone.
   void load_neighbour(const std::string& file) const;
 
   template <class Function>

@@ -1,4 +1,4 @@
-// Descriptions of matrices for Hopper's copy engine.
+// Tensor maps: the descriptors through which Hopper's TMA reads tensors in global memory.
 #pragma once
 
 #include <cuda.h>
@@ -10,12 +10,13 @@ namespace trine::cuda {
 
 struct MapAxis {
   int64_t size;
-  int box;                   // How much of it each copy takes.
-  int64_t stride_bytes = 4;  // A multiple of 16, but for the first axis.
+  int box;                   // The extent of one copy along this axis.
+  int64_t stride_bytes = 4;  // A multiple of 16. It is ignored for the innermost axis.
 };
 
-// Describes 32-bit words by up to five axes, innermost first. A box lands densely, in that order.
-// Swizzled is how wgmma wants its right operand, and needs rows of 128 bytes.
+// Describes a tensor of 32-bit words with up to five axes, innermost first. Each copy writes its
+// box to shared memory densely, with the axes in that order. `swizzled` selects the 128-byte
+// swizzle that wgmma expects of its operands, and needs a box with rows of 128 bytes.
 CUtensorMap make_tensor_map(const void* data, std::initializer_list<MapAxis> axes, bool swizzled);
 
 }  // namespace trine::cuda
