@@ -13,11 +13,11 @@ struct AttentionArguments {
   AttentionParams params;
   AttentionPlan plan;
   Divisor group, page_size, kv_heads, tile_rows, section_tiles, row_tiles, sequence_teams;
-  // A product q.k, or with a softcap tanh(product * cap_scale), times log2_scale is a score in
-  // units of log2. fp8 and f32 kernels have multiplied their products by the scale beforehand.
+  // A score in base 2 is log2_scale * q.k or, with a softcap, log2_scale * tanh(cap_scale * q.k).
+  // The fp8 and f32 kernels apply the softmax scale to q.k first, so for them these leave it out.
   float cap_scale;
   float log2_scale;
-  bool vector_out;  // Whether out takes four elements at a time.
+  bool vector_out;  // Whether out can be written four elements at a time.
   float* partials;
   unsigned* counters;
   unsigned* errors;

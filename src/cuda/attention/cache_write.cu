@@ -1,6 +1,8 @@
-// A thread moves one unit of K and the same unit of V: 16 bytes of the source where its rows allow
-// that, else one element. Neighbouring threads go along whichever of the cache's channels and
-// tokens lie closer together, so that their stores fill whole sectors.
+// Writes new keys and values to their slots in the paged KV cache, converted to the cache's type.
+//
+// A thread moves one unit of K and the same unit of V. A unit is 16 bytes of the source if its rows
+// are aligned for that, and otherwise one element. So that stores coalesce, consecutive threads go
+// along whichever of the cache's channels and tokens lie closer together in memory.
 #include "cuda/device/floats.cuh"
 #include "cuda/launches.h"
 #include "cuda/ptx/launch.cuh"
@@ -12,7 +14,7 @@ constexpr int kThreads = 256;
 
 struct Arguments {
   CacheWriteParams params;
-  int token_shift;  // 2 to this power tokens are innermost among the threads.
+  int token_shift;  // The log2 of the number of tokens that consecutive threads go along.
   bool vector_caches;
   unsigned* errors;
 };
@@ -33,7 +35,8 @@ __device__ __forceinline__ void store(const Vector<From, kLanes>& unit, float sc
   To* to = static_cast<To*>(cache.data) + offset;
   if constexpr (kLanes > 1) {
     if (as_vector) {
-      // As words, and with an intrinsic, or the compiler shares small stores between the branches.
+      // Store whole words through an intrinsic. Otherwise the compiler merges this branch with the
+      // one below, and both use narrow stores.
       constexpr int kBytes = alignof(Vector<To, kLanes>);
       using Word =
           std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, unsigned>>;

@@ -1,8 +1,14 @@
-// Attention for sequences of few queries, which is bound by memory.
+// Split-KV attention (flash-decoding) for sequences with few queries, which is bound by memory
+// bandwidth.
 //
-// A block goes through its team's share of the keys (decode_shares.cuh) for one KV head and 16
-// rows. Its warps take turns at the keys, each with stages and a softmax of its own, so they meet
-// only at the end of a part. The last block to finish with a sequence joins its parts, in order.
+// A block works through its team's range of the keys (decode_shares.cuh) for one KV head and 16
+// rows. Its warps take the keys round-robin, 16 or 32 at a time. Each warp has its own cp.async
+// pipeline and its own online softmax, so the main loop has no block barrier. When a sequence is
+// split among blocks, they write partial results to scratch, and the last block to finish merges
+// them in a fixed order. There is no separate reduction kernel.
+//
+// Shared memory holds the queries and then each warp's pipeline stages of K and V, in the layout of
+// staging.cuh. At the end of a split the warps' results overwrite it.
 #pragma once
 
 #include "cuda/attention/decode_shares.cuh"
@@ -15,24 +21,28 @@ template <KeyType kType, int kDim>
 struct DecodeTiles : Staged<kType, kDim> {
   using Base = Staged<kType, kDim>;
   static constexpr bool kReadsOnce = true;
-  static constexpr int kKeys = Base::kKeyBytes < 256 ? 32 : 16;  // Of one warp's step.
-  static constexpr int kStepBytes = kKeys * Base::kKeyBytes;     // Of K, and again of V.
-  static constexpr int kRingBytes = 64 << 10;                    // In flight, at most.
+  // A step is one pipeline stage of one warp. It has kKeys keys, and kStepBytes each of K and V.
+  static constexpr int kKeys = Base::kKeyBytes < 256 ? 32 : 16;
+  static constexpr int kStepBytes = kKeys * Base::kKeyBytes;
+  static constexpr int kRingBytes = 64 << 10;  // The pipelines of all the warps together.
   static constexpr int kWarps = kStepBytes > 8192 ? 2 : 4;
   static constexpr int kStages = kRingBytes / 2 / kWarps / kStepBytes;
   static constexpr int kThreads = 32 * kWarps;
+  // A grain is the keys that the block takes in one iteration, and the unit in which work is
+  // divided.
   static constexpr int kGrain = kWarps * kKeys;
 
-  // Queries, then each warp's stages. The warps' results reuse it all.
+  // Offsets and sizes in shared memory.
   static constexpr int kStagesAt = kDecodeRows * Base::kQueryBytes;
   static constexpr int kSharedBytes = kStagesAt + kRingBytes;
   static constexpr int kPartFloats = kDecodeRows * partial_floats(kDim);
   static_assert(kWarps * kPartFloats * sizeof(float) <= kSharedBytes);
 };
 
-// Four channels of one row's unnormalised attention over some keys.
+// The partial result of one row over some keys: four channels of its unnormalised output, and the
+// softmax's maximum and sum.
 struct SoftmaxState {
-  // Rounds the same wherever it is inlined, which batch_invariant relies on.
+  // batch_invariant needs the same rounding wherever this is inlined, so the FMAs are explicit.
   __device__ void merge(const SoftmaxState& other) {
     const float joint = fmaxf(max, other.max);
     const float mine = ptx::exp2(max - softmax_shift(joint));
@@ -62,7 +72,7 @@ class DecodeBlock {
   __device__ DecodeBlock(const AttentionArguments& arguments, Shared& shared, std::byte* memory)
       : arguments_(arguments), shared_(shared), memory_(memory) {}
 
-  // `member` counts KV heads and row tiles.
+  // Processes this team's splits of one sequence. `member` selects the KV head and the row tile.
   __device__ __forceinline__ void take(const Stretch<Tiles::kGrain>& stretch, const Share& share,
                                        int team, int member) {
     const AttentionParams& params = arguments_.params;
@@ -101,7 +111,7 @@ class DecodeBlock {
         if (channel == 0) *reinterpret_cast<float2*>(to + Tiles::kDim) = {state.max, state.sum};
       });
     }
-    ptx::wait_for_previous_kernel();  // In case this team had no part.
+    ptx::wait_for_previous_kernel();  // attend() has waited already, unless this team had no split.
     if (parts.teams == 1 || !is_last_block(arguments_.counters + parts.first_block, parts.teams))
       return;
 
@@ -129,8 +139,9 @@ class DecodeBlock {
   static constexpr int kStages = Tiles::kStages;
   using Warp = WarpAttention<Tiles, 1, kKeys>;
 
-  // Leaves each warp's result in shared memory. Copies of K and of V are groups of their own, so
-  // that a buffer is refilled as soon as it has been read.
+  // The main loop over keys [begin, end), which leaves each warp's result in shared memory. K and V
+  // are committed as separate cp.async groups, so that each buffer is refilled as soon as it has
+  // been read.
   __device__ __forceinline__ void attend(int begin, int end) {
     const AttentionParams& params = arguments_.params;
     const int lane = threadIdx.x % 32;
@@ -253,7 +264,7 @@ class DecodeBlock {
     return state;
   }
 
-  // Past the first-level cache, which does not see what other blocks write.
+  // Reads a partial result. It bypasses L1, which is not coherent with the writes of other blocks.
   static __device__ __forceinline__ SoftmaxState read(const float* part, int row, int channel) {
     const float* from = part + row * partial_floats(Tiles::kDim);
     const float2 totals = __ldcg(reinterpret_cast<const float2*>(from + Tiles::kDim));
@@ -284,8 +295,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   const int team = blockIdx.x / plan.team_blocks;
   ptx::let_next_kernel_start();
   ptx::prefetch_arguments(arguments);
-  // With settled indices, the block waits only once it needs queries and keys, as block 0 always
-  // will.
+  // Indices are settled if no kernel that may still be running writes them. The block then puts off
+  // its PDL wait until it needs queries and keys. Some block must wait, and block 0 always does.
   const bool known = KnownLengths::can_hold(arguments.params);
   const bool settled = known && arguments.params.settled_indices;
   Share share;
@@ -302,8 +313,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   }
 
   DecodeBlock<Tiles> block(arguments, shared, memory);
-  // A block is several members only when there is one team. It moves on before it sets to work, so
-  // that few registers are held meanwhile.
+  // A block handles several (KV head, row tile) pairs only when there is a single team. The loop
+  // advances its state before it calls take(), so that fewer registers are live during that call.
   for (int member = blockIdx.x % plan.team_blocks; share.start < share.end;) {
     const Stretch<Tiles::kGrain> stretch(arguments, lengths, share.seq);
     const Share place = share;

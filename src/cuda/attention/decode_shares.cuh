@@ -1,9 +1,12 @@
-// How teams divide the keys of a batch, whose lengths only the device knows.
+// Stream-K scheduling for the decode kernel: how the teams of blocks (see DecodePlan) divide the
+// keys of a batch, whose lengths only the device knows.
 //
-// The short sequences are laid end to end on a line, in grains of keys, each with one more
-// for the work of starting and ending it. Every block measures that line, and its team takes an
-// equal share. A sequence is cut into parts where shares meet. With batch_invariant it is cut by
-// its own length instead, and a part belongs to the share in which it begins.
+// Work is measured in grains, the keys that a block takes in one iteration. The sequences that this
+// kernel handles are laid end to end on a line, each with an extra grain for the cost of its
+// prologue and epilogue. Every block computes the prefix sum of that line, and its team takes an
+// equal range of it, called a share. A sequence is cut into splits, called parts, at the boundaries
+// between shares. With batch_invariant the cuts must not depend on the other sequences, so they
+// follow from the sequence's own length, and a part belongs to the share in which it begins.
 #pragma once
 
 #include "cuda/attention/tile.cuh"
@@ -12,21 +15,23 @@
 
 namespace trine::cuda {
 
-// Joining parts takes as long as so many grains, so a sequence of no more is never cut.
+// Merging partial results takes about as long as this many grains, so a sequence that is no longer
+// than this is never split.
 inline constexpr int kWholeGrains = 4;
 inline constexpr int kMinInvariantKeys = 512;
 
-// The lengths of a batch without q_starts, in shared memory.
+// A copy in shared memory of the sequence lengths, for a batch without q_starts.
 //
-// They are seldom the work of the previous kernel. So a block reads them and finds its share while
-// that kernel is still running, and afterwards only makes sure that they are the same.
+// The previous kernel seldom writes the lengths. So a block reads them speculatively and finds its
+// share before its PDL wait, and afterwards only checks that they have not changed.
 class KnownLengths {
  public:
   static __device__ bool can_hold(const AttentionParams& params) {
     return params.q_starts.data == nullptr && params.seqs <= kCapacity;
   }
 
-  // For the whole block. Once `settled`, it reports bad lengths and says whether any has changed.
+  // The whole block calls this. `settled` means that the lengths are final. Only then does it
+  // report bad lengths, and return whether any has changed since the last call.
   template <int kThreads>
   __device__ bool read(const AttentionArguments& arguments, bool settled) {
     const AttentionParams& params = arguments.params;
@@ -34,7 +39,7 @@ class KnownLengths {
 #pragma unroll 2
     for (int seq = threadIdx.x; seq < params.seqs; seq += kThreads) {
       const int64_t offset = seq * params.seq_lens.row_stride;
-      // Past the first-level cache, which would keep an early value.
+      // Bypass L1, which could keep a stale value from the speculative read.
       const int64_t given =
           !params.paged ? params.max_keys
           : params.seq_lens.wide
@@ -59,7 +64,7 @@ class KnownLengths {
   int lengths_[kCapacity];
 };
 
-// A sequence on the line.
+// The interval that one sequence occupies on the line. It is empty for a prefill sequence.
 template <int kGrain>
 struct Stretch {
   __device__ Stretch(const AttentionArguments& arguments, const KnownLengths& lengths, int seq)
@@ -73,19 +78,21 @@ struct Stretch {
   }
 
   Sequence sequence;
-  int begin;  // Its first key that is read.
+  int begin;  // The first key that any of its queries attends to.
   int grains;
-  int length;  // Over `grains`, and a multiple of sequence_teams.
+  int length;  // The next multiple of sequence_teams above `grains`.
 };
 
+// One team's range of the line, in grains.
 struct Share {
-  int64_t length;  // Of every share.
-  int64_t end;     // Of this one.
-  int64_t start;   // Of sequence `seq`, the first that reaches into it.
+  int64_t length;  // The same for every team.
+  int64_t end;     // Where this team's range ends.
+  int64_t start;   // Where sequence `seq` starts, which is the first to overlap the range.
   int seq;
 };
 
-// For the whole block. An empty share has start >= end.
+// Finds a team's share with a block-wide scan, so the whole block must call it. An empty share has
+// start >= end.
 template <int kGrain, int kThreads>
 __device__ inline Share find_share(const AttentionArguments& arguments, const KnownLengths& lengths,
                                    int team) {
@@ -128,7 +135,7 @@ __device__ inline Share find_share(const AttentionArguments& arguments, const Kn
   return found;
 }
 
-// The first of a sequence's grains that is a team's, or a later team's.
+// Returns the first grain of a sequence that belongs to `team` or to a later team.
 template <int kGrain>
 __device__ inline int first_grain(const Stretch<kGrain>& stretch, const Share& share, int team) {
   const int64_t grain = team * share.length - share.start;
@@ -137,11 +144,12 @@ __device__ inline int first_grain(const Stretch<kGrain>& stretch, const Share& s
                                                                    : static_cast<int>(grain);
 }
 
-// A sequence's parts, as one of the teams that it reaches sees them.
+// The splits of one sequence, as seen by one of the teams that work on it.
 //
-// Parts wait in slots of scratch. The first team's block folds its own in as it goes, between two
-// slots. Each other part has one: in its own block's slots, or with batch_invariant, where a block
-// may have many, in those of the first.
+// Partial results wait in slots of scratch. The first team's block merges its own splits as it
+// goes, alternating between two slots. Every other split has a slot to itself, which is normally
+// one of its own block's. With batch_invariant a block may have many splits of a sequence, so they
+// all use the slots of the first team's block.
 struct Parts {
   __device__ int slot(const AttentionArguments& arguments, int part) const {
     if (arguments.params.batch_invariant) {
@@ -152,10 +160,10 @@ struct Parts {
   }
 
   int teams;
-  int first_block;  // This block's like in the first of them.
+  int first_block;  // The first team's block for the same KV head and row tile.
   int count;
-  int folded;  // How many the first team has.
-  // This team's parts, of `keys` each.
+  int folded;  // How many of the `count` splits the first team has.
+  // This team has the splits from `first` to `last` inclusive, of `keys` keys each.
   int first;
   int last;
   int first_key;

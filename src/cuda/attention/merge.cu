@@ -1,5 +1,7 @@
-// A few neighbouring lanes join one row. Each weighs every part by itself, which costs a warp no
-// more than one lane would, and then takes its own runs of the channels.
+// Merges attention results over disjoint sets of keys, weighting each by its log-sum-exp (LSE).
+//
+// Eight consecutive lanes merge one row, and divide its channels among them. Each lane computes the
+// weights of all the parts for itself, which takes a warp no longer than if one lane did it.
 #include <algorithm>
 #include <span>
 
@@ -13,7 +15,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kRowLanes = 8;
 constexpr int kBlockRows = kThreads / kRowLanes;
-constexpr int kRuns = 4;  // That a lane has in flight.
+constexpr int kRuns = 4;  // The loads that a lane has in flight.
 
 template <int kCount>
 __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeParams params) {
@@ -39,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeP
       Run<kCount> merged[kRuns] = {};
       for (int part = 0; part < params.parts; ++part) {
         const float lse = lse_of(part);
-        if (lse == -INFINITY) continue;  // A part with no keys may hold anything.
+        if (lse == -INFINITY) continue;  // A part with no keys may hold anything, even NaN.
         const float share = expf(lse - shift) / sum;
         visit_float(params.outs[part].dtype, [&]<class T>(T) {
           Heads view = params.outs[part];

@@ -19,7 +19,8 @@ void choose_key_type(const AttentionParams& params, const DeviceFacts& facts, At
   const DType cache = params.k.dtype;
   if (vectors && params.q.dtype != DType::kF32) {
     if (cache == DType::kF8E4M3) plan.key_type = KeyType::kFp8;
-    // These kernels scale the scores after finding the largest, which takes a positive scale.
+    // The 16-bit kernels find the largest score before they apply the scale, so it must be
+    // positive.
     if (cache == params.q.dtype && params.scale > 0 && is_vectorizable(params.q, params.dim, 16)) {
       plan.key_type = cache == DType::kF16 ? KeyType::kF16 : KeyType::kBF16;
     }
@@ -27,8 +28,9 @@ void choose_key_type(const AttentionParams& params, const DeviceFacts& facts, At
   plan.vector_keys = vectors && (plan.key_type != KeyType::kF32 || cache == DType::kF32);
 }
 
-// The decode kernel reads the keys again for every tile of rows. Past one tile, that pays only
-// while a prefill kernel would leave most of the GPU idle.
+// Returns the most queries that a sequence may have and still go to the decode kernel. That kernel
+// reads the keys again for every tile of rows, so more than one tile is worthwhile only when a
+// prefill kernel would leave most of the GPU idle.
 int most_short_queries(const AttentionParams& params, const DeviceFacts& facts) {
   constexpr int kMaxRows = 8 * kDecodeRows;
   const int one_tile = std::max(kDecodeRows / params.group, 1);
@@ -44,15 +46,16 @@ DecodePlan plan_decode(const AttentionParams& params, const DeviceFacts& facts, 
   DecodePlan plan;
   plan.row_tiles = ceil_div(std::min(max_short, params.queries) * params.group, kDecodeRows);
   plan.team_blocks = std::min(params.kv_heads * plan.row_tiles, decode_blocks(facts));
-  // No more than could have work, so that a small call starts few blocks.
+  // A small call should launch few blocks, so use no more teams than could have work.
   constexpr int kLeastShare = 64;  // In keys.
   const int64_t keys = std::min(params.max_keys, params.window);
-  const int seqs =
-      std::max(params.seqs, 1);  // A batch of only padding still has an offset to check.
+  // A batch with no sequences is all padding, but a block must still check its one offset.
+  const int seqs = std::max(params.seqs, 1);
   const int64_t useful = seqs * (keys / kLeastShare + 1);
   plan.teams = static_cast<int>(std::min<int64_t>(decode_blocks(facts) / plan.team_blocks, useful));
-  // A team that straddles two sequences stalls in between, and a few teams fewer still keep memory
-  // busy.
+  // A team whose keys straddle two sequences stalls between them, and slightly fewer teams still
+  // saturate memory. So give up less than an eighth of the teams if their number then divides the
+  // batch size, or is a multiple of it.
   for (int teams = plan.teams; 8 * teams > 7 * plan.teams; --teams) {
     if (teams % seqs != 0 && seqs % teams != 0) continue;
     plan.teams = teams;
@@ -62,7 +65,8 @@ DecodePlan plan_decode(const AttentionParams& params, const DeviceFacts& facts, 
   return plan;
 }
 
-// Whether the copy engine can follow a view. A stride of 0 is fine only along an axis of one.
+// Whether a TMA tensor map can describe a view. Strides must be positive, except along an axis of
+// size 1.
 bool suits_copy_engine(const Heads& view, int64_t outer, int64_t tokens, int64_t heads) {
   const auto suits = [](int64_t size, int64_t stride) {
     return size == 1 ||
@@ -85,23 +89,25 @@ bool suits_sm90(const AttentionParams& params, const DeviceFacts& facts, KeyType
 PrefillPlan plan_prefill(const AttentionParams& params, const DeviceFacts& facts, KeyType type) {
   PrefillPlan plan;
   plan.sm90 = suits_sm90(params, facts, type);
-  // The copy engine fetches whole queries.
+  // TMA loads all the heads of a query together, so on Hopper a tile holds whole GQA groups.
   plan.tile_rows = plan.sm90 ? sm90_tile_rows(params.dim) / params.group * params.group
                              : sm80_tile_rows(type, params.dim);
   const int rows = params.queries * params.group;
   const bool ragged = params.q_starts.data != nullptr;
   plan.units = ragged ? params.kv_heads : params.seqs * params.kv_heads;
-  // Each sequence, and the padding, may end in one partly filled tile.
+  // Each sequence may add one partly filled tile, and so may the padding after the last one.
   plan.unit_tiles =
       ragged ? rows / plan.tile_rows + params.seqs + 1 : ceil_div(rows, plan.tile_rows);
-  // Within this, no sum of two tile or sequence numbers overflows.
+  // The kernels count in 32 bits. Within this limit no sum of two tile or sequence indices
+  // overflows.
   if (const int64_t tiles = int64_t{plan.units} * plan.unit_tiles; tiles > kMaxAttentionLength) {
     fail(params.paged ? "paged_attention" : "attention", ": on the GPU a call has at most 2^30 ",
          "tiles, one or more for each sequence and KV head, got ", tiles);
   }
   const int resident = facts.multiprocessors * (plan.sm90 ? 1 : 2);
   const int64_t sequence_tiles = ceil_div(int64_t{plan.unit_tiles}, ragged ? params.seqs + 1 : 1);
-  // Two waves of tiles are enough for the short ones to even out the long ones.
+  // A section has about two waves of tiles, which is enough for tiles with few keys to balance
+  // those with many.
   plan.section_units =
       std::min(static_cast<int>(ceil_div(2 * resident, sequence_tiles)), plan.units);
   plan.blocks = plan.units * plan.unit_tiles;

@@ -1,9 +1,14 @@
-// The choice of attention kernels and grids, from shapes alone.
+// Chooses the attention kernels and their grids on the host, from shapes alone.
 //
-// A block takes a tile of rows: (query, head) pairs of one sequence that share a KV head, heads
-// innermost, so that the group reads its keys once. Short sequences, those of few queries, go to
-// the decode kernel, which splits their keys among blocks. Long ones go to a prefill kernel, which
-// does not. With q_starts only the device knows which is which, so both kernels run.
+// The query heads of a GQA group are packed into the rows of one matrix, so that the group reads
+// its keys once. A row is thus a (query, head) pair, with heads innermost, and a block works on a
+// tile of rows of one sequence and one KV head.
+//
+// A sequence is called short if it has few queries, however many keys it has. Short sequences go to
+// the decode kernel (decode.cuh), which splits their keys among blocks as flash-decoding does. The
+// others go to a prefill kernel (sm80.cuh or sm90.cuh), which does not. In a variable-length batch
+// (one with q_starts) only the device knows which sequences are short, so both kernels run and each
+// skips the other's sequences.
 #pragma once
 
 #include <cstddef>
@@ -13,19 +18,21 @@
 
 namespace trine::cuda {
 
-// What keys and values are in shared memory. kF32 takes any types and strides.
+// The type of K and V in shared memory. kF32 is the fallback, which converts from any type and any
+// strides.
 enum class KeyType { kF16, kBF16, kFp8, kF32 };
 
-// Whether tensor cores take both keys and queries as they lie in memory.
+// Whether keys and queries are both f16 or both bf16, so that tensor cores take them unconverted.
 TRINE_HOST_DEVICE constexpr bool is_halves(KeyType type) {
   return type == KeyType::kF16 || type == KeyType::kBF16;
 }
 
-// Kernels are compiled for these sizes of head, and pad the others with zeros.
+// The kernels are compiled for these head sizes, and pad any other with zeros.
 TRINE_HOST_DEVICE constexpr int padded_dim(int dim) {
   return dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
 }
 
+// The rows in a tile of the decode kernel, which is the height of one mma.
 inline constexpr int kDecodeRows = 16;
 
 constexpr int sm80_tile_rows(KeyType type, int dim) {
@@ -34,37 +41,43 @@ constexpr int sm80_tile_rows(KeyType type, int dim) {
 constexpr int sm90_tile_rows(int dim) { return dim <= 64 ? 192 : 128; }
 constexpr int sm90_block_keys(int dim) { return dim <= 128 ? 128 : 64; }
 
-// A part of a split row is its weighted values, and then its largest score and its sum.
+// A part is one split of a sequence's keys. Its partial result for one row is the unnormalised
+// output, followed by the softmax's maximum and sum, and padded to a multiple of 16 bytes.
 TRINE_HOST_DEVICE constexpr int partial_floats(int dim) { return padded_dim(dim) + 4; }
 inline constexpr int kMaxInvariantParts = 16;
-// The parts, of kDecodeRows rows, that scratch holds for each block.
+// How many partial results, of kDecodeRows rows each, scratch holds for each block.
 TRINE_HOST_DEVICE constexpr int partial_slots(bool batch_invariant) {
   return batch_invariant ? kMaxInvariantParts + 1 : 2;
 }
 
-// Teams divide the keys of the whole batch. A team's blocks divide the KV heads and row tiles, so
-// that they read the same pages at the same time.
+// The decode grid is made of teams of blocks. The teams divide the keys of the whole batch among
+// them (decode_shares.cuh). The blocks of a team work on the same keys, for different KV heads and
+// row tiles, so that they read the same pages at the same time.
 struct DecodePlan {
   int teams = 0;  // 0: not launched.
   int team_blocks = 0;
   int row_tiles = 0;
-  int sequence_teams = 1;  // Over 1 if sequences of one length would each get so many whole teams.
+  // If `teams` is a multiple of the batch size, this is the number of teams for each sequence, and
+  // otherwise 1. It lets sequences of equal length get whole teams.
+  int sequence_teams = 1;
 };
 
 struct PrefillPlan {
   int blocks = 0;  // 0: not launched.
   bool sm90 = false;
   int tile_rows = 0;
-  // A unit is a sequence's KV head, or with q_starts a KV head of all the sequences.
+  // A unit is one KV head of one sequence or, with q_starts, one KV head of all the sequences. It
+  // has `unit_tiles` tiles, some of which may turn out to be empty.
   int units = 0;
   int unit_tiles = 0;
-  int section_units = 0;  // So many are worked on together, and share the second-level cache.
-  int box_keys = 0;       // In one copy by Hopper's copy engine; 0 if pages do not suit it.
+  // Tiles are scheduled in sections of this many units, so that their K and V are reused from L2.
+  int section_units = 0;
+  int box_keys = 0;  // The keys in one TMA copy, or 0 if the page size does not suit TMA.
 };
 
 struct AttentionPlan {
   KeyType key_type = KeyType::kF32;
-  bool vector_keys = false;  // Whether K and V are copied as they are, 16 bytes at a time.
+  bool vector_keys = false;  // Whether K and V are copied unconverted, 16 bytes at a time.
   int max_short = 0;         // The most queries in a short sequence.
   DecodePlan decode;
   PrefillPlan prefill;

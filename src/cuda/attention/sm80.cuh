@@ -1,7 +1,9 @@
-// Prefill with mma. A block takes one tile, and its warps divide the rows.
+// Prefill attention on mma, in the manner of FlashAttention-2. A block takes one tile of rows
+// (plan.h), and its warps divide the rows.
 //
-// The queries stay in shared memory. Keys and values arrive there by asynchronous copies, a block
-// of keys ahead, and their addresses are looked up two blocks ahead.
+// The queries stay in shared memory. K and V follow them there in a two-stage cp.async pipeline,
+// one block of keys ahead of the computation, and their pages are looked up two blocks ahead. The
+// epilogue reuses all of that memory, so that its stores to the output coalesce.
 #pragma once
 
 #include <algorithm>
@@ -16,22 +18,22 @@ struct PrefillTiles : Staged<kType, kDim> {
   static constexpr bool kReadsOnce = false;
   static constexpr bool kF32 = kType == KeyType::kF32;
   static constexpr int kRows = sm80_tile_rows(kType, kDim);
-  static constexpr int kRowTiles = kRows == 128 ? 2 : 1;  // Of one warp.
+  static constexpr int kRowTiles = kRows == 128 ? 2 : 1;  // Tiles of 16 rows for each warp.
   static constexpr int kThreads = kRows / kRowTiles * 2;
-  // As many as leave the accumulators in registers, and the stages in shared memory.
+  // The most keys for which the accumulators fit in registers, and the pipeline in shared memory.
   static constexpr int kKeys = kDim == 256              ? (kF32 ? 16 : 32)
                                : kF32                   ? 32
                                : kDim == 64             ? 64
                                : kType == KeyType::kFp8 ? 32
                                                         : 48;
 
-  // Queries, then two stages of keys and values. The results reuse it all on their way out.
+  // Offsets and sizes in shared memory.
   static constexpr int kBlockBytes = kKeys * Base::kKeyBytes;
   static constexpr int kStagesAt = kRows * Base::kQueryBytes;
   static constexpr int kResultFloats = kDim + 8;
   static constexpr int kSharedBytes =
       std::max(kStagesAt + 4 * kBlockBytes, 4 * kRows * kResultFloats);
-  // Static arrays come first, and these bytes then start on a multiple of 128.
+  // The static arrays come first, and dynamic shared memory starts at the next multiple of 128.
   static constexpr int kStaticBytes =
       sizeof(Tile) + sizeof(RowTable<kRows>) + sizeof(int64_t[2][2 * kKeys]);
   static_assert(round_up(kStaticBytes, 128) + kSharedBytes <= kSm80SharedBytes);

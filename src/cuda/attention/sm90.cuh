@@ -1,9 +1,11 @@
-// Prefill on Hopper, with wgmma. A block stays on its multiprocessor and claims tile after tile.
+// Prefill attention on Hopper, in the manner of FlashAttention-3: a persistent, warp-specialised
+// kernel on wgmma and TMA, whose blocks claim tiles of rows (plan.h) from an atomic counter.
 //
-// One warpgroup loads (sm90_stages.cuh), and each of the others computes 64 rows. They take turns
-// at the tensor cores, so that one's softmax runs beside another's products. In a turn a warpgroup
-// starts the scores of one block of keys and the weighted values of the block before, even when
-// those belong to the tile before, so the tensor cores do not drain between tiles.
+// One producer warpgroup fills shared memory, whose layout is in sm90_stages.cuh. Each consumer
+// warpgroup computes 64 rows. The consumers take turns on the tensor cores (ping-pong scheduling),
+// so that one's softmax overlaps another's wgmma. In its turn a consumer issues S = Q K^T for one
+// block of keys and O += P V for the block before. It does so even when that block belongs to the
+// previous tile, so the tensor cores do not drain between tiles.
 #pragma once
 
 #include <algorithm>
@@ -18,6 +20,7 @@ namespace trine::cuda::sm90 {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+// One consumer warpgroup. Its scores_, weights_ and values_ are FlashAttention's S, P and O.
 template <class T, class Tiles>
 class WarpgroupAttention {
  public:
@@ -64,13 +67,15 @@ class WarpgroupAttention {
     }
   }
 
+  // The channels of O that one wgmma produces.
  private:
-  static constexpr int kWidth = Tiles::kDim < 128 ? Tiles::kDim : 128;  // Of one product's values.
+  static constexpr int kWidth = Tiles::kDim < 128 ? Tiles::kDim : 128;
   static constexpr int kColumnBytes = Tiles::kKeys * 128;
 
   __device__ int warp_row() const { return 64 * group_ + threadIdx.x / 32 % 4 * 16; }
 
-  // Each warpgroup has a barrier, at which it meets the one before it.
+  // Each consumer waits for its turn at its own named barrier, where the consumer before it
+  // arrives.
   __device__ void await_turn() const { ptx::sync_threads(1 + group_, 2 * 128); }
   __device__ void pass_turn() const {
     ptx::signal_threads(1 + (group_ + 1) % Tiles::kGroups, 2 * 128);
@@ -126,7 +131,7 @@ class WarpgroupAttention {
     stages_.key_barriers[1].release(turn);
   }
 
-  // Once the scores have ended.
+  // Runs the softmax step. The wgmma that computes the scores must have completed.
   __device__ __forceinline__ void weigh() {
 #pragma unroll
     for (int i = 0; i < Tiles::kKeys / 2; ++i) ptx::pin(scores_[i]);
@@ -147,8 +152,8 @@ class WarpgroupAttention {
       pack_weights<T>(&scores_[8 * step], weights_[step]);
   }
 
-  // The tile before the current one. A column at a time turns in shared memory, so that each row's
-  // 128 bytes leave together.
+  // The epilogue of the tile before the current one. The output passes through shared memory 64
+  // channels at a time, so that each row's 128 bytes are written in one coalesced store.
   __device__ __forceinline__ void write_tile(const RunningSoftmax& softmax) {
     const AttentionParams& params = arguments_.params;
     const Tile& tile = stages_.tiles[(tile_turn_ - 1) % Stages<Tiles>::kAnnounced];
@@ -194,8 +199,8 @@ class WarpgroupAttention {
   Stages<Tiles>& stages_;
   const int group_;
   unsigned tile_turn_ = 0;
-  unsigned turn_ = 0;  // Of the latest scores.
-  int first_key_;      // Of the latest scores.
+  unsigned turn_ = 0;  // The pipeline iteration of the latest scores.
+  int first_key_;      // The first key of the latest scores.
   int end_key_;
   int key_ends_[2];
   RunningSoftmax softmax_;
@@ -236,10 +241,10 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
 #endif
 }
 
-// A box is 64 channels of some heads and tokens.
+// Makes the tensor map of Q, K or V. One TMA copy moves 64 channels of some heads and tokens.
 inline CUtensorMap map_heads(const Heads& view, int dim, int64_t outer, MapAxis tokens,
                              MapAxis heads) {
-  // An axis of one has a stride of 0.
+  // An axis of size 1 has a stride of 0 in the view, so give TMA the smallest positive one.
   const auto bytes = [](int64_t stride) { return std::max<int64_t>(2 * stride, 16); };
   heads.stride_bytes = bytes(view.head_stride);
   tokens.stride_bytes = bytes(view.token_stride);

@@ -1,8 +1,9 @@
-// Shared memory of Hopper's prefill, and the warps that fill it.
+// The shared memory of Hopper's prefill kernel, and the producer warpgroup that fills it.
 //
-// Q, K and V each have a ring of stages. A stage is columns of 64 channels, each of rows of 128
-// bytes with the 128-byte swizzle. Two warps load K and two load V, half a block of keys each.
-// The first of them also claims the block's tiles, announces them, and loads Q.
+// Q, K and V each have a multi-stage pipeline. A pipeline stage is divided into slabs of 64
+// channels, called columns, whose 128-byte rows have the 128-byte swizzle. Two producer warps load
+// K and two load V, half a block of keys each. One thread of the first warp is also the tile
+// scheduler: it claims the block's tiles, publishes them to the other warps, and loads Q.
 #pragma once
 
 #include <cuda.h>
@@ -26,13 +27,14 @@ struct PrefillTiles {
   static constexpr int kRows = sm90_tile_rows(kDim);
   static constexpr int kKeys = sm90_block_keys(kDim);
   static constexpr int kColumns = kDim / 64;
-  static constexpr int kGroups = kRows / 64;  // The warpgroups that compute.
+  static constexpr int kGroups = kRows / 64;  // The number of consumer warpgroups.
   static constexpr int kThreads = 128 * (kGroups + 1);
   static constexpr int kQueryStages = kDim == 256 ? 1 : 2;
   static constexpr int kKeyStages = kDim == 64 ? 4 : 2;
 };
 
-// Callers count their turns, from 0, and a turn names both a stage and its barriers' phase.
+// The full and empty mbarriers of one pipeline. A turn is an iteration of the pipeline, counted
+// from 0, and it determines both the pipeline stage and the phase of its mbarriers.
 template <int kStages>
 struct Barriers {
   __device__ void init(int writers, int readers) {
@@ -51,7 +53,7 @@ struct Barriers {
   __device__ void await_empty(unsigned turn) const {
     ptx::wait_barrier(ptx::shared_address(&empty_[turn % kStages]), turn / kStages % 2 ^ 1);
   }
-  // For a whole warp.
+  // A whole consumer warp calls this, and arrives once.
   __device__ void release(unsigned turn) const {
     if (threadIdx.x % 32 == 0) ptx::arrive(ptx::shared_address(&empty_[turn % kStages]));
   }
@@ -62,8 +64,9 @@ struct Barriers {
 
 template <class Tiles>
 struct Stages {
-  // The stages of Q keep the loaders within five tiles of the slowest warp, so nobody waits for a
-  // place among the announced tiles. A tile with no rows ends the block.
+  // The length of the queue of published tiles. Q's pipeline keeps the producers within five tiles
+  // of the slowest warp, so the queue cannot overflow and nobody waits for a free entry. A tile
+  // with no rows tells the block to exit.
   static constexpr int kAnnounced = 8;
 
   __device__ uint32_t queries_at(unsigned turn) const {
@@ -79,20 +82,22 @@ struct Stages {
 
   std::byte queries[Tiles::kQueryStages][Tiles::kColumns][Tiles::kRows][128];
   std::byte keys[2][Tiles::kKeyStages][Tiles::kColumns][Tiles::kKeys][128];
-  std::byte results[4 * Tiles::kGroups][16][128];  // Each warp's, on their way out.
+  std::byte results[4 * Tiles::kGroups][16][128];  // The epilogue's buffer for each warp.
   Barriers<Tiles::kQueryStages> query_barriers;
   Barriers<Tiles::kKeyStages> key_barriers[2];
   Barriers<kAnnounced> tile_barriers;
   Tile tiles[kAnnounced];
 };
 
-// A block's first claim is its own index. One more follows each, which leaves the counter at 0.
+// A block's first tile is blockIdx.x, and each later one is gridDim.x plus the result of this.
+// There is exactly one call for each tile, so the counter wraps back to 0 by the end of the kernel.
 __device__ inline unsigned claim_tile(const AttentionArguments& arguments) {
   const PrefillPlan& plan = arguments.plan.prefill;
   return atomicInc(arguments.counters, plan.units * plan.unit_tiles - 1);
 }
 
-// By one thread.
+// Publishes the block's next tile that is not empty, starting with tile `number`, and issues the
+// TMA loads of its queries. One thread calls this.
 template <class Tiles>
 __device__ inline void announce_tile(const PrefillArguments& arguments, Stages<Tiles>& stages,
                                      unsigned turn, unsigned number) {
@@ -105,7 +110,8 @@ __device__ inline void announce_tile(const PrefillArguments& arguments, Stages<T
     number = gridDim.x + claim_tile(arguments.attention);
   }
   const bool found = number < count;
-  // Whole copies stay inside pages. Rows that see no key go through one block of nothing.
+  // Align the first key so that no TMA copy crosses a page boundary. A tile that attends to no keys
+  // still goes through one block, all of it masked.
   tile.begin &= -Tiles::kKeys / 2;
   tile.end = max(tile.end, tile.begin + 1);
   if (!found) tile.rows = 0;
@@ -124,8 +130,9 @@ __device__ inline void announce_tile(const PrefillArguments& arguments, Stages<T
   }
 }
 
-// Half a block, row by row, for what the copy engine cannot do: pages that are too small for it,
-// and leaving out the slots around a sequence, which may hold anything.
+// Loads half a block of keys row by row with cp.async, in the two cases that TMA cannot handle. The
+// pages may be too small for it, or the range may include slots outside the sequence's visible
+// keys, which can hold anything and must be replaced by zeros.
 template <class Tiles>
 __device__ inline void gather_keys(const AttentionArguments& arguments, const Heads& view,
                                    Tile& tile, int first, int lowest, uint32_t to) {
@@ -153,7 +160,7 @@ __device__ inline void gather_keys(const AttentionArguments& arguments, const He
   __syncwarp();
 }
 
-// For each of the four loading warps.
+// The main loop of each of the four producer warps.
 template <class Tiles>
 __device__ inline void load_tiles(const PrefillArguments& arguments, Stages<Tiles>& stages) {
   constexpr int kHalf = Tiles::kKeys / 2;
@@ -163,7 +170,7 @@ __device__ inline void load_tiles(const PrefillArguments& arguments, Stages<Tile
   const int warp = uniform(threadIdx.x / 32);
   const int is_v = warp / 2;
   const auto& barriers = stages.key_barriers[is_v];
-  // A lane copies one column of one box of keys.
+  // Each lane issues one TMA copy: 64 channels of box_keys keys.
   const int box_keys = attention.plan.prefill.box_keys;
   const int box_row = lane / Tiles::kColumns * box_keys;
   const int column = lane % Tiles::kColumns;
@@ -187,7 +194,7 @@ __device__ inline void load_tiles(const PrefillArguments& arguments, Stages<Tile
       if (whole) {
         __syncwarp();
         if (lane == 0) ptx::arrive_expecting(barriers.full(turn), kHalf * 2 * Tiles::kDim);
-        // A bad page has become -1, which the copy engine fills with zeros.
+        // A bad page has become -1, which is out of bounds, so TMA fills its rows with zeros.
         if (copies) {
           ptx::copy_box(to + (column * Tiles::kKeys + box_row) * 128, &arguments.kv[is_v],
                         {32 * column, tile.kv_head, place.token, static_cast<int>(place.page)},

@@ -1,5 +1,6 @@
-// The running softmax, on scores as tensor cores leave them: a lane has two rows of a tile of 16,
-// and its element i is of row i / 2 % 2 and of key i / 4 * 8 + lane % 4 * 2 + i % 2.
+// The online softmax and the attention epilogue. Scores stay in the accumulator layout of mma and
+// wgmma, in which a lane holds two rows of a 16-row tile. Its element i belongs to the upper or
+// lower of those rows as i / 2 % 2 is 0 or 1, and to key i / 4 * 8 + lane % 4 * 2 + i % 2.
 #pragma once
 
 #include "cuda/attention/tile.cuh"
@@ -9,17 +10,20 @@
 
 namespace trine::cuda {
 
-// What to subtract from scores whose largest is `max`. A row that has seen no key has -inf.
+// What to subtract from a row's scores before exp. A row that has seen no key has a maximum of
+// -inf, and subtracting that would give NaN.
 __device__ __forceinline__ float softmax_shift(float max) { return max == -INFINITY ? 0.0F : max; }
 
-// The hardware's tanh has 11 good bits, which a cap of 50 would turn into errors of 2%.
+// This uses tanhf because tanh.approx is accurate to only 11 bits, which a softcap of 50 would turn
+// into errors of 2%.
 template <int kCount>
 __device__ __forceinline__ void cap_scores(float (&scores)[kCount], float scale) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) scores[i] = tanhf(scores[i] * scale);
 }
 
-// Hides the keys outside each row's window, if there are any. The scores begin at key `first`.
+// Applies the causal and sliding-window masks, each only if it hides a key from some row of the
+// warp. `first` is the key of the first score.
 template <int kCount>
 __device__ __forceinline__ void mask_scores(float (&scores)[kCount], int first,
                                             const int (&key_ends)[2], int window) {
@@ -40,8 +44,10 @@ __device__ __forceinline__ void mask_scores(float (&scores)[kCount], int first,
   }
 }
 
+// The state of the online softmax for a lane's two rows.
 struct RunningSoftmax {
-  // Turns scores into weights, and says by how much the earlier weights shrink.
+  // Replaces scores (S) by unnormalised probabilities (P), which this code calls weights. `shrink`
+  // receives the factor by which each row's output accumulator must be rescaled.
   template <int kCount>
   __device__ __forceinline__ void weigh(float (&scores)[kCount], float log2_scale,
                                         float (&shrink)[2]) {
@@ -72,7 +78,7 @@ struct RunningSoftmax {
   __device__ float row_sum(int half) const { return warp_reduce<4>(sum[half], Sum()); }
 
   float max[2] = {-INFINITY, -INFINITY};
-  float sum[2] = {};  // Of this lane's keys only.
+  float sum[2] = {};  // Over this lane's keys only; row_sum completes it.
 };
 
 template <int kCount>
@@ -81,14 +87,15 @@ __device__ __forceinline__ void scale_rows(float (&values)[kCount], const float 
   for (int i = 0; i < kCount; ++i) values[i] *= factors[i / 2 % 2];
 }
 
-// Weights of 16 keys, as the left operand of the next product.
+// Packs the probabilities of 16 keys as the A fragment of the product P V.
 template <class T>
 __device__ __forceinline__ void pack_weights(const float* weights, uint32_t (&to)[4]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) to[i] = pack_pair<T>(weights[2 * i], weights[2 * i + 1]);
 }
 
-// Returns what turns a row's weighted values into its output. One of its threads writes its LSE.
+// Returns the factor that normalises a row's accumulated output, allowing for V's scale and the
+// attention sink. The one thread of the row that passes `writes_lse` also stores its log-sum-exp.
 __device__ inline float finish_row(const AttentionArguments& arguments, const Tile& tile, int row,
                                    float max, float sum, bool writes_lse) {
   const AttentionParams& params = arguments.params;

@@ -1,7 +1,7 @@
-// Bringing queries, keys and values into shared memory, for the kernels that use mma.
+// Loads queries, keys and values into shared memory, for the kernels that use mma.
 //
-// A row is stored as 16-byte pieces, in an order that depends on the row, so that ldmatrix meets no
-// bank twice. Absent rows and padding channels are zeros.
+// Each row is stored as 16-byte pieces with an XOR swizzle, so that ldmatrix has no bank conflicts.
+// Absent rows, and the channels that pad a head, are filled with zeros.
 #pragma once
 
 #include "cuda/attention/tile.cuh"
@@ -17,7 +17,7 @@ struct Staged {
   static constexpr int kDim = kHeadDim;
   static constexpr int kElementBytes = is_halves(kType) ? 2 : kType == KeyType::kFp8 ? 1 : 4;
   static constexpr int kKeyBytes = kDim * kElementBytes;
-  // Queries are f16 beside fp8 keys.
+  // With fp8 keys, the queries are converted to f16.
   static constexpr int kQueryBytes = kDim * (kType == KeyType::kF32 ? 4 : 2);
 };
 
@@ -26,13 +26,14 @@ __device__ __forceinline__ uint32_t swizzled(unsigned row, unsigned piece) {
   return row * kRowBytes + ((piece ^ (kRowBytes == 64 ? row / 2 % 4 : row % 8)) << 4);
 }
 
-// The same row, `pairs` times two pieces further on. `start` is the address of piece 0 or 1, in a
-// buffer that is aligned to 128 bytes.
+// Advances a swizzled address along its row by 2 * `pairs` pieces. `start` must be the address of
+// piece 0 or 1, in a buffer that is aligned to 128 bytes.
 __device__ __forceinline__ uint32_t advance(uint32_t start, unsigned pairs) {
   return (start ^ (pairs % 4 << 5)) + pairs / 4 * 128;
 }
 
-// Enters a key in a table of offsets: kKeys in K, then as many in V.
+// Checks a key's page and enters the key in a table of offsets, which has kKeys entries for K and
+// then as many for V.
 template <int kKeys>
 __device__ inline void note_key(const AttentionArguments& arguments, Tile& tile, KeyPlace place,
                                 int64_t* entry) {
@@ -42,8 +43,8 @@ __device__ inline void note_key(const AttentionArguments& arguments, Tile& tile,
   entry[kKeys] = place.offset(arguments.params.v, kv_head);
 }
 
-// Elements of any float type and stride become f32. Neighbouring threads read along the keys, or
-// else along the channels.
+// The fallback load, which converts elements of any float type and stride to f32. Consecutive
+// threads read consecutive keys if kAlongKeys is set, and otherwise consecutive channels.
 template <class T, int kDim, int kKeys, int kThreads, bool kAlongKeys>
 __device__ __forceinline__ void convert_keys(const Heads& view, int dim, const int64_t* offsets,
                                              uint32_t to) {
@@ -75,7 +76,7 @@ __device__ __forceinline__ void convert_keys(const Heads& view, int dim, const i
   }
 }
 
-// Inlined, the addresses of all the variants would crowd the caller's registers.
+// If this were inlined, the addresses of all its variants would use up the caller's registers.
 template <int kDim, int kKeys, int kThreads>
 __device__ __noinline__ void convert_any_keys(Heads view, int dim, const int64_t* offsets,
                                               uint32_t to) {
@@ -88,7 +89,8 @@ __device__ __noinline__ void convert_any_keys(Heads view, int dim, const int64_t
   });
 }
 
-// Starts copying kKeys rows of K or V, with kThreads neighbouring threads.
+// Issues the cp.async copies of kKeys rows of K or V. kThreads consecutive threads call it
+// together.
 template <class Staged, int kKeys, int kThreads>
 __device__ __forceinline__ void copy_keys(const AttentionArguments& arguments, const Heads& view,
                                           const int64_t* offsets, uint32_t to) {
@@ -100,13 +102,13 @@ __device__ __forceinline__ void copy_keys(const AttentionArguments& arguments, c
     }
   }
   constexpr int kPieces = Staged::kKeyBytes / 16;
-  constexpr int kLanes = kPieces < kThreads ? kPieces : kThreads;  // Of one row.
+  constexpr int kLanes = kPieces < kThreads ? kPieces : kThreads;  // Lanes for each row.
   const unsigned thread = threadIdx.x % kThreads;
   constexpr int kRowStep = kThreads / kLanes;
   constexpr int kBatch = kKeys / kRowStep < 8 ? kKeys / kRowStep : 8;
 #pragma unroll 1
   for (unsigned first = 0; first < kKeys; first += kBatch * kRowStep) {
-    // All read first, because the assembler does not move a read past a copy.
+    // ptxas does not move a load past a cp.async, so read all the offsets before the first copy.
     int64_t batch[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) batch[i] = offsets[first + i * kRowStep + thread / kLanes];
@@ -125,11 +127,11 @@ __device__ __forceinline__ void copy_keys(const AttentionArguments& arguments, c
   }
 }
 
-// What each row of a tile needs, worked out once. It lives in shared memory, because accumulators
-// want every register.
+// What each row of a tile needs, computed once. It is kept in shared memory because the
+// accumulators need every register.
 template <int kRows>
 struct RowTable {
-  // By kRows threads.
+  // kRows threads call this, one for each row.
   __device__ void fill(const AttentionArguments& arguments, const Tile& tile, int row) {
     key_ends[row] = tile.row_key_end(arguments, row);
     q_offsets[row] = tile.offset(arguments, arguments.params.q, row);
@@ -137,13 +139,13 @@ struct RowTable {
   }
 
   int key_ends[kRows];
-  float factors[kRows];  // For fp8 and f32: what turns a product into a scaled score.
+  float factors[kRows];  // For fp8 and f32 keys: the factor that turns q.k into a scaled score.
   int64_t q_offsets[kRows];
   int64_t out_offsets[kRows];
 };
 
-// Needs a barrier after table.fill. The queries are there after the next group of copies and
-// another barrier.
+// Loads a tile's queries. A block barrier must come between table.fill and this call. The queries
+// are ready once the next cp.async group has completed and the block has passed another barrier.
 template <class Staged, int kThreads, int kRows>
 __device__ __forceinline__ void stage_queries(const AttentionParams& params, const Tile& tile,
                                               RowTable<kRows>& table, std::byte* to) {
@@ -185,9 +187,9 @@ __device__ __forceinline__ void stage_queries(const AttentionParams& params, con
         }
         if (lane == 0) table.factors[row] = scale;
       } else {
-        // A power of two brings the row's largest element near the top of f16's range, so that
-        // bf16 loses nothing that matters. Channels go in the order in which WarpAttention finds
-        // K's.
+        // f16 has less range than bf16, so scale the row by a power of two that brings its largest
+        // element near the top of that range. Only negligible elements then underflow. The channels
+        // are permuted to match the order in which WarpAttention unpacks fp8 keys.
         float largest = 0;
 #pragma unroll
         for (const float value : values) largest = fmaxf(largest, fabsf(value));

@@ -1,4 +1,5 @@
-// Finding a block's rows and their keys. Every index that the caller gave is checked here.
+// Maps a block to its tile of rows, and keys to their places in the paged cache. Every index that
+// the caller gave (offsets, lengths and pages) is checked here.
 #pragma once
 
 #include "cuda/attention/arguments.cuh"
@@ -7,7 +8,7 @@
 namespace trine::cuda {
 
 struct Sequence {
-  // The keys that a query sees end here, and begin at window_begin of that.
+  // The end of the keys that a query attends to. Pass it to window_begin for their start.
   __device__ int key_end(const AttentionParams& params, int query) const {
     return params.causal ? max(keys - queries + query + 1, 0) : keys;
   }
@@ -24,7 +25,8 @@ __device__ inline int window_begin(const AttentionParams& params, int key_end) {
   return max(key_end - params.window, 0);
 }
 
-// Returns whether [begin, end) is a run that offsets into `rows` rows may give sequence `seq`.
+// Checks that [begin, end) is a valid range for sequence `seq` in a packed tensor of `rows` rows.
+// If it is not, this reports the error and returns false.
 __device__ inline bool check_offsets(const AttentionArguments& arguments, int seq, int64_t begin,
                                      int64_t end, int rows) {
   if (begin >= 0 && begin <= end && end <= rows && (seq > 0 || begin == 0)) return true;
@@ -32,7 +34,8 @@ __device__ inline bool check_offsets(const AttentionArguments& arguments, int se
   return false;
 }
 
-// With q_starts, the rows past the last offset are sequence `seqs`, which has no keys.
+// With q_starts, the padding rows after the last offset count as one more sequence, which has the
+// index `seqs` and no keys.
 __device__ inline Sequence read_sequence(const AttentionArguments& arguments, int seq) {
   const AttentionParams& params = arguments.params;
   const bool padding = seq == params.seqs;
@@ -59,9 +62,9 @@ __device__ inline Sequence read_sequence(const AttentionArguments& arguments, in
   return result;
 }
 
-// For the whole grid. Bad q_starts may leave rows in no sequence, so this then makes every row NaN
-// and returns true in every block. A prefill kernel may still write the sequences that are in
-// order.
+// Bad q_starts may leave rows that belong to no sequence, and that nothing would write. In that
+// case this fills every row with NaN and returns true. Every thread of the grid must call it. A
+// prefill kernel may afterwards still write the sequences whose offsets are valid.
 __device__ inline bool spoil_bad_batch(const AttentionArguments& arguments) {
   const AttentionParams& params = arguments.params;
   bool bad = false;
@@ -99,7 +102,7 @@ struct Tile : Sequence {
     return key_end(arguments.params, query(arguments, min(row, rows - 1)));
   }
 
-  // Where a row lies in q, out or lse.
+  // The offset of a row in q, out or lse.
   __device__ int64_t offset(const AttentionArguments& arguments, const Heads& view, int row) const {
     return view.offset(index, first_query + query(arguments, row), head(arguments, row));
   }
@@ -107,19 +110,21 @@ struct Tile : Sequence {
   int kv_head;
   int first_row;
   int rows;
-  int begin;  // The keys to go through.
+  int begin;  // The rows of the tile attend to keys within [begin, end).
   int end;
 };
 
-// With q_starts, sequence s owns the prefill tiles from this one on, which needs no prefix sum.
+// With q_starts, returns the index of a sequence's first prefill tile. Allowing one spare tile for
+// each earlier sequence avoids a prefix sum.
 __device__ inline int first_prefill_tile(const AttentionArguments& arguments, int seq) {
   const AttentionParams& params = arguments.params;
   const int64_t start = min(max(params.q_starts.at(seq), int64_t{0}), int64_t{params.queries});
   return static_cast<int>(start) * params.group / arguments.tile_rows + seq;
 }
 
-// Returns false if prefill tile `number` is empty. In each section the last rows come first, since
-// under a causal mask they take the longest. Only the first section may be narrower.
+// The tile scheduler: fills in prefill tile `number`, or returns false if it is empty. Under a
+// causal mask the last rows take the longest, so within each section (see PrefillPlan) they come
+// first. Only the section that runs first may have fewer than section_units units.
 __device__ inline bool find_prefill_tile(const AttentionArguments& arguments, int number,
                                          Tile& tile) {
   const AttentionParams& params = arguments.params;
@@ -148,7 +153,7 @@ __device__ inline bool find_prefill_tile(const AttentionArguments& arguments, in
   const int rows = tile.queries * params.group;
   const int tiles = (rows + plan.tile_rows - 1) / arguments.tile_rows;
   if (index < 0 || index >= tiles) return false;
-  // The partly filled tile is the first, which has the fewest keys.
+  // Tiles are aligned to the last row, so that the partly filled one has the fewest keys.
   const int end_row = rows - (tiles - 1 - index) * plan.tile_rows;
   tile.rows = min(plan.tile_rows, end_row);
   tile.first_row = end_row - tile.rows;
@@ -162,8 +167,8 @@ struct KeyPlace {
   // Strides may be negative, so no small offset can mean "absent".
   static constexpr int64_t kAbsent = INT64_MIN;
 
-  // The place as the page table gave it is checked apart, so that work can go on while it loads.
-  // A bad page poisons the tile, and its keys are absent.
+  // Checks the page that locate_key read from the page table. This is a separate step so that other
+  // work can hide the latency of that load. A bad page poisons the tile, and its keys are absent.
   __device__ void check(const AttentionArguments& arguments, Tile& tile) {
     if (token < 0 || static_cast<uint64_t>(page) < static_cast<uint64_t>(arguments.params.pages))
       return;
@@ -180,7 +185,8 @@ struct KeyPlace {
   int token = -1;
 };
 
-// A key is wanted only if some query of the sequence sees it.
+// Looks up a key's page. `wanted` may be true only if some query of the sequence attends to the
+// key, because other entries of the page table may hold anything.
 __device__ inline KeyPlace locate_key(const AttentionArguments& arguments, const Tile& tile,
                                       int key, bool wanted) {
   const AttentionParams& params = arguments.params;

@@ -1,7 +1,10 @@
-// One warp's attention over kKeys staged keys at a time, for kRowTiles tiles of 16 rows, with mma.
+// The FlashAttention inner step of one warp, on mma: S = Q K^T, the online softmax, and O += P V.
+// It takes kKeys keys at a time from shared memory (staging.cuh), for kRowTiles tiles of 16 rows.
+// The decode kernel and the sm_80 prefill kernel both use it.
 //
-// 16-bit keys are multiplied as they are, and fp8 keys as f16. f32 operands are split into two
-// TF32 terms, and three of the four products are kept.
+// 16-bit keys are multiplied as they are, and fp8 keys are converted to f16 in registers. f32 uses
+// 3xTF32: each operand is split into a high and a low TF32 term, and the product of the two low
+// terms is dropped.
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
@@ -21,7 +24,8 @@ struct Tf32Terms {
   uint32_t low[kCount];
 };
 
-// Tensor cores round their sums towards zero, so the small products get a sum of their own.
+// Tensor cores round their sums towards zero, so the two small products go to a separate
+// accumulator.
 __device__ __forceinline__ void multiply_terms(float* large, float* small, const Tf32Terms<4>& a,
                                                const Tf32Terms<4>& b, int pair) {
   ptx::mma<float>(small, a.low, b.high[2 * pair], b.high[2 * pair + 1]);
@@ -37,18 +41,19 @@ class WarpAttention {
   static constexpr bool kHalves = is_halves(kType);
   using T = std::conditional_t<kType == KeyType::kBF16, __nv_bfloat16, __half>;
 
-  // A block's scores, then its weights and what the earlier ones shrink by.
+  // The state for one block of keys. weigh() turns its scores into probabilities, and sets `shrink`
+  // to the factors that rescale the output accumulators.
   struct Block {
     float scores[kRowTiles][kKeys / 2] = {};
     float shrink[kRowTiles][2];
   };
 
-  // Of the warp's rows.
+  // The index of one of this lane's rows, counted from the warp's first row.
   static __device__ int row_of(int row_tile, int half) {
     return 16 * row_tile + 8 * half + threadIdx.x % 32 / 4;
   }
 
-  // `queries` is the address of the warp's first row.
+  // Computes S = Q K^T. `queries` is the address of the warp's first row.
   static __device__ __forceinline__ void score(uint32_t queries, uint32_t keys, Block& block) {
     const int lane = threadIdx.x % 32;
     const uint32_t q_start = queries + swizzled<Staged::kQueryBytes>(lane % 16, lane / 16);
@@ -101,7 +106,8 @@ class WarpAttention {
     }
   }
 
-  // The block's keys begin at `first`. `first_row` is the warp's, in the table.
+  // Applies the scale, the softcap and the masks, and updates the online softmax. `first` is the
+  // block's first key, and `first_row` is the warp's first row in `table`.
   template <int kRows>
   __device__ __forceinline__ void weigh(const AttentionArguments& arguments,
                                         const RowTable<kRows>& table, int first_row, int first,
@@ -130,6 +136,7 @@ class WarpAttention {
     }
   }
 
+  // Computes O += P V.
   __device__ __forceinline__ void add_values(uint32_t from, int dim, const Block& block) {
     if constexpr (kType == KeyType::kF32) {
       add_f32_values(from, dim, block);
@@ -140,7 +147,7 @@ class WarpAttention {
 
   __device__ const RunningSoftmax& softmax(int row_tile) const { return softmax_[row_tile]; }
 
-  // The lane's share of one row, times `factor`, into kDim floats.
+  // Writes this lane's channels of one output row, times `factor`, into an array of kDim floats.
   __device__ __forceinline__ void store_row(int row_tile, int half, float factor, float* to) const {
     const int quad_lane = threadIdx.x % 4;
 #pragma unroll
@@ -180,7 +187,8 @@ class WarpAttention {
           if constexpr (kHalves) {
             multiply(n + piece, v[2 * piece], v[2 * piece + 1]);
           } else {
-            // A register has two channels of two keys. One tile takes the even channels.
+            // A register holds two channels of two keys. The even channels go to one mma tile, and
+            // the odd ones to the next.
             const uint2 low = ptx::widen_fp8(__byte_perm(v[2 * piece], 0, 0x3120));
             const uint2 high = ptx::widen_fp8(__byte_perm(v[2 * piece + 1], 0, 0x3120));
             multiply(2 * (n + piece), low.x, high.x);
@@ -191,7 +199,8 @@ class WarpAttention {
     }
   }
 
-  // A block is summed apart, so that rounding towards zero does not build up along the keys.
+  // Tensor cores round towards zero, and that bias would build up along the keys. So each block of
+  // keys is summed from zero, and then added to the output with an ordinary FMA.
   __device__ __forceinline__ void add_f32_values(uint32_t from, int dim, const Block& block) {
     const int lane = threadIdx.x % 32;
     Tf32Terms<4> p[kKeys / 8];
@@ -205,7 +214,8 @@ class WarpAttention {
     }
 #pragma unroll
     for (int n = 0; n < kDim / 16; ++n) {
-      // The branch also keeps the assembler from loading so far ahead that it spills.
+      // Besides skipping padding, this branch keeps ptxas from hoisting so many loads that it
+      // spills.
       if ((kDim == 256 || n % 2 == 0) && 16 * n >= dim) return;
       float large[8] = {};
       float small[8] = {};
