@@ -1,5 +1,6 @@
-// In the generated code, instruction N is vN: an array over the thread's rows if it is per row,
-// else a float inside the loop over a turn's elements. Operand N is read or written through pN.
+// In the generated code, the value of instruction N is named vN. A per-row value is an array over
+// the thread's rows, and any other is a float inside the loop over elements. Operand N is read or
+// written through the pointer pN.
 #include "cuda/expr/codegen.h"
 
 #include <bit>
@@ -47,8 +48,9 @@ std::string formula(const Instruction& instruction, const std::string& a, const 
   }
 }
 
-// The compiler contracts a product and a sum differently in each place that repeats them. So that
-// x == x.max() finds its element, the steps that lead to either are rounded one by one.
+// The compiler may contract a product and a sum into an FMA in one copy of an expression and not in
+// another, and x == x.max() could then miss its element. So this marks the instructions that feed a
+// max, a min or a test of equality, and their arithmetic is generated without contraction.
 std::vector<bool> compared_steps(const std::vector<Instruction>& code) {
   std::vector<bool> compared(code.size());
   for (auto id = static_cast<int>(code.size()) - 1; id >= 0; --id) {
@@ -104,7 +106,8 @@ class Generator {
     if (text.ends_with('{')) ++depth_;
   }
 
-  // Each returns the source that reads a new word.
+  // Each of these two adds a word to the kernel's parameter, and returns the expression that reads
+  // it. A slot's value is filled in at each launch.
   std::string word(const std::string& type, int64_t value) {
     source_.words.push_back(value);
     return concat("(", type, ")words.at[", source_.words.size() - 1, "]");
@@ -114,8 +117,9 @@ class Generator {
     return word(type, 0);
   }
 
-  // Splits `item` into the coordinates name0, name1, ... Along the vectors' axis, `lanes` is how
-  // many of a vector's elements exist.
+  // Emits the code that splits `item` into the coordinates name0, name1 and so on. On the
+  // vectorised side it also defines `lanes`, the number of the vector's elements that are in
+  // bounds.
   void coordinates(char name, const std::string& item, const Dims& sizes, bool has_vectors) {
     const int last = sizes.size() - 1;
     line("Count ", name, "_rest = ", item, ";");
@@ -158,7 +162,7 @@ class Generator {
                   "<", type_name(kernel_.operands[operand].dtype), ">");
   }
 
-  // The arguments that say where an operand's vector lies: its address, its step and its count.
+  // Returns the arguments of a load or store of an operand's vector: its address, step and count.
   std::string vector_at(int index, bool per_row) {
     const FusedOperand& operand = kernel_.operands[index];
     const Dims& along = layout_.across_rows ? operand.kept_strides : operand.reduced_strides;
@@ -195,7 +199,7 @@ class Generator {
     line("follow_previous_kernel();");
   }
 
-  // Inside a loop over j.
+  // Returns the expression for an instruction's value, for use inside a loop over j.
   std::string value(int id) const {
     return concat("v", id, kernel_.code[id].per_row ? "[j % kWidth]" : "");
   }
@@ -236,7 +240,7 @@ class Generator {
     line("const int count = item < end && rows > 0 ? lanes : 0;");
   }
 
-  // All of a turn's loads come before any of its stores, which may be to the same place.
+  // An operation may be in place, so all the loads of an iteration come before any of its stores.
   void load_turn(const std::vector<int>& steps) {
     if (!layout_.resident) loaded_.clear();
     std::vector<int> loads;
@@ -251,7 +255,8 @@ class Generator {
     line("}");
   }
 
-  // A resident row's passes repeat what they share, and the compiler merges it.
+  // Each pass computes the values that it needs afresh. If the row stays in registers, the compiler
+  // eliminates the common subexpressions.
   void element_pass(int pass) {
     const std::vector<int> steps = kernel_.steps_of_pass(pass);
     std::vector<FusedStore> stores;

@@ -1,5 +1,5 @@
-// CUDA C++ for one fused kernel. Its one parameter is a list of 64-bit words, so sizes, strides,
-// pointers and numbers all change without a new compile.
+// Generates the CUDA C++ of one fused kernel. The kernel's only parameter is an array of 64-bit
+// words, so that sizes, strides, pointers and scalar arguments can change without recompiling.
 #pragma once
 
 #include <cstdint>
@@ -19,12 +19,12 @@ struct FusedSource {
     enum class Kind { kBuffer, kNumber, kScratch, kCounter };
 
     Kind kind;
-    int index;  // Of the buffer or the argument.
+    int index;  // Which buffer or scalar argument it holds.
     int word;
   };
 
-  std::string constants;  // Go before the prelude.
-  std::string body;       // Goes after it.
+  std::string constants;  // The source that goes before the prelude.
+  std::string body;       // The source that goes after it.
   std::vector<int64_t> words;
   std::vector<Slot> slots;
 };

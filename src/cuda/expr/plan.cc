@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kMaxVector = 8;
-// Blocks for each multiprocessor when rows are split. Across rows each leaves a whole tile of
-// totals.
+// The blocks for each SM when rows are split. Vectorising across rows gets fewer, because each
+// block then writes a whole tile of partial results.
 constexpr int kBlocksAlongRows = 32;
 constexpr int kBlocksAcrossRows = 2;
 constexpr int kThreadsAcrossRows = 512;
@@ -28,7 +28,7 @@ Lanes lanes_of(const FusedOperand& operand, bool across_rows) {
   const int64_t step = strides[strides.size() - 1];
   if (step == 0) return Lanes::kSame;
   const auto misaligns = [&](int64_t stride) { return stride * size_of(operand.dtype) % 16 != 0; };
-  // A step of 1 is itself one such stride.
+  // A step of 1 counts as a misaligning stride itself, so it must be the only one.
   const auto count = std::ranges::count_if(operand.kept_strides, misaligns) +
                      std::ranges::count_if(operand.reduced_strides, misaligns);
   return step == 1 && operand.aligned && count == 1 ? Lanes::kPacked : Lanes::kStrided;
@@ -57,7 +57,7 @@ void choose_vectors(const FusedKernel& kernel, FusedLayout& layout) {
   }
 }
 
-// Enough to keep several loads a thread in flight, unless the code is long already.
+// Unrolls enough to keep several loads in flight in each thread, unless the code is already long.
 int unroll_for(const FusedKernel& kernel, const FusedLayout& layout) {
   constexpr size_t kLongCode = 128;
   if (kernel.code.size() > kLongCode) return 1;
@@ -70,7 +70,7 @@ int unroll_for(const FusedKernel& kernel, const FusedLayout& layout) {
 void choose_threads(const FusedKernel& kernel, const FusedGrid& grid, FusedLayout& layout) {
   layout.unroll = unroll_for(kernel, layout);
   if (layout.across_rows) {
-    // Left to choose, the compiler saves registers by keeping fewer loads in flight.
+    // Without this bound, the compiler saves registers by keeping fewer loads in flight.
     layout.resident_blocks = kBlocksAcrossRows;
     layout.element_threads =
         power_of_two(grid.element_items / layout.unroll,
@@ -78,7 +78,7 @@ void choose_threads(const FusedKernel& kernel, const FusedGrid& grid, FusedLayou
   } else if (kernel.reductions().empty()) {
     layout.element_threads = kThreads;
   } else {
-    // 16 elements a thread; in the longest rows that stay in registers, 32.
+    // Aim for 16 elements in each thread. The longest rows that still stay in registers have 32.
     const int items = power_of_two(grid.element_items, 1 << 20);
     const int most = kernel.passes > 1 ? 1024 : kThreads;
     layout.element_threads = std::clamp(items * layout.vector / 16, std::min(items, 16), most);

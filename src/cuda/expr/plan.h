@@ -1,9 +1,11 @@
-// How a fused kernel is laid over the GPU's threads, from shapes and strides alone.
+// Maps a fused kernel (core/fused_kernel.h) onto the GPU's threads, from shapes and strides alone.
 //
-// A thread handles vectors of neighbouring elements: along a row, or across rows when those lie
-// closer together. An item is one such vector, or one plain index on the other side. A block is
-// row_threads x element_threads, and the threads of a row take turns, `unroll` items at a time.
-// A long row that needs one pass is split among blocks, and the last to end adds their totals up.
+// A thread loads and stores vectors of consecutive elements. The vectors run along a row, or across
+// rows if those lie closer together in memory. Work is counted in items: an item is one vector on
+// the vectorised side, and one plain index on the other side. A block has row_threads x
+// element_threads threads. The threads of a row loop over it, and in each iteration, called a turn,
+// every thread takes `unroll` items. A long row that needs only one pass is split among blocks, and
+// the last block to finish combines their partial results.
 #pragma once
 
 #include <cstddef>
@@ -15,19 +17,21 @@
 
 namespace trine::cuda {
 
-// How an operand lies along the vectors.
+// How the elements of an operand's vector lie in memory: contiguous and aligned, all at one address
+// (broadcast), or with any stride.
 enum class Lanes { kPacked, kSame, kStrided };
 
-// Everything that the source depends on. Sizes enter only as powers of two, up to a cap.
+// Everything in a plan that the generated source depends on. So that few shapes need a new
+// compilation, sizes enter only as powers of two, up to a cap.
 struct FusedLayout {
   bool across_rows = false;
   int vector = 1;
   int row_threads = 1;
   int element_threads = 1;
   int unroll = 1;
-  // The compiler sizes the registers for this many blocks; 0 leaves it to choose.
+  // The minimum blocks for each SM in __launch_bounds__, or 0 to leave it to the compiler.
   int resident_blocks = 0;
-  bool resident = false;  // One turn covers a row, so its loads serve every pass.
+  bool resident = false;  // The row fits in registers, so it is loaded once for all passes.
   bool ragged = false;    // The last vector of an axis is partly filled.
   bool wide = false;      // Offsets need 64 bits.
   std::vector<Lanes> lanes{};
@@ -48,7 +52,7 @@ struct FusedPlan {
 
 FusedPlan plan_fused(const FusedKernel& kernel, const DeviceFacts& facts);
 
-// For any kernel with no more reductions than these.
+// Returns enough scratch for any kernel with at most this many reductions.
 size_t fused_scratch(int reductions, const DeviceFacts& facts);
 
 }  // namespace trine::cuda

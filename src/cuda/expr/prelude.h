@@ -1,5 +1,6 @@
-// The start of every generated kernel. It includes nothing, so NVRTC needs no headers. The lines
-// before it define the constants of FusedLayout, and the types Offset and Count.
+// The helper code at the start of every generated kernel. It includes nothing, so NVRTC needs no
+// headers. The generator puts the constants of FusedLayout, and the types Offset and Count, before
+// it.
 #pragma once
 
 namespace trine::cuda {
@@ -8,7 +9,7 @@ inline constexpr const char* kFusedPrelude = R"cuda(
 #define FN __device__ __forceinline__
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
 constexpr int kThreads = kRowThreads * kElementThreads;
-constexpr int kWidth = kAcrossRows ? kVector : 1;  // The rows of one thread.
+constexpr int kWidth = kAcrossRows ? kVector : 1;  // The number of rows that one thread handles.
 
 struct F16 { unsigned short bits; };
 struct BF16 { unsigned short bits; };
@@ -31,7 +32,8 @@ template <class T> FN unsigned word_of(const float* values, int i, T) { return p
 FN unsigned bits_of(float x) { return __float_as_uint(x); }
 template <class T> FN unsigned bits_of(T x) { return x.bits; }
 
-// Three ways to hold a vector of an operand. Each moves its first `count` elements.
+// One vector of an operand, for each of the three kinds of Lanes. A load or a store moves only the
+// first `count` elements.
 template <class T> struct Strided {
   FN void load(const T* from, Offset step, int count) { EACH(j, kVector) values[j] = j < count ? from[j * step] : T(); }
   FN float operator[](int j) const { return widen(values[j]); }
@@ -70,7 +72,8 @@ FN float maximum(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=
 FN float minimum(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 FN float sigmoid(float x) { const float small = expf(-fabsf(x)); return (x < 0 ? small : 1) / (1 + small); }
 
-// Running totals of a thread. Sums are f64 there, so that their length does not matter.
+// The kinds of reduction. A thread's running sum is f64, so that rounding error does not build up
+// over a long row.
 struct Adding {
   typedef double Total;
   static FN float neutral() { return 0; }
@@ -97,7 +100,8 @@ template <class Kind> struct Reduction {
   FN void add(int j, float value) { part[j % kWidth] = Kind::combine(part[j % kWidth], value); }
   FN void end_turn() { EACH(w, kWidth) total[w] = Kind::combine(total[w], part[w]), part[w] = Kind::neutral(); }
 
-  // Gives the threads of a row the row's result in this block, by a fixed tree.
+  // Reduces over the threads of this block that share a row, in a fixed order, and gives them the
+  // result.
   FN void join_threads(float (&result)[kWidth]) const {
     constexpr int kNear = kAcrossRows ? kRowThreads : 1, kFar = kNear * kElementThreads;
     constexpr int kStep = kNear > 32 ? kNear : 32;
@@ -117,7 +121,8 @@ template <class Kind> struct Reduction {
     }
   }
 
-  // `totals` is [splits, kWidth, kRowThreads].
+  // When a row is split among blocks, each leaves its partial result in `totals`, which is
+  // [splits, kWidth, kRowThreads], and the last block combines them.
   static FN void leave(const float (&result)[kWidth], float* totals, int split) {
     if (element_thread() == 0) EACH(w, kWidth) totals[(split * kWidth + w) * kRowThreads + row_thread()] = result[w];
   }
@@ -134,7 +139,8 @@ template <class Kind> struct Reduction {
   typename Kind::Total total[kWidth];
 };
 
-// The counter is 0 again afterwards, and the last block sees what the others wrote.
+// Returns whether this block is the last to arrive. That block resets the counter to 0, and sees
+// what the others wrote.
 FN bool is_last_block(unsigned* counter, unsigned blocks) {
   __syncthreads();
   unsigned before = 0;
@@ -144,7 +150,8 @@ FN bool is_last_block(unsigned* counter, unsigned blocks) {
   return __syncthreads_or(before == blocks - 1);
 }
 
-// On Hopper a kernel is launched early, and waits here for the one before it.
+// On Hopper the kernel uses programmatic dependent launch. This lets the next kernel start, and
+// waits for the previous one to complete.
 FN void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");

@@ -14,7 +14,7 @@ class JitProgram final : public FusedProgram {
 
   size_t scratch_bytes() const override { return plan_.grid.scratch_bytes; }
   std::string source() const override;
-  // Always on the same device.
+  // Every call must be for the same device, because the compiled kernel is loaded only once.
   void launch(const Gpu& gpu, int device, const FusedBuffers& buffers) const;
 
  private:

@@ -1,8 +1,9 @@
-// Turning one row of x into the form of layout.h: quantised, split into terms, or just copied.
-// Several threads share a row, and each takes pieces of 16 elements.
+// Converts one row of x to the layout of layout.h: it is quantised to int8, split into bf16 terms,
+// or just copied. Several threads share a row, and each takes pieces of 16 elements.
 //
-// A fused row goes through a gate and a norm on its way to being quantised. The norm's factor is
-// the same for the whole row, so one pass finds both it and the largest magnitude.
+// With kFused, a gated activation and an RMSNorm may come before the quantisation. The norm's
+// factor is the same for the whole row, so one pass finds both the sum of squares and the absolute
+// maximum.
 #pragma once
 
 #include "cuda/device/floats.cuh"
@@ -17,15 +18,16 @@ struct Piece {
   float values[kPieceColumns];
 };
 
-// Of part of a row.
+// The statistics of the part of a row that one warp has read.
 struct RowMeasures {
-  int peak;  // The largest magnitude, as bits: they order as floats do, and NaN is the largest.
+  // The bits of the absolute maximum. As integers they sort as the floats do, with NaN the largest.
+  int peak;
   float squares;
 };
 
 struct Quantiser {
-  float factor = 1;  // NaN if the row is not finite.
-  float unit = 1;    // What a quantised 1 stands for.
+  float factor = 1;  // Multiplies x before rounding. It is NaN if the row is not finite.
+  float unit = 1;    // The dequantisation scale: the value of a quantised 1.
 };
 
 template <bool kFused>
@@ -44,8 +46,8 @@ class InputRow {
     if (kFused && has_norm() && thread < whole_pieces_) ptx::prefetch_near(norm_weights(thread));
   }
 
-  // For this warp. It goes backwards, so that the thread's first piece, usually its only one, is at
-  // hand for write().
+  // Returns this warp's statistics. The loop runs backwards so that the thread's first piece, which
+  // is usually its only one, is still in registers for write().
   __device__ __forceinline__ RowMeasures measure() {
     int largest = 0;
 #pragma unroll 1
@@ -57,7 +59,7 @@ class InputRow {
     return {__reduce_max_sync(kWholeWarp, largest), kFused ? warp_reduce(squares_, Sum()) : 0};
   }
 
-  // From the measures of the row's warps, of which there are at most 16.
+  // Combines the statistics of the row's warps, of which there are at most 16.
   __device__ __forceinline__ Quantiser quantiser(const RowMeasures* warps, int count) const {
     const RowMeasures own = threadIdx.x % 16 < count ? warps[threadIdx.x % 16] : RowMeasures{};
     int bits = __reduce_max_sync(kWholeWarp, own.peak);
@@ -104,9 +106,10 @@ class InputRow {
     if (index >= whole_pieces_) {
 #pragma unroll
       for (int i = 0; i < kPieceColumns; ++i) piece.values[i] = 0;
-      // A fused row has only whole pieces.
+      // can_fuse ensures that a fused row has only whole pieces.
       if (kFused ? index >= whole_pieces_ : first >= x_.width) return piece;
-      // Rolled up, to keep the code short: a small layer runs for about as long as its code loads.
+      // A small layer takes about as long to fetch its instructions as to run them, so this loop is
+      // not unrolled.
 #pragma unroll 1
       for (int column = 0; column < kPieceColumns; ++column) {
 #pragma unroll
@@ -154,7 +157,7 @@ class InputRow {
   }
 
   __device__ __forceinline__ static uint4 quantise(const Piece& piece, float factor) {
-    // Adding 1.5 * 2^23 rounds to even and leaves the integer in the low byte.
+    // Adding 1.5 * 2^23 rounds to the nearest integer, ties to even, and leaves it in the low byte.
     const auto byte = [&](int i) {
       return __float_as_uint(__fadd_rn(__fmul_rn(piece.values[i], factor), 0x1.8p23F));
     };
@@ -165,8 +168,8 @@ class InputRow {
     return {word(0), word(2), word(4), word(6)};
   }
 
-  // Eight values as 16-bit floats. An f32 gives its leading 8 bits and keeps the others: truncation
-  // cannot overflow.
+  // Packs eight values as 16-bit floats. For f32, each call takes the leading 8 significant bits as
+  // a bf16 term and leaves the remainder in `values`. It truncates because rounding could overflow.
   template <Operand kOperand>
   __device__ __forceinline__ static uint4 take_term(float* values) {
     const auto take = [&](int i) {

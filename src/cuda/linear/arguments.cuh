@@ -1,4 +1,5 @@
-// What the ternary kernels take, and their launches, each in a file that compiles on its own.
+// The arguments of the ternary kernels, and their launch functions. Each launch function has its
+// own file, so that they compile in parallel.
 #pragma once
 
 #include <iterator>
@@ -13,14 +14,14 @@ struct TernaryArguments {
   TernaryLinearParams params;
   TernaryPlan plan;
   int chunks;
-  int group_shift;  // The log2 of a group's half chunks, or -1 if that is not whole.
+  int group_shift;  // log2(group_columns / 64), or -1 if that is not an integer.
   bool aligned_x;
   bool aligned_out;
   // For the tiled kernels: x itself, or its prepared rows.
   std::byte* activations;
   int64_t row_stride;  // In bytes.
-  int64_t row_bytes;   // Zeros stand for the rest of the last chunk.
-  float* units;        // [tokens]: what an int8 activation of 1 stands for.
+  int64_t row_bytes;   // The last chunk is filled with zeros beyond this many bytes.
+  float* units;        // Each token's dequantisation scale: the value of an int8 activation of 1.
 };
 
 inline bool has_fusion(const TernaryArguments& arguments) {
@@ -47,7 +48,7 @@ void visit_operand(Operand operand, Body&& body) {
   }
 }
 
-// The constants of one tiled kernel.
+// The compile-time constants of one tiled kernel.
 template <Operand kOperandValue, bool kStepwiseValue, int kRowCount, int kTokenCount,
           int kRowGroupCount, int kDepthGroupCount>
 struct TernaryTraits {
@@ -57,9 +58,9 @@ struct TernaryTraits {
   static constexpr int kTokens = kTokenCount;
   static constexpr int kRowGroups = kRowGroupCount;
   static constexpr int kDepthGroups = kDepthGroupCount;
-  static constexpr int kPanels = kRows / kRowGroups / 4 / kPanelRows;  // Of one warp.
+  static constexpr int kPanels = kRows / kRowGroups / 4 / kPanelRows;  // Panels for each warp.
   static constexpr int kBoxes = chunk_boxes(kOperand);
-  static constexpr int kWeightBytes = kRows / kPanelRows * kChunkBytes;  // Of one chunk.
+  static constexpr int kWeightBytes = kRows / kPanelRows * kChunkBytes;  // For one chunk.
   static constexpr int kActivationBytes = kBoxes * kTokens * kBoxBytes;
 };
 

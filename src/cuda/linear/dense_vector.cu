@@ -1,4 +1,5 @@
-// A dense layer on one token, which is only a read of its 16-bit weights. A warp takes a row.
+// A GEMV for a dense layer with one token and 16-bit weights. It is bound by memory bandwidth, so
+// it uses no tensor cores or shared memory: each warp reads one weight row in 16-byte loads.
 #include "cuda/device/floats.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/launches.h"

@@ -1,5 +1,5 @@
-// Looks up rows of a ternary weight. A block takes a stretch of a row and a thread single elements,
-// so any strides work. layout.h gives the order of the bits.
+// An embedding lookup in a ternary weight, whose layout is in layout.h. A block takes part of one
+// output row. Each thread unpacks and stores single elements, so the output may have any strides.
 #include "cuda/device/floats.cuh"
 #include "cuda/launches.h"
 #include "cuda/linear/layout.h"
@@ -14,7 +14,7 @@ struct Arguments {
   unsigned* errors;
 };
 
-// A weight has at most 2^30 rows and columns.
+// A weight has at most 2^30 rows and columns, so 32-bit indices are enough.
 __device__ float weight_at(const TritPanels& table, unsigned row, unsigned column) {
   const auto* chunk =
       reinterpret_cast<const uint32_t*>(table.data + row / kPanelRows * table.panel_bytes() +

@@ -5,13 +5,15 @@
 namespace trine::cuda {
 namespace {
 
-// One word for each of the four lanes that share 32 columns of a row and of the row 8 below it.
+// Packs 32 columns of a row, and of the row 8 below it, into one word for each of the four lanes
+// that hold them.
 TritWords pack_words(const int8_t* upper, const int8_t* lower) {
   using Bytes = uint8_t __attribute__((vector_size(16)));
   const auto bytes =
       reinterpret_cast<Bytes>(load_trits(upper) | load_trits(lower) << 2 |
                               load_trits(upper + 16) << 4 | load_trits(lower + 16) << 6);
-  // From byte 8h + 2t + e to byte 4t + 2e + h. In two steps, each is one instruction of SSE2.
+  // Move byte 8h + 2t + e to byte 4t + 2e + h. This is written as two shuffles because each is then
+  // one SSE2 instruction.
   const auto words = reinterpret_cast<TritWords>(bytes);
   const auto high = reinterpret_cast<Bytes>(__builtin_shufflevector(words, words, 2, 3, 2, 3));
   return reinterpret_cast<TritWords>(

@@ -1,14 +1,17 @@
-// The GPU's order of trits, and of the activations that are multiplied with them.
+// The GPU's layout of packed trits, and of the activations that are multiplied with them. As in
+// Marlin, the weights are reordered once so that a kernel unpacks them straight into fragments.
 //
-// Weights are the left operand of mma, 16 rows at a time. A panel is a run of chunks of 128
-// columns, each 16 bytes for each of 32 lanes. Word w of lane 4g + t holds all that the lane needs
-// of columns [32w, 32w + 32): with the row as g + 8r and the column as 16c + 8h + 2t + e, a trit is
-// a 2-bit two's complement number at bit 16e + 8h + 4c + 2r. A shift and a mask then give a pair of
-// 16-bit floats in their natural order, or four int8 in the order (e, h), which the activations
-// follow as they are quantised.
+// The weights are the A operand of mma, one panel (16 rows) at a time. A panel is a series of
+// chunks. A chunk is 128 columns, the kernels' step along K, and holds 16 bytes for each of the 32
+// lanes. Word w of lane 4g + t holds all that the lane needs of columns [32w, 32w + 32). If the row
+// is g + 8r and the column within those 32 is 16c + 8h + 2t + e, the trit is a 2-bit two's
+// complement number at bit 16e + 8h + 4c + 2r. One shift and one mask then give a fragment
+// register: either two 16-bit floats in their natural order, or four int8 in the order (e, h). Int8
+// activations are permuted into that same order as they are quantised.
 //
-// Activations are the right operand, one row a token. A chunk of a row is one or more boxes of 128
-// bytes: 128 int8, or 64 16-bit floats. An f32 is three bf16 terms, so 64 of them take three boxes.
+// The activations are the B operand, with one row for each token. A chunk of a row is one or more
+// boxes. A box is 128 bytes, the width of a swizzled TMA copy, and holds 128 int8 or 64 16-bit
+// floats. An f32 is split into three bf16 terms, so 64 of them take three boxes, one for each term.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +21,7 @@
 namespace trine::cuda {
 
 inline constexpr int kChunkColumns = kTritColumnMultiple;
-inline constexpr int kChunkBytes = kChunkColumns * kPanelRows / 4;  // Of one panel.
+inline constexpr int kChunkBytes = kChunkColumns * kPanelRows / 4;  // One chunk of one panel.
 inline constexpr int kBoxBytes = 128;
 
 void pack_panel(const int8_t* trits, int64_t columns, uint8_t* panel);

@@ -22,7 +22,8 @@ int64_t chunks_of(const TernaryLinearParams& params) {
   return params.weight.padded_columns / kChunkColumns;
 }
 
-// Returns false if the tokens, or what they need, do not fit.
+// Plans the GEMV kernel. Returns false if there are too many tokens for it, or if it would need too
+// much shared memory.
 bool plan_stream(const TernaryLinearParams& params, const DeviceFacts& facts, TernaryPlan& plan) {
   const int64_t tokens = params.x.count;
   const int64_t columns = tokens * terms_of(plan.operand);
@@ -34,7 +35,8 @@ bool plan_stream(const TernaryLinearParams& params, const DeviceFacts& facts, Te
   }
   const int64_t panels = ceil_div(params.weight.rows, kPanelRows);
   const int64_t waves = ceil_div(panels, facts.multiprocessors * StreamLayout::kMaxPanels);
-  // Exactly a wave: a multiprocessor left empty would take two blocks of the next kernel.
+  // Launch whole waves, because with programmatic dependent launch (PDL) an SM left empty would
+  // take two blocks of the next kernel.
   const auto blocks = static_cast<int>(std::min(panels, waves * facts.multiprocessors));
   const auto block_panels = static_cast<int>(ceil_div(panels, blocks));
   StreamLayout layout{static_cast<int>(panels / blocks), static_cast<int>(panels % blocks)};
@@ -42,16 +44,17 @@ bool plan_stream(const TernaryLinearParams& params, const DeviceFacts& facts, Te
       static_cast<int>(ceil_div(block_panels * chunks_of(params), StreamLayout::kWarps));
   layout.ring_bytes = std::min(layout.warp_chunks, StreamLayout::kRingChunks) *
                       StreamLayout::slot_bytes(plan.stepwise);
-  // The padding puts the tokens in different banks.
+  // The padding puts the tokens in different banks of shared memory.
   layout.token_bytes = static_cast<int>(prepared_row_bytes(params)) + 16;
   layout.activations_at = StreamLayout::kWarps * layout.ring_bytes;
   layout.sums_at = layout.activations_at + static_cast<int>(tokens) * layout.token_bytes;
   layout.shared_bytes = layout.sums_at + (block_panels + StreamLayout::kWarps) * kPanelRows *
                                              static_cast<int>(round_up(columns, 2)) * 4;
   if (layout.shared_bytes > limit - kStaticSharedBytes) return false;
-  // Layers that overlap start wherever there is room, and two blocks of one layer on a
-  // multiprocessor double its time. In a model every other layer accumulates. That one takes over
-  // half of shared memory, so it spreads evenly and leaves one place on each for the next.
+  // With PDL a layer's blocks start on whichever SMs have room, and two blocks of one layer on the
+  // same SM double its time. In a model, every second layer accumulates into the residual. That
+  // layer asks for more than half of shared memory, so it gets one block on each SM and leaves room
+  // there for one block of the next layer.
   if (params.fusion.accumulate && facts.target == Target::kSm90) {
     layout.shared_bytes = std::max(layout.shared_bytes, round_up(kSm90SharedBytes / 2, 1 << 10));
   }
@@ -60,8 +63,9 @@ bool plan_stream(const TernaryLinearParams& params, const DeviceFacts& facts, Te
   return true;
 }
 
-// Roughly, in cycles. A chunk takes as long as the slower of the tensor cores and the
-// copies from the second-level cache. Narrower tiles reach less of the tensor cores' rate.
+// Estimates the layer's time with this tile, in cycles. Each chunk takes as long as the slower of
+// the tensor cores and the loads from L2. Tiles of fewer tokens reach less of the tensor cores'
+// peak rate.
 double estimate(const TernaryTile& tile, const TernaryLinearParams& params, Operand operand,
                 const DeviceFacts& facts) {
   const int boxes = chunk_boxes(operand);
@@ -87,7 +91,7 @@ void plan_tiles(const TernaryLinearParams& params, const DeviceFacts& facts, Ter
   plan.row_blocks = static_cast<int>(ceil_div(params.weight.rows, best->rows));
   plan.token_blocks = static_cast<int>(ceil_div(params.x.count, best->tokens));
   plan.blocks = plan.row_blocks * plan.token_blocks;
-  // Hopper's blocks stay, and take one tile after another.
+  // The Hopper kernel is persistent, with at most one block for each SM.
   if (hopper) plan.blocks = std::min(plan.blocks, facts.multiprocessors);
 
   const Rows& x = params.x;

@@ -1,4 +1,5 @@
-// The choice of a ternary kernel, from shapes alone.
+// Chooses the kernel and the tile size of a ternary linear layer on the host, from shapes alone.
+// Rows and columns are those of the weight matrix, N and K of the GEMM, and tokens are its M.
 #pragma once
 
 #include <cstddef>
@@ -9,10 +10,11 @@
 
 namespace trine::cuda {
 
-// Activations are prepared so many at a time.
+// To prepare activations is to convert them to the layout of layout.h, quantising them if asked. A
+// thread does that for one piece of this many elements at a time.
 inline constexpr int kPieceColumns = 16;
 
-// What the tensor cores multiply.
+// The type in which the tensor cores multiply. kSplitF32 emulates f32 with three bf16 terms.
 enum class Operand { kInt8, kF16, kBF16, kSplitF32 };
 
 TRINE_HOST_DEVICE constexpr int terms_of(Operand operand) {
@@ -24,18 +26,20 @@ TRINE_HOST_DEVICE constexpr int chunk_boxes(Operand operand) {
 }
 
 enum class TernaryKernel {
-  kStream,  // A few tokens, in one launch: each block prepares them itself.
-  kSm80,    // Tiles, with mma.
-  kSm90,    // Tiles, with wgmma and the copy engine.
+  kStream,  // The GEMV kernel for a few tokens. It prepares them itself, so it is one launch.
+  kSm80,    // A tiled GEMM on mma and cp.async.
+  kSm90,    // A tiled GEMM on wgmma and TMA.
 };
 
-// A block's share of the output. On Hopper, row_groups x depth_groups warpgroups divide its rows
-// and the chunks of each stage. A copy takes about 140 cycles to issue, so small tiles have long
-// stages.
+// The tile of the output that one block computes. On Hopper, either `row_groups` consumer
+// warpgroups divide its rows, or `depth_groups` of them divide K, each taking one chunk of every
+// pipeline stage (split-K within the block). A TMA copy takes about 140 cycles to issue, which is
+// why small tiles put several chunks in a pipeline stage.
 struct TernaryTile {
   int rows = 0;
   int tokens = 0;
-  bool stepwise_too = false;  // Stepwise sums take twice the registers.
+  // Whether it also has a stepwise variant (see TernaryPlan), which needs twice the accumulators.
+  bool stepwise_too = false;
   int row_groups = 1;
   int depth_groups = 1;
 };
@@ -47,22 +51,24 @@ inline constexpr TernaryTile kSm90Tiles[] = {
     {128, 64, false, 1, 2}, {256, 64, false, 2, 1}, {128, 96, false, 2, 1}, {256, 96, false, 2, 1},
     {128, 128, true, 2, 1}, {256, 128, false, 2, 1}};
 
-// The stream kernel's shared memory: each warp's ring of chunks, the activations, and sums.
+// How the GEMV kernel (stream.cu) divides its work and its shared memory. That memory holds each
+// warp's cp.async pipeline of weight chunks (its ring), then the activations, then partial sums.
 struct StreamLayout {
   static constexpr int kWarps = 16;
   static constexpr int kMaxTokens = 4;
   static constexpr int kRingChunks = 10;
-  static constexpr int kMaxPanels = 32;  // Of one block.
+  static constexpr int kMaxPanels = 32;  // The most that one block takes.
 
-  // With stepwise sums, a chunk comes with the scales of its two halves.
+  // The size of one pipeline stage. In a stepwise kernel it also holds the scales of the chunk's
+  // two halves.
   TRINE_HOST_DEVICE static constexpr int slot_bytes(bool stepwise) {
     return kChunkBytes + (stepwise ? 2 * kPanelRows * 4 : 0);
   }
 
-  int block_panels = 0;  // Of most blocks; the first `longer_blocks` have one more.
+  int block_panels = 0;  // Panels in each block. The first `longer_blocks` blocks have one more.
   int longer_blocks = 0;
-  int warp_chunks = 0;  // The most that one warp takes.
-  int ring_bytes = 0;   // Of one warp.
+  int warp_chunks = 0;  // The most chunks that one warp takes.
+  int ring_bytes = 0;   // The size of one warp's pipeline.
   int token_bytes = 0;
   int activations_at = 0;
   int sums_at = 0;
@@ -72,12 +78,14 @@ struct StreamLayout {
 struct TernaryPlan {
   TernaryKernel kernel = TernaryKernel::kStream;
   Operand operand = Operand::kInt8;
-  // Sums leave the tensor cores every 64 columns: for group scales, for int8 sums that could
-  // overflow, and for f32, whose accuracy their truncating adders would spoil over a long row.
+  // A stepwise kernel promotes its sums: as often as every 64 columns, it scales the tensor cores'
+  // accumulators and adds them to separate f32 totals. That is needed for group scales, for int8
+  // sums that could overflow, and for f32 inputs, whose accuracy the tensor cores' truncating
+  // additions would spoil over a long row.
   bool stepwise = false;
-  // A first kernel writes the activations to scratch; else x is read as it is.
+  // Whether prepare.cu first writes the activations to scratch. If not, x is read in place.
   bool prepares = false;
-  int tile = 0;  // An index into the list of tiles of a tiled kernel.
+  int tile = 0;  // An index into kSm80Tiles or kSm90Tiles.
   int row_blocks = 0;
   int token_blocks = 1;
   int blocks = 0;
@@ -86,11 +94,12 @@ struct TernaryPlan {
 
 TernaryPlan plan_ternary_linear(const TernaryLinearParams& params, const DeviceFacts& facts);
 
-// Whether the kernels can do params.fusion: for int8 activations and one scale a row, on whole
-// aligned pieces, with a norm's weight and an accumulated output in f32.
+// Whether the kernels support the prologue and epilogue in params.fusion. They need int8
+// activations, one scale for each weight row, and rows of x that are whole, aligned pieces. A
+// norm's weight, and an output that is accumulated into, must be f32.
 bool can_fuse(const TernaryLinearParams& params);
 
-// Scratch holds the prepared rows, and after them one f32 for each.
+// Scratch holds the prepared rows of x, followed by one f32 scale for each token.
 int64_t prepared_row_bytes(const TernaryLinearParams& params);
 size_t ternary_linear_scratch(const TernaryLinearParams& params);
 

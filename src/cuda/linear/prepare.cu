@@ -1,4 +1,5 @@
-// Writes x to scratch for the tiled kernels. A block takes a token.
+// Prepares x for the tiled ternary kernels: quantises or converts it, and writes it to scratch in
+// the layout of layout.h. Each block takes one token.
 #include <algorithm>
 
 #include "cuda/linear/activations.cuh"

@@ -1,6 +1,9 @@
-// The tiled ternary product with mma, transposed: weights on the wide side, tokens on the narrow
-// one. Four warps divide a block's rows. Chunks of both operands arrive in shared memory by
-// asynchronous copies.
+// The tiled ternary GEMM on mma. It computes the transposed output, so that the weights take the
+// 16-wide M side of the instruction and the tokens take the 8-wide N side.
+//
+// A block computes one tile, and its four warps divide the weight rows. Both operands reach shared
+// memory through a multi-stage cp.async pipeline. Each pipeline stage holds one chunk (layout.h) of
+// the packed weights, followed by the same chunk of the swizzled activations.
 #include "cuda/linear/warp_product.cuh"
 #include "cuda/ptx/launch.cuh"
 
@@ -44,7 +47,7 @@ __global__ void __launch_bounds__(kTernaryThreads, 1)
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ int64_t out_offsets[Traits::kTokens];
   const TernaryLinearParams& params = arguments.params;
-  // Token blocks are innermost, so that neighbours share weights.
+  // Token tiles vary fastest, so that consecutive blocks reuse the same weights from L2.
   const int token = blockIdx.x % arguments.plan.token_blocks * Traits::kTokens;
   const int warp_row = blockIdx.x / arguments.plan.token_blocks * Traits::kRows +
                        threadIdx.x / 32 * Traits::kPanels * kPanelRows;
@@ -68,7 +71,8 @@ __global__ void __launch_bounds__(kTernaryThreads, 1)
     ptx::wait_copies<kStages<Traits> - 2>();
     __syncthreads();
     fetch(chunk + kStages<Traits> - 1);
-    // Unrolled, both halves are unpacked at once, which pushes the sums out of the registers.
+    // If this were unrolled, both halves would be unpacked at once and the accumulators would
+    // spill.
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       multiply_half(stage(chunk) + threadIdx.x / 32 * Traits::kPanels * kChunkBytes,

@@ -1,9 +1,11 @@
-// The tiled ternary product on Hopper. wgmma takes only its left operand from registers, so the
-// product is transposed: weights are unpacked there, and the tokens are read from shared memory.
+// The tiled ternary GEMM on Hopper. The weights are unpacked in registers, and wgmma takes only its
+// A operand from there. So the kernel computes the transposed output, with the weights as A and the
+// activations, in shared memory, as B.
 //
-// A block stays on its multiprocessor and takes one tile after another. One thread feeds a ring of
-// stages (sm90_ring.cuh). Warpgroups divide a tile's rows, or, when it is small, the chunks of each
-// stage. Each unpacks the next step while its last few products are still running.
+// The kernel is persistent and warp-specialised. One producer thread feeds a multi-stage TMA
+// pipeline, whose layout is in sm90_ring.cuh. The consumer warpgroups divide a tile's rows or, for
+// a small tile, divide K (see TernaryTile). Each unpacks its next A fragments while its last few
+// wgmma instructions are still running.
 #pragma once
 
 #include "cuda/device/reduce.cuh"
@@ -21,14 +23,15 @@ __device__ __forceinline__ void finish_products(WarpSums<Ring>& sums) {
   for (int i = 0; i < Ring::kSums; ++i) ptx::pin(sums.sums[i % Ring::kPanels][i / Ring::kPanels]);
 }
 
-// Halves of one group are summed together, except in f32.
+// Whether the accumulators must be promoted after each half of a chunk. Once a chunk is enough if
+// both halves are in the same scale group, except for f32.
 template <class Ring>
 __device__ __forceinline__ bool has_halves_apart(const TernaryArguments& arguments) {
   return Ring::kStepwise && (Ring::kOperand == Operand::kSplitF32 ||
                              arguments.params.weight.group_columns % kChunkColumns != 0);
 }
 
-// A warp's scales for one of the half chunks of a stage.
+// Returns a warp's scales for one of the half chunks in a pipeline stage.
 template <class Ring>
 __device__ __forceinline__ const float* scales_of(const TernaryArguments& arguments,
                                                   const std::byte* stage, int first_chunk, int half,
@@ -39,7 +42,8 @@ __device__ __forceinline__ const float* scales_of(const TernaryArguments& argume
          warp * Ring::kPanels * kPanelRows;
 }
 
-// Chunk `depth` of a stage, with mma: a wgmma takes 32 cycles however few its tokens are.
+// Multiplies chunk `depth` of a pipeline stage, for tiles of 16 tokens. These use mma, because a
+// wgmma takes 32 cycles however few tokens it has.
 template <class Ring>
 __device__ __forceinline__ void multiply_narrow_chunk(const TernaryArguments& arguments,
                                                       const std::byte* stage, int first_chunk,
@@ -57,8 +61,9 @@ __device__ __forceinline__ void multiply_narrow_chunk(const TernaryArguments& ar
   }
 }
 
-// Starts the products of chunk `depth` of a stage. `warp` counts the warps that divide the rows.
-// Calls earlier_done() once those of the previous chunk have ended.
+// Issues the wgmma instructions for chunk `depth` of a pipeline stage, and calls earlier_done()
+// once those of the previous chunk have completed. `warp` is the index among the warps that divide
+// the rows.
 template <class Ring, class EarlierDone>
 __device__ __forceinline__ void multiply_chunk(const TernaryArguments& arguments,
                                                const std::byte* stage, int first_chunk, int depth,
@@ -110,7 +115,8 @@ __device__ __forceinline__ void multiply_chunk(const TernaryArguments& arguments
   }
 }
 
-// Leaves the sum over the depth groups in the first of them.
+// The split-K reduction: sums the accumulators of the warpgroups that divide K, through shared
+// memory, into the first of them.
 template <class Ring>
 __device__ __forceinline__ void join_depths(int depth, uint32_t* partial, WarpSums<Ring>& sums) {
   using Result = typename WarpSums<Ring>::Result;
@@ -129,7 +135,8 @@ __device__ __forceinline__ void join_depths(int depth, uint32_t* partial, WarpSu
   }
 }
 
-// For 16-bit results of whole panels: turns eight tokens at a time, and writes 16 bytes a lane.
+// The fast epilogue, for 16-bit outputs and whole panels. It transposes eight tokens at a time
+// through shared memory with stmatrix, so that each lane can store 16 contiguous bytes.
 template <class Ring, class T>
 __device__ __forceinline__ void store_turned(const TernaryLinearParams& params,
                                              const WarpOutput<Ring>& output, WarpSums<Ring>& sums,
@@ -172,7 +179,7 @@ __device__ __forceinline__ void consume(const TernaryArguments& arguments, const
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const Corner corner = corner_of<Ring>(arguments.plan, tile);
     ptx::wait_for_previous_kernel();
-    // Loaded now, needed only at the end.
+    // Only the epilogue needs the scales and biases, but loading them now hides their latency.
     const WarpOutput<Ring> output(params, corner.row + warp * Ring::kPanels * kPanelRows,
                                   corner.token);
     const int token = threadIdx.x % 128;
@@ -184,12 +191,12 @@ __device__ __forceinline__ void consume(const TernaryArguments& arguments, const
     WarpSums<Ring> sums;
     constexpr bool kNarrow = Ring::kTokens == 16;
     [[maybe_unused]] uint32_t a[Ring::kInFlight][Ring::kPanels][4];
-    int held = -1;  // The stage that running products still read.
+    int held = -1;  // The pipeline stage that wgmma in flight may still be reading.
     const auto release = [&] {
       __syncwarp();
       if (held >= 0 && threadIdx.x % 32 == 0) ptx::arrive(ptx::shared_address(&extras.empty[held]));
     };
-    // Chunks past the last arrive as zeros.
+    // A pipeline stage may reach past the last chunk. TMA fills the excess with zeros.
 #pragma unroll 1
     for (int chunk = 0; chunk < arguments.chunks; chunk += Ring::kChunks, turn.advance(1)) {
       ptx::wait_barrier(ptx::shared_address(&extras.full[turn.stage]), turn.parity);
@@ -207,7 +214,8 @@ __device__ __forceinline__ void consume(const TernaryArguments& arguments, const
       release();
     }
 
-    // The first barrier says that the previous tile's units and partial sums have been read.
+    // The first barrier ensures that the previous tile's token scales and partial sums have been
+    // read before they are overwritten.
     constexpr int kTeam = 128 * Ring::kDepthGroups;
     if (tile != blockIdx.x) ptx::sync_threads(1 + row_group, kTeam);
     if (has_unit) units[token] = unit;

@@ -1,7 +1,8 @@
-// Shared memory of Hopper's ternary product, and the one thread that fills it.
+// The shared memory of Hopper's ternary GEMM, and the producer thread that fills it.
 //
-// It feeds a ring of stages through the copy engine, starting on the weights before the previous
-// kernel has ended. A stage has one barrier that says it is full, and one that it is empty again.
+// The producer feeds a multi-stage pipeline with TMA, and each pipeline stage has a full and an
+// empty mbarrier. The weights do not depend on the previous kernel, so with programmatic dependent
+// launch their loads begin before that kernel has completed.
 #pragma once
 
 #include <algorithm>
@@ -20,23 +21,25 @@ struct TernaryMaps {
   CUtensorMap scales;
   CUtensorMap activations;
   TernaryArguments arguments;
-  int stage_groups;  // The most scale groups that a stage touches.
+  int stage_groups;  // The most scale groups that one pipeline stage touches.
 };
 
+// Adds the sizes of the pipeline, which is a ring buffer in shared memory, to a kernel's traits.
 template <class Traits>
 struct Ring : Traits {
   using Base = Traits;
   static constexpr int kConsumers = 128 * Base::kRowGroups * Base::kDepthGroups;
-  static constexpr int kSums = Base::kPanels * Base::kTokens / 2;  // Of one thread.
-  // Large tiles need the registers of a whole idle warpgroup.
+  static constexpr int kSums = Base::kPanels * Base::kTokens / 2;  // Accumulators in a thread.
+  // Large tiles need extra registers, and setmaxnreg works on whole warpgroups. So their producer
+  // is a warpgroup, mostly idle, instead of one warp.
   static constexpr bool kLarge = kSums * (Base::kStepwise ? 2 : 1) >= 96;
   static constexpr int kThreads = kConsumers + (kLarge ? 128 : 32);
-  // Steps whose products may be running at once, each with registers of its own.
+  // How many steps may have wgmma in flight at once. Each needs its own A fragments.
   static constexpr int kInFlight = 4 / Base::kPanels;
   static constexpr int kChunks = Base::kDepthGroups;
 
-  // A stage: the activations of its chunks, aligned for the swizzle, then their weights, then their
-  // scales.
+  // A pipeline stage holds the activations of its chunks, aligned for the swizzle, then their
+  // weights, and then their scales.
   static constexpr int kWeightsAt = kChunks * Base::kActivationBytes;
   static constexpr int kScalesAt = kWeightsAt + kChunks * Base::kWeightBytes;
   static constexpr int kStageBytes = round_up(
@@ -47,11 +50,11 @@ struct Ring : Traits {
     uint64_t full[kMaxStages];
     uint64_t empty[kMaxStages];
     float units[Base::kRowGroups][Base::kTokens];
-    uint4 turning[4 * Base::kRowGroups][8][5];  // Each warp's eight tokens on their way out.
+    uint4 turning[4 * Base::kRowGroups][8][5];  // Each warp's buffer for the epilogue's transpose.
     uint32_t partial[(Base::kDepthGroups - 1) * kSums * 128 + 1];
   };
 
-  // With room to align the first stage.
+  // This includes the slack for aligning the first pipeline stage.
   static constexpr int kOtherBytes = ptx::kSwizzleBytes + sizeof(Extras);
   static constexpr int kRoom = kSm90SharedBytes - kStaticSharedBytes - kOtherBytes;
   static constexpr int kStages = std::min(kRoom / kStageBytes, int{kMaxStages});
@@ -65,7 +68,8 @@ struct Corner {
   int token;
 };
 
-// Tiles go in bands of tokens that stay in the second-level cache while the weights pass by.
+// Returns a tile's first row and token. The rasterisation order takes eight token tiles at a time
+// through all the weight rows, so that their activations stay in L2.
 template <class Ring>
 __device__ Corner corner_of(const TernaryPlan& plan, int tile) {
   constexpr int kBand = 8;
@@ -75,7 +79,7 @@ __device__ Corner corner_of(const TernaryPlan& plan, int tile) {
   return {within / width * Ring::kRows, (band + within % width) * Ring::kTokens};
 }
 
-// A place in the ring, and how often the ring has come round.
+// A position in the pipeline, like CUTLASS's PipelineState: a pipeline stage and its phase bit.
 template <class Ring>
 struct Turn {
   __device__ void advance(int stages) {
@@ -111,7 +115,8 @@ __device__ void produce(const TernaryMaps& maps, uint32_t stages, typename Ring:
   const Corner first = corner_of<Ring>(arguments.plan, blockIdx.x);
   const int early = min(Ring::kStages, ceil_div(arguments.chunks, Ring::kChunks));
   ptx::prefetch_map(&maps.activations);
-  // Without a kernel to wait for, only a few stages of weights may go ahead of the activations.
+  // While the prepare kernel runs there is time to fill the whole pipeline with weights. Without
+  // that kernel, more than a few pipeline stages of them would delay the first activations.
   const int ahead = arguments.plan.prepares ? early : min(early, 4);
   for (int stage = 0; stage < ahead; ++stage) copy_weights(stage, first.row, stage * Ring::kChunks);
   ptx::wait_for_previous_kernel();

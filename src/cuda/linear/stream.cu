@@ -1,10 +1,15 @@
-// The ternary layer for a few tokens, bound by the bandwidth of the weights, in one launch.
+// The ternary GEMV: a linear layer for up to four tokens, in one launch. Its speed is that at which
+// the weights stream from memory.
 //
-// A block takes neighbouring panels, which are one run of chunks in memory, and each warp an equal
-// stretch of that run; so K is split wherever N alone would leave warps idle. A warp copies its
-// chunks into a ring of its own before the previous kernel has even ended. Then the block prepares
-// the tokens in shared memory. They are the columns of mma, as are the three terms of an f32. Warp
-// w leaves its sums for panel p in slot p + w, and a thread adds up each output in a fixed order.
+// A block takes consecutive panels, whose chunks (layout.h) are contiguous in memory. As in
+// stream-K, its warps take equal ranges of those chunks regardless of where panels end, so K is
+// split wherever N alone would leave warps idle. StreamLayout describes the shared memory.
+//
+// Each warp first fills a cp.async pipeline of its own with weights. With programmatic dependent
+// launch (PDL), that happens while the previous kernel is still running. The block then prepares
+// the tokens in shared memory. Each token is one column of mma's B operand, or three for the terms
+// of an f32. Warp w leaves its partial sums for panel p in slot p + w of shared memory, and finally
+// one thread for each output row adds them up in a fixed order.
 #include "cuda/linear/activations.cuh"
 #include "cuda/linear/weights.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -19,7 +24,7 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int kRing = StreamLayout::kRingChunks;
 static_assert(StreamLayout::kMaxPanels * kPanelRows <= kThreads, "a thread ends one row");
 
-// A place in a block's run of chunks, and in a warp's ring.
+// A position in the block's range of chunks, and the stage of the warp's pipeline that holds it.
 struct Cursor {
   __device__ void advance(int chunks) {
     ++index;
@@ -50,7 +55,8 @@ __device__ __forceinline__ void prepare_tokens(const TernaryArguments& arguments
   if constexpr (kOperand == Operand::kInt8) {
     __shared__ RowMeasures measures[kWarps];
     const RowMeasures own = row.measure();
-    // If not before, then only now, so that x does not queue behind the next layer's weights.
+    // Unless the kernel triggered PDL on entry, it does so only now that x has been read. Otherwise
+    // the loads of x would queue behind those of the next layer's weights.
     if constexpr (kFused) ptx::let_next_kernel_start();
     if (threadIdx.x % 32 == 0) measures[warp] = own;
     __syncthreads();
@@ -70,7 +76,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   using Result = std::conditional_t<kStepwise, float, SumOf<kOperand>>;
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ float units[StreamLayout::kMaxTokens];
-  // What follows a short layer needs all the time that it can get.
+  // A fused layer normally triggers PDL later, in prepare_tokens. After a short one, though, the
+  // next kernel needs all the time that it can get to load its weights.
   if (!kFused || (arguments.plan.stream.warp_chunks <= 4 && !arguments.params.fusion.accumulate)) {
     ptx::let_next_kernel_start();
   }
@@ -111,7 +118,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int i = 0; i < kRing; ++i) fetch();
   const float scale =
       !kStepwise && threadIdx.x < rows ? __ldg(weight.scales + first_row + threadIdx.x) : 1;
-  // The warps that have a share in this thread's row. Worked out while there is time to spare.
+  // The warps that contribute to this thread's output row. The pins make the divisions happen here,
+  // while the loads are in flight, and not in the epilogue.
   int first_warp = threadIdx.x / kPanelRows * chunks / layout.warp_chunks;
   int last_warp = ((threadIdx.x / kPanelRows + 1) * chunks - 1) / layout.warp_chunks;
   if constexpr (kTerms == 1) {  // f32 has no registers to spare.

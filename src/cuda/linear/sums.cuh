@@ -1,5 +1,6 @@
-// One warp's share of a tile, in registers: mma and wgmma lay their results out alike. For each
-// panel, lane 4g + t holds rows g and g + 8 of tokens 8j + 2t and 8j + 2t + 1.
+// One warp's accumulators and epilogue in the tiled ternary kernels. mma and wgmma lay their
+// accumulators out alike: for each panel, lane 4g + t holds rows g and g + 8 of tokens 8j + 2t and
+// 8j + 2t + 1.
 #pragma once
 
 #include "cuda/linear/arguments.cuh"
@@ -11,10 +12,11 @@ template <class Traits>
 struct WarpSums {
   static constexpr int kPanels = Traits::kPanels;
   static constexpr int kCount = Traits::kTokens / 2;
-  // Int8 sums stay integers as long as they can, since those add up exactly in any order.
+  // Integers add up exactly in any order, so int8 sums stay integers for as long as they can.
   using Result = std::conditional_t<Traits::kStepwise, float, SumOf<Traits::kOperand>>;
 
-  // Adds the sums to the totals. `scales` starts at the warp's first row.
+  // The promotion of a stepwise kernel: scales the accumulators and adds them to the f32 totals.
+  // `scales` starts at the warp's first row.
   __device__ __forceinline__ void scale_step(const float* scales) {
 #pragma unroll
     for (int p = 0; p < kPanels; ++p) {
@@ -38,10 +40,10 @@ struct WarpSums {
   float totals[kPanels][kCount] = {};
 };
 
-// What turns a warp's sums into results.
+// The epilogue, which applies scales and biases to a warp's accumulators and stores the results.
 template <class Traits>
 struct WarpOutput {
-  static constexpr int kHalves = 2 * Traits::kPanels;  // Of panels: this lane has a row in each.
+  static constexpr int kHalves = 2 * Traits::kPanels;  // This lane has one row in each half panel.
 
   __device__ __forceinline__ WarpOutput(const TernaryLinearParams& params, int warp_row, int token)
       : first_row(warp_row), first_token(token) {
@@ -58,7 +60,7 @@ struct WarpOutput {
     return first_row + 8 * half + threadIdx.x % 32 / 4;
   }
 
-  // The result for this lane's token number `index`, given that token's unit.
+  // The result for this lane's token number `index`, whose dequantisation scale is `unit`.
   __device__ __forceinline__ float value(WarpSums<Traits>& sums, int half, int index,
                                          float unit) const {
     const auto sum = sums.result(half / 2, index / 2 * 4 + half % 2 * 2 + index % 2);
@@ -70,7 +72,8 @@ struct WarpOutput {
     return index / 2 * 8 + threadIdx.x % 4 * 2 + index % 2;
   }
 
-  // Element by element. offset_of(token) and unit_of(token) count from the tile's first token.
+  // Stores the results one element at a time. offset_of(token) gives a token's offset in the output
+  // and unit_of(token) its dequantisation scale. Both count tokens from the tile's first.
   template <class OffsetOf, class UnitOf>
   __device__ __forceinline__ void store(const TernaryLinearParams& params, WarpSums<Traits>& sums,
                                         OffsetOf offset_of, UnitOf unit_of) const {

@@ -1,5 +1,5 @@
-// One warp's product with mma, from operands in shared memory. A token's box is stored as 16-byte
-// pieces, piece p of token r at place p ^ (r % 8), which is also the copy engine's swizzle.
+// One warp's ternary matrix product on mma, with both operands in shared memory. The activations
+// have TMA's 128-byte swizzle: 16-byte piece p of token r is stored at position p ^ (r % 8).
 #pragma once
 
 #include "cuda/linear/sums.cuh"
@@ -8,7 +8,7 @@
 
 namespace trine::cuda {
 
-// Adds one half of a chunk. `weights` starts at the warp's first panel.
+// Accumulates the product of half a chunk (64 columns). `weights` starts at the warp's first panel.
 template <class Traits>
 __device__ __forceinline__ void multiply_half(const std::byte* weights,
                                               const std::byte* activations, int half,

@@ -1,4 +1,5 @@
-// The host side of the CUDA back end, which needs no GPU.
+// Tests of the CUDA back end's host code: its choice of kernels and its weight layout. They need no
+// GPU.
 #include <gtest/gtest.h>
 #include <set>
 
@@ -29,7 +30,7 @@ AttentionParams decode_params(int seqs, int max_keys, int group = 4, int dim = 1
   return params;
 }
 
-// A plan only asks whether there are offsets.
+// Makes a variable-length batch. A plan never reads q_starts, so any pointer will do.
 AttentionParams ragged(AttentionParams params, int queries) {
   static constexpr int32_t kOffset = 0;
   params.q_starts.data = &kOffset;
@@ -156,7 +157,7 @@ TEST(AttentionPlan, TilesAreCountedInThirtyBits) {
   EXPECT_TRUE(test::throws([&] { plan(1, 1 << 30); }, {"2^30 tiles", "got 2147483648"}));
 }
 
-// Broadcasting gives so many rows without the memory to hold their elements.
+// A broadcast input can have this many rows without needing the memory to hold them.
 TEST(FusedPlan, NoGridIsLargerThanCudaLaunches) {
   const auto row_sums = [](int64_t rows) {
     FusedKernel kernel;
