@@ -28,8 +28,8 @@ struct Avx2 : Avx2Operands {
 
 }  // namespace
 
-void int8_block_avx2(const Int8Block& block) { dot_block<Avx2>(block); }
-int64_t int8_probe_avx2(int64_t rounds) { return dot_probe<Avx2>(rounds); }
+extern const Int8Kernel kInt8Avx2{
+    .multiply = dot_block<Avx2>, .probe = dot_probe<Avx2>, .wants_spread = false};
 
 }  // namespace trine::cpu
 #endif

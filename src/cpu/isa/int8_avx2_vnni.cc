@@ -19,8 +19,8 @@ struct Avx2Vnni : Avx2Operands {
 
 }  // namespace
 
-void int8_block_avx2_vnni(const Int8Block& block) { dot_block<Avx2Vnni>(block); }
-int64_t int8_probe_avx2_vnni(int64_t rounds) { return dot_probe<Avx2Vnni>(rounds); }
+extern const Int8Kernel kInt8Avx2Vnni{
+    .multiply = dot_block<Avx2Vnni>, .probe = dot_probe<Avx2Vnni>, .wants_spread = true};
 
 }  // namespace trine::cpu
 #endif

@@ -26,8 +26,8 @@ struct Avx512Vnni {
 
 }  // namespace
 
-void int8_block_avx512_vnni(const Int8Block& block) { dot_block<Avx512Vnni>(block); }
-int64_t int8_probe_avx512_vnni(int64_t rounds) { return dot_probe<Avx512Vnni>(rounds); }
+extern const Int8Kernel kInt8Avx512Vnni{
+    .multiply = dot_block<Avx512Vnni>, .probe = dot_probe<Avx512Vnni>, .wants_spread = true};
 
 }  // namespace trine::cpu
 #endif

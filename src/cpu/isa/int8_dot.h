@@ -20,8 +20,7 @@
 #include <bit>
 #include <cstring>
 
-#include "cpu/isa/int8_probe.h"
-#include "cpu/linear/layout.h"
+#include "cpu/isa/int8_kernel.h"
 
 namespace trine::cpu {
 

@@ -33,8 +33,8 @@ struct NeonDot {
 
 }  // namespace
 
-void int8_block_neon_dot(const Int8Block& block) { dot_block<NeonDot>(block); }
-int64_t int8_probe_neon_dot(int64_t rounds) { return dot_probe<NeonDot>(rounds); }
+extern const Int8Kernel kInt8NeonDot{
+    .multiply = dot_block<NeonDot>, .probe = dot_probe<NeonDot>, .wants_spread = true};
 
 }  // namespace trine::cpu
 #endif

@@ -1,8 +1,7 @@
 // Plain C++ in a shape that compilers vectorise: one 16-bit sum for each byte of a line.
 #include <algorithm>
 
-#include "cpu/isa/int8_probe.h"
-#include "cpu/linear/layout.h"
+#include "cpu/isa/int8_kernel.h"
 
 namespace trine::cpu {
 namespace {
@@ -29,9 +28,7 @@ void add_lines(const uint8_t* codes, int64_t lines, const int8_t* x, int32_t* su
   for (int byte = 0; byte < kLineBytes; ++byte) sums[byte / 4] += partial[byte];
 }
 
-}  // namespace
-
-void int8_block_portable(const Int8Block& block) {
+void portable_block(const Int8Block& block) {
   for (int64_t token = 0; token < block.tokens; ++token) {
     std::fill_n(block.sums[token], kBlockRows, 0);
     for (int64_t panel = 0; panel < kBlockPanels; ++panel) {
@@ -45,7 +42,7 @@ void int8_block_portable(const Int8Block& block) {
   }
 }
 
-int64_t int8_probe_portable(int64_t rounds) {
+int64_t portable_probe(int64_t rounds) {
   constexpr int kLanes = 8;
   constexpr int kChains = 12;
   using Sums [[gnu::vector_size(2 * kLanes)]] = uint16_t;
@@ -62,5 +59,10 @@ int64_t int8_probe_portable(int64_t rounds) {
   }
   return rounds * kChains * kLanes * 2;
 }
+
+}  // namespace
+
+extern const Int8Kernel kInt8Portable{
+    .multiply = portable_block, .probe = portable_probe, .wants_spread = false};
 
 }  // namespace trine::cpu

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "cpu/backend.h"
-#include "cpu/isa/int8_probe.h"
+#include "cpu/isa/int8_kernel.h"
 #include "cpu/kernels.h"
 #include "runtime/parallel.h"
 
@@ -64,17 +64,6 @@ HWY_AFTER_NAMESPACE();
 namespace trine::cpu {
 namespace {
 
-auto* int8_probe([[maybe_unused]] Int8Isa isa) {
-#ifdef __x86_64__
-  if (isa == Int8Isa::kAvx512Vnni) return int8_probe_avx512_vnni;
-  if (isa == Int8Isa::kAvx2Vnni) return int8_probe_avx2_vnni;
-  if (isa == Int8Isa::kAvx2) return int8_probe_avx2;
-#elif defined(__aarch64__)
-  if (isa == Int8Isa::kNeonDot) return int8_probe_neon_dot;
-#endif
-  return int8_probe_portable;
-}
-
 Probe arithmetic_probe(int threads, int64_t (*loop)(int64_t)) {
   // Many tasks, so that fast cores take more of them than slow ones, as they do in kernels.
   constexpr int64_t kRounds = 1 << 14;
@@ -90,7 +79,7 @@ Probe make_probe(ProbeKind kind, Scratch memory) {
   if (kind == ProbeKind::kFloat) {
     return arithmetic_probe(cpu.threads, TRINE_FOR_TARGET(cpu, float_probe));
   }
-  if (kind == ProbeKind::kInt8) return arithmetic_probe(cpu.threads, int8_probe(cpu.target.int8));
+  if (kind == ProbeKind::kInt8) return arithmetic_probe(cpu.threads, cpu.target.int8->probe);
 
   constexpr int64_t kPage = 4096;
   const int64_t tasks = int64_t{cpu.threads} * 4;

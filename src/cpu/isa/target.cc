@@ -1,3 +1,5 @@
+// The table of instruction sets. To add one, define its Int8Kernel in a file of its own, and
+// declare that kernel and give it a row here.
 #include "cpu/isa/target.h"
 
 #include <hwy/targets.h>
@@ -5,55 +7,59 @@
 #include <string>
 
 #include "core/fail.h"
+#include "cpu/isa/int8_kernel.h"
 
-#if HWY_ARCH_X86_64
+#ifdef __x86_64__
 #include <cpuid.h>
-#elif HWY_ARCH_ARM_A64 && defined(__linux__)
+#elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
 namespace trine::cpu {
+
+extern const Int8Kernel kInt8Avx512Vnni, kInt8Avx2Vnni, kInt8Avx2, kInt8NeonDot, kInt8Portable;
+
 namespace {
 
-// Whether there is an int8 dot product for vectors of AVX2 or of NEON.
-bool has_dot_product() {
-#if HWY_ARCH_X86_64
-  // Clang 14's __builtin_cpu_supports does not know AVX-VNNI. A processor without this subleaf
-  // answers with zeros.
+// Whether this build has code for a Highway target, and this processor can run it.
+[[maybe_unused]] bool runs(int64_t highway_target) {
+  return (hwy::SupportedTargets() & HWY_TARGETS & highway_target) != 0;
+}
+
+#ifdef __x86_64__
+// Clang 14's __builtin_cpu_supports does not know AVX-VNNI, so this asks CPUID. A processor without
+// the subleaf answers with zeros.
+bool has_avx_vnni() {
   constexpr unsigned kAvxVnni = 1U << 4;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & kAvxVnni) != 0;
-#elif HWY_ARCH_ARM_A64 && defined(__linux__)
-  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#else
-  return false;
-#endif
 }
+#endif
+
+// The fastest comes first.
+constexpr Target kTargets[] = {
+#ifdef __x86_64__
+    {"avx512_vnni", Simd::kAvx512,
+     [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni"); }, &kInt8Avx512Vnni},
+    {"avx512", Simd::kAvx512, [] { return runs(HWY_AVX3); }, &kInt8Avx2},
+    {"avx2_vnni", Simd::kAvx2, [] { return runs(HWY_AVX2) && has_avx_vnni(); }, &kInt8Avx2Vnni},
+    {"avx2", Simd::kAvx2, [] { return runs(HWY_AVX2); }, &kInt8Avx2},
+    {"sse4", Simd::kSse4, [] { return runs(HWY_SSE4); }, &kInt8Portable},
+#elif defined(__aarch64__)
+    {"neon_dot", Simd::kNeon,
+     [] { return runs(HWY_NEON) && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }, &kInt8NeonDot},
+    {"neon", Simd::kNeon, [] { return runs(HWY_NEON); }, &kInt8Portable},
+#endif
+    {"portable", Simd::kPortable, [] { return true; }, &kInt8Portable},
+};
 
 }  // namespace
 
 std::vector<Target> supported_targets() {
-  const int64_t highway = hwy::SupportedTargets() & HWY_TARGETS;
   std::vector<Target> targets;
-#if HWY_ARCH_X86
-  if ((highway & HWY_AVX3) != 0) {
-    if (__builtin_cpu_supports("avx512vnni")) {
-      targets.push_back({"avx512_vnni", Simd::kAvx512, Int8Isa::kAvx512Vnni});
-    }
-    targets.push_back({"avx512", Simd::kAvx512, Int8Isa::kAvx2});
+  for (const Target& target : kTargets) {
+    if (target.is_supported()) targets.push_back(target);
   }
-  if ((highway & HWY_AVX2) != 0) {
-    if (has_dot_product()) targets.push_back({"avx2_vnni", Simd::kAvx2, Int8Isa::kAvx2Vnni});
-    targets.push_back({"avx2", Simd::kAvx2, Int8Isa::kAvx2});
-  }
-  if ((highway & HWY_SSE4) != 0) targets.push_back({"sse4", Simd::kSse4, Int8Isa::kPortable});
-#else
-  if ((highway & HWY_NEON) != 0) {
-    if (has_dot_product()) targets.push_back({"neon_dot", Simd::kNeon, Int8Isa::kNeonDot});
-    targets.push_back({"neon", Simd::kNeon, Int8Isa::kPortable});
-  }
-#endif
-  targets.push_back({"portable", Simd::kPortable, Int8Isa::kPortable});
   return targets;
 }
 

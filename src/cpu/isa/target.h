@@ -6,16 +6,18 @@
 
 namespace trine::cpu {
 
-// Highway's vectors.
+struct Int8Kernel;
+
+// The Highway target, and so the vector width, that all kernels but the int8 one use.
+// TRINE_FOR_TARGET relies on this order.
 enum class Simd { kPortable, kSse4, kAvx2, kAvx512, kNeon };
 
-// The micro-kernel for int8 activations.
-enum class Int8Isa { kPortable, kAvx2, kAvx2Vnni, kAvx512Vnni, kNeonDot };
-
+// One row of the table of instruction sets in target.cc.
 struct Target {
   std::string_view name;
-  Simd simd;
-  Int8Isa int8;
+  Simd simd = Simd::kPortable;
+  bool (*is_supported)() = nullptr;  // Tests whether this processor can run the target.
+  const Int8Kernel* int8 = nullptr;  // The micro-kernel for int8 activations.
 };
 
 // The targets that this processor runs, best first.

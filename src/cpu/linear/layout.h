@@ -35,27 +35,4 @@ inline int64_t spread_bytes(const TernaryLinearParams& params) {
   return pays ? kBlockRows * params.weight.padded_columns : 0;
 }
 
-// sums[token][row] = the sum of code * x over `lines` lines.
-struct Int8Block {
-  const uint8_t* codes;
-  int64_t panel_bytes;
-  int64_t lines;
-  int64_t lines_left;  // From `codes` to the end of its panel.
-  const int8_t* x;     // Never -128.
-  int64_t x_stride;
-  int tokens;
-  int32_t (*sums)[kBlockRows];
-  // Each field of a line has a line of its own, one code a byte. Not for the portable kernel.
-  bool spread;
-};
-
-void int8_block_portable(const Int8Block& block);
-#ifdef __x86_64__
-void int8_block_avx2(const Int8Block& block);
-void int8_block_avx2_vnni(const Int8Block& block);
-void int8_block_avx512_vnni(const Int8Block& block);
-#elif defined(__aarch64__)
-void int8_block_neon_dot(const Int8Block& block);
-#endif
-
 }  // namespace trine::cpu

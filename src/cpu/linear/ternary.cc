@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/isa/int8_kernel.h"
 #include "cpu/kernels.h"
 #include "cpu/linear/layout.h"
 #include "runtime/parallel.h"
@@ -104,17 +105,6 @@ struct Block {
   uint8_t* spread;  // Room for its codes, if they are to be spread.
 };
 
-auto* int8_kernel([[maybe_unused]] Int8Isa isa) {
-#ifdef __x86_64__
-  if (isa == Int8Isa::kAvx512Vnni) return int8_block_avx512_vnni;
-  if (isa == Int8Isa::kAvx2Vnni) return int8_block_avx2_vnni;
-  if (isa == Int8Isa::kAvx2) return int8_block_avx2;
-#elif defined(__aarch64__)
-  if (isa == Int8Isa::kNeonDot) return int8_block_neon_dot;
-#endif
-  return int8_block_portable;
-}
-
 void spread_codes(const Block& block, uint8_t* to) {
   const uint8_t* from = block.codes(0);
   const uint8_t* end = from + kBlockPanels * block.weight.panel_bytes();
@@ -131,7 +121,7 @@ void spread_codes(const Block& block, uint8_t* to) {
 }
 
 void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const Block& block,
-                   Int8Isa isa, Totals totals) {
+                   const Int8Kernel& kernel, Totals totals) {
   const TritPanels& weight = params.weight;
   const int64_t columns = round_up(weight.columns, kPatchColumns);
   const bool spread = block.spread != nullptr;
@@ -143,10 +133,10 @@ void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const 
     for (int64_t begin = 0, end = 0; begin < columns; begin = end) {
       end =
           std::min({columns, round_up(begin + 1, weight.group_columns), begin + kMaxExactColumns});
-      int8_kernel(isa)({spread ? block.spread + begin * kPanelRows : block.codes(begin),
-                        weight.panel_bytes() * (spread ? 4 : 1), (end - begin) / kLineColumns,
-                        (weight.padded_columns - begin) / kLineColumns, x + begin,
-                        prepared_row_bytes(params), tokens, sums, spread});
+      kernel.multiply({spread ? block.spread + begin * kPanelRows : block.codes(begin),
+                       weight.panel_bytes() * (spread ? 4 : 1), (end - begin) / kLineColumns,
+                       (weight.padded_columns - begin) / kLineColumns, x + begin,
+                       prepared_row_bytes(params), tokens, sums, spread});
       const float* scales = block.scales(begin);
       for (int i = 0; i < tokens; ++i) {
         const QuantisedRow row(params, scratch, block.token + first + i);
@@ -197,11 +187,11 @@ void multiply_float(const TernaryLinearParams& params, std::byte* scratch, const
 }
 
 void run_block(const TernaryLinearParams& params, std::byte* scratch, const Block& block,
-               Int8Isa isa) {
+               const Int8Kernel& kernel) {
   HWY_ALIGN float totals[kTaskTokens][kBlockRows];
   std::fill_n(&totals[0][0], block.tokens * kBlockRows, 0.0F);
   if (params.int8) {
-    multiply_int8(params, scratch, block, isa, totals);
+    multiply_int8(params, scratch, block, kernel, totals);
   } else {
     multiply_float(params, scratch, block, totals);
   }
@@ -249,16 +239,14 @@ void run_ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::
       round_up(ceil_div(tokens, ceil_div(tokens, kTaskTokens)), kInt8Tokens);
   const int64_t tasks = row_blocks * ceil_div(tokens, task_tokens);
   const int threads = threads_for(cpu.threads, inputs * row_blocks * 8);
-  // Only the dot-product instructions are fast enough for unpacking to hold them up.
-  const bool has_dot = cpu.target.int8 != Int8Isa::kPortable && cpu.target.int8 != Int8Isa::kAvx2;
-  const int64_t room = has_dot ? spread_bytes(params) : 0;
+  const int64_t room = cpu.target.int8->wants_spread ? spread_bytes(params) : 0;
   auto* rooms = reinterpret_cast<uint8_t*>(scratch) + tokens * prepared_row_bytes(params);
   const auto run_task = [&](int64_t task, int thread) HWY_ATTR {
     const int64_t token = task / row_blocks * task_tokens;
     const Block block{params.weight, task % row_blocks * kBlockRows, token,
                       std::min(task_tokens, tokens - token),
                       room > 0 ? rooms + thread * room : nullptr};
-    run_block(params, scratch, block, cpu.target.int8);
+    run_block(params, scratch, block, *cpu.target.int8);
   };
   if (params.int8 && tokens <= kInt8Tokens) {
     stream_tasks(threads, tasks, run_task);
