@@ -1,3 +1,12 @@
+// Scaled dot-product attention, over a paged KV cache or over plain tensors.
+//
+// - A cache has the logical shape [pages, page_size, kv_heads, dim]. To use another memory layout,
+//   such as head-major, pass a view of that shape with other strides.
+// - Float tensors are f32, f16 or bf16. A cache may also be fp8, and its dtype may differ from that
+//   of q. Index tensors are int32 or int64.
+// - With grouped-query attention (GQA), query head h reads KV head h / (heads / kv_heads).
+// - The head size, dim, is at most 256.
+// - A query that attends to no key gives an output of 0.
 #pragma once
 
 #include <cstddef>
@@ -10,15 +19,11 @@
 #include "trine/export.h"
 #include "trine/tensor.h"
 
-// A cache has the logical shape [pages, page_size, kv_heads, dim]; its layout is only its strides.
-// Floats are f32, f16 or bf16. A cache may also be fp8, and its type may differ from that of q.
-// Indices are int32 or int64. Query head h reads KV head h / (heads / kv_heads). dim is at most
-// 256. A row that sees no key gives 0.
-
 namespace trine {
 
-// An fp8 cache holds saturate(x / scale). A scale is a positive number, or an f32 tensor of shape
-// [] or [kv_heads]. Other caches take none.
+// The quantisation scale of an fp8 cache, which stores x / scale, saturated at -448 and 448. It is
+// a positive number, or an f32 tensor of shape [] or [kv_heads]. For a cache of any other dtype,
+// leave it at 1.
 using CacheScale = std::variant<float, Tensor>;
 
 struct CacheWriteOptions {
@@ -27,29 +32,35 @@ struct CacheWriteOptions {
 };
 
 struct AttentionOptions {
-  // Aligned bottom-right: the last query sees every key.
+  // Applies a causal mask. As in FlashAttention, the mask is aligned to the bottom right, so the
+  // last query attends to every key.
   bool causal = false;
-  // Multiplies q.k; 1 / sqrt(dim) by default.
+  // The softmax scale, which multiplies each q.k. The default is 1 / sqrt(dim).
   std::optional<float> scale{};
-  // A causal query sees this many keys, its own included.
+  // A sliding window: each query attends to this many keys, its own included. It requires `causal`.
   std::optional<int64_t> window{};
-  // Turns each scaled score s into softcap * tanh(s / softcap).
+  // Logit soft-capping: each scaled score s becomes softcap * tanh(s / softcap).
   std::optional<float> softcap{};
-  // [heads]: one more logit in each softmax, with no value.
+  // Attention sinks, of shape [heads]. Each is an extra logit in its head's softmax, with no value
+  // vector.
   std::optional<Tensor> sinks{};
-  // Gives a sequence the same bits whatever else is in the batch, as the CPU always does.
+  // Makes a sequence's result bitwise independent of the rest of the batch. On the CPU it always
+  // is.
   bool batch_invariant = false;
-  // An output: the log of each row's sum of exp(score), f32, shaped like q without its last axis.
+  // An optional output that receives the log-sum-exp (LSE) of each query's scores. It is f32, and
+  // has the shape of q without its last axis.
   std::optional<Tensor> lse{};
-  // For a packed batch, both [seqs + 1] and starting at 0: offsets into the rows of q, and into
-  // those of k and v. Rows past the last offset give 0.
+  // Set both for a packed (variable-length) batch; they are FlashAttention's cu_seqlens. Each has
+  // shape [seqs + 1] and starts at 0. q_starts holds offsets into the rows of q, and kv_starts into
+  // those of k and v. Rows of q past the last offset are padding, and give 0.
   std::optional<Tensor> q_starts{};
   std::optional<Tensor> kv_starts{};
 };
 
-// Fields that AttentionOptions has too mean the same.
+// A field that is also in AttentionOptions has the same meaning here.
 struct PagedAttentionOptions {
-  // Without it each sequence has one query.
+  // Offsets into the rows of q, of shape [seqs + 1], which let prefill and decode share a call.
+  // Without them each sequence has one query, as in decode.
   std::optional<Tensor> q_starts{};
   bool causal = true;
   std::optional<float> scale{};
@@ -62,32 +73,37 @@ struct PagedAttentionOptions {
   CacheScale v_scale = 1.0F;
 };
 
-// Stores row t of k and v [tokens, kv_heads, dim] at slots[t] = page * page_size + offset.
-// A negative slot is skipped. Other slots must be distinct.
+// Writes new keys and values into a paged cache. k and v are [tokens, kv_heads, dim], and token t
+// goes to slots[t] = page * page_size + offset. A token with a negative slot is skipped. The other
+// slots must be distinct, which is not checked.
 TRINE_API void cache_write(const Context& context, const Tensor& k, const Tensor& v,
                            const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots,
                            const CacheWriteOptions& options = {});
 
-// q and out are [tokens, heads, dim], page_table is [seqs, max_pages], and seq_lens [seqs] counts
-// the new tokens too. Table entries past a sequence's length or before its window are never read.
+// Attention over a paged cache. q and out are [tokens, heads, dim], page_table is [seqs, max_pages]
+// and seq_lens is [seqs]. The lengths include the new tokens, so write those to the cache first.
+// Page table entries past a sequence's length, or wholly before its sliding window, are never read.
 TRINE_API void paged_attention(const Context& context, const Tensor& q, const Tensor& k_cache,
                                const Tensor& v_cache, const Tensor& page_table,
                                const Tensor& seq_lens, const Tensor& out, Scratch scratch,
                                const PagedAttentionOptions& options = {});
 
-// q and out are [batch, queries, heads, dim]; k and v are [batch, keys, kv_heads, dim]. A packed
-// batch leaves out the first axis.
+// Attention over keys and values that are not paged. q and out are [batch, queries, heads, dim],
+// and k and v are [batch, keys, kv_heads, dim]. A packed batch has no batch axis, and sets q_starts
+// and kv_starts instead.
 TRINE_API void attention(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
                          const Tensor& out, Scratch scratch, const AttentionOptions& options = {});
 
-// Scratch bytes, at any batch size and length. No tensor's data is read.
+// These return the bytes of scratch that the two attention ops need. The size holds for any batch
+// size and sequence length. No tensor's data is read.
 TRINE_API size_t attention_scratch(const Context& context, const Tensor& q,
                                    const AttentionOptions& options = {});
 TRINE_API size_t paged_attention_scratch(const Context& context, const Tensor& q,
                                          const PagedAttentionOptions& options = {});
 
-// Joins up to 32 results over disjoint keys into the result over all of them. outs and out are
-// [..., dim] with at most four axes; lses and lse are f32, shaped alike without the last axis.
+// Merges up to 32 attention results over disjoint sets of keys into the result over all the keys,
+// by weighting each with its log-sum-exp. outs and out are [..., dim] with at most four axes. lses
+// and lse are f32, and have that shape without its last axis.
 TRINE_API void merge_attention(const Context& context, std::span<const Tensor> outs,
                                std::span<const Tensor> lses, const Tensor& out, const Tensor& lse);
 

@@ -15,20 +15,25 @@ namespace detail {
 class Backend;
 }
 
-// Working memory for one call, on the op's device. It may hold garbage and have any alignment. Each
-// op has a query for its size.
+// A workspace that the caller lends to one call, on the op's device. It need not be initialised or
+// aligned. Each op that takes one has a query for its size, such as attention_scratch.
 using Scratch = std::span<std::byte>;
 
 struct ContextOptions {
-  // CPU threads; 0 takes OpenMP's default.
+  // The number of CPU threads, or 0 for OpenMP's default.
   int threads = 0;
-  // The cudaStream_t that ops are queued on; null is the default stream.
+  // The cudaStream_t that ops are queued on, or null for the default stream.
   void* stream = nullptr;
 };
 
-// Where ops run. Make one for each CUDA stream; threads may share a context. Graphs that
-// were captured with one context share its counters, so they must not replay at the same time.
-// TRINE_CPU_TARGET and TRINE_CUDA_TARGET are read here.
+// Where ops run: a device, with its CUDA stream or its number of CPU threads. Make one context for
+// each stream. Host threads may share a context.
+//
+// A GPU context owns counters in device memory that its kernels use one launch after another. CUDA
+// graphs that were captured with the same context therefore must not replay at the same time.
+//
+// The constructor picks the best kernels for the hardware, unless the environment variable
+// TRINE_CPU_TARGET or TRINE_CUDA_TARGET names others.
 class TRINE_API Context {
  public:
   explicit Context(Device device = {}, const ContextOptions& options = {});
@@ -37,9 +42,11 @@ class TRINE_API Context {
   ~Context();
 
   Device device() const;
-  // The hardware and the kernels chosen for it, for people to read.
+  // A human-readable description of the hardware and of the kernels chosen for it.
   std::string description() const;
-  // Waits for the device, and throws if a kernel has met a bad index since the last check.
+  // Waits for the device, and throws if a kernel has met an out-of-range index since the last
+  // check. This is how GPU ops report such indices, because the host never reads them. CPU ops
+  // throw at once.
   void check() const;
 
  private:
@@ -47,7 +54,7 @@ class TRINE_API Context {
   std::unique_ptr<detail::Backend> backend_;
 };
 
-// The usable NVIDIA GPUs: 0 without a driver, or in a build without CUDA.
+// The number of usable NVIDIA GPUs. It is 0 without a driver, or in a build without CUDA.
 TRINE_API int cuda_device_count();
 
 }  // namespace trine

@@ -7,8 +7,8 @@
 
 namespace trine {
 
-// What trine throws for every fault that it finds. Its text names the op, the argument, what was
-// expected and what came.
+// The exception that trine throws for every error that it detects. The message names the op and the
+// argument, and says what was expected and what was given.
 class TRINE_API Error : public std::runtime_error {
  public:
   enum class Kind {

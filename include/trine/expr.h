@@ -1,3 +1,5 @@
+// Kernel fusion: build a formula of elementwise ops and reductions from Expr values, and run it as
+// a Fused. A few ready-made formulas follow at the end.
 #pragma once
 
 #include <cstddef>
@@ -18,21 +20,24 @@ class FusedFunction;
 }  // namespace detail
 
 struct ReduceOptions {
-  // Negative axes count from the end. Empty means all of them.
+  // The axes to reduce. Negative ones count from the end, and an empty list means all axes.
   std::vector<int> axes{};
+  // Keeps each reduced axis with size 1, as in NumPy.
   bool keepdims = false;
 };
 
-// A value in a formula. It has no shape or type until the formula is called; then NumPy's rules for
-// broadcasting and NaN hold. Values are f32 in between. Sums and means are f32, and other results
-// take the promoted type of their inputs, which numbers never change.
+// A symbolic value in a formula. It has no shape or dtype until the formula is called, and then
+// follows NumPy's rules for broadcasting and NaN.
+//
+// Intermediate values are computed in f32. The dtype of a sum or a mean is f32. Any other result
+// has the promoted dtype of its tensor inputs; scalars do not take part in promotion.
 class TRINE_API Expr {
  public:
   Expr(float constant);
-  // The call's argument of this index: a tensor, or a number given at run time.
+  // The formula's argument at this index. A call may pass a tensor or a scalar for it.
   static Expr argument(int index);
 
-  // Rounds to a float type.
+  // Rounds the value to f32, f16 or bf16.
   Expr astype(DType dtype) const;
   Expr sum(const ReduceOptions& options = {}) const;
   Expr mean(const ReduceOptions& options = {}) const;
@@ -70,27 +75,31 @@ TRINE_API Expr erf(const Expr& x);
 TRINE_API Expr pow(const Expr& base, const Expr& exponent);
 TRINE_API Expr maximum(const Expr& a, const Expr& b);
 TRINE_API Expr minimum(const Expr& a, const Expr& b);
-// a where the condition is not 0, else b.
+// Selects a where the condition is not 0, and b elsewhere.
 TRINE_API Expr where(const Expr& condition, const Expr& a, const Expr& b);
 
 using FusedArgument = std::variant<Tensor, float>;
 
-// A formula that runs in as few kernels as it needs. Threads may share one, and copies share what
-// it has compiled. It has at most 4,096 distinct nodes, 64 arguments and 32 results.
+// A formula that runs as fused kernels, as few as its reductions allow. Threads may share one, and
+// its copies share the compiled kernels. It may have at most 4,096 distinct nodes, 64 arguments and
+// 32 results.
 class TRINE_API Fused {
  public:
-  // `name` opens its error messages.
+  // `arguments` is the number of arguments, and `name` is the prefix of error messages.
   Fused(const std::string& name, int arguments, const std::vector<Expr>& results);
 
-  // The type and shape of each result, as dense tensors with no data.
+  // Infers the dtype and shape of each result, and returns them as contiguous tensors with no data.
   std::vector<Tensor> results(const std::vector<FusedArgument>& arguments) const;
-  // Scratch bytes for these arguments, and for any with smaller sizes. Their data is not read.
+  // The bytes of scratch that a call needs with these arguments, or with any of smaller sizes.
+  // Their data is not read.
   size_t scratch(const Context& context, const std::vector<FusedArgument>& arguments) const;
-  // An output may have any float type, and may be the very same view as an argument of an
-  // elementwise formula. On the GPU the first call of each class of layout compiles.
+  // Runs the formula. An output may have any float dtype. An elementwise formula may run in place,
+  // if the output is exactly the same view as an argument. On the GPU, the first call with a new
+  // combination of dtypes or a new kind of memory layout compiles a kernel.
   void operator()(const Context& context, const std::vector<FusedArgument>& arguments,
                   const std::vector<Tensor>& outputs, Scratch scratch) const;
-  // The kernels that a call with dense outputs would run, and their source, for people to read.
+  // A human-readable list of the kernels that a call with contiguous outputs would run, with their
+  // source.
   std::string explain(const Context& context, const std::vector<FusedArgument>& arguments) const;
 
  private:
@@ -103,7 +112,7 @@ TRINE_API void add(const Context& context, const Tensor& a, const Tensor& b, con
                    Scratch scratch);
 TRINE_API size_t add_scratch(const Context& context, const Tensor& a, const Tensor& b);
 
-// y = tanh(x), diff = y - target, and loss [] = sum(abs(diff)).
+// An L1 loss after tanh: y = tanh(x), diff = y - target, and the scalar loss = sum(abs(diff)).
 struct TanhL1Outputs {
   Tensor y, diff, loss;
 };
@@ -112,7 +121,8 @@ TRINE_API void tanh_l1(const Context& context, const Tensor& x, const Tensor& ta
                        const TanhL1Outputs& out, Scratch scratch);
 TRINE_API size_t tanh_l1_scratch(const Context& context, const Tensor& x, const Tensor& target);
 
-// For x in a and b, of n elements: sq_x = (x - label)^2 and grad_x = g * (x - label) / n.
+// The terms of a least-squares GAN loss. For each input x of a and b, with n elements:
+//   sq_x = (x - label)^2 and grad_x = g * (x - label) / n.
 struct LsganOutputs {
   Tensor sq_a, sq_b, grad_a, grad_b;
 };

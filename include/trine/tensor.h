@@ -11,10 +11,10 @@
 
 namespace trine {
 
-// kF8E4M3 is the fp8 with no infinity, whose largest value is 448.
+// kF8E4M3 is PyTorch's float8_e4m3fn: it has no infinity, and its largest value is 448.
 enum class DType { kF32, kF16, kBF16, kI8, kU8, kI32, kI64, kF8E4M3 };
 
-// Bytes in one element.
+// The size of one element in bytes.
 TRINE_API int64_t size_of(DType dtype);
 
 struct Device {
@@ -31,7 +31,7 @@ struct Device {
 
 inline constexpr int kMaxRank = 8;
 
-// A shape, or strides in elements.
+// A list of at most kMaxRank integers: a shape, or strides counted in elements.
 class TRINE_API Dims {
  public:
   Dims() = default;
@@ -51,7 +51,8 @@ class TRINE_API Dims {
   int size_ = 0;
 };
 
-// A view of memory that the caller owns. A view made from a const pointer is refused as an output.
+// A strided view of memory that the caller owns. A view that was made from a const pointer is
+// read-only, and ops refuse it as an output.
 class TRINE_API Tensor {
  public:
   // A pointer that remembers whether it was const.
@@ -66,7 +67,7 @@ class TRINE_API Tensor {
 
   // An empty f32 vector.
   Tensor() = default;
-  // Dense, with the last axis innermost.
+  // A contiguous, row-major view.
   Tensor(Pointer data, DType dtype, const Dims& shape, Device device = {});
   // Strides count elements, and may be zero or negative. `data` is the element at index 0.
   Tensor(Pointer data, DType dtype, const Dims& shape, const Dims& strides, Device device);
@@ -82,9 +83,9 @@ class TRINE_API Tensor {
   int64_t stride(int axis) const { return strides_[axis]; }
   int64_t elements() const;
 
-  // Indices [begin, end) of one axis.
+  // A view of the indices [begin, end) along one axis.
   Tensor slice(int axis, int64_t begin, int64_t end) const;
-  // One index of an axis, which disappears.
+  // A view of one index along an axis, with that axis removed.
   Tensor select(int axis, int64_t index) const;
   // Axis i of the result is axis order[i] of this view.
   Tensor permute(const Dims& order) const;

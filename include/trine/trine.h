@@ -1,21 +1,24 @@
-/* trine's C interface, in C99. Of all its headers, only this one is stable in binary.
+/* trine's C interface, in C99. It is the only one of trine's headers with a stable ABI.
  *
- * Calls. A function that can fail returns a status, and trine_last_error() has the text. Bad
- * arguments are found before anything is written, except that a handle being made is set to NULL.
- * Only a stream is kept past the call that was given it. The destroy functions accept NULL.
+ * Calls. A function that can fail returns a status, and trine_last_error() then has the message.
+ * Arguments are checked before anything is written, except that a function that makes a handle sets
+ * it to NULL first. Of what a call is given, only a context's stream is kept afterwards, although
+ * on a GPU the tensors' data and the scratch must stay valid until the queued work has run. The
+ * destroy functions accept NULL.
  *
- * Structs. Start from all zeros, set struct_size to the struct's sizeof, and then the fields you
- * need: 0 or NULL means the default. Where 0 is a valid number but not the default, the field
- * points to the number. A field with no default is marked as required.
+ * Structs. Zero a struct, set struct_size to its sizeof, and then set the fields that you need. 0
+ * or NULL selects a field's default. Where 0 is a valid value but not the default, the field is a
+ * pointer to the value. A field with no default is marked as required.
  *
- * Growth. Structs grow at the end only, have no padding, and refer to each other by pointer only.
- * Fields past a smaller struct_size take their defaults. A larger one is accepted if the fields
- * that this library does not know are zero; in a struct that it fills, it sets them to zero. Enums
- * grow too.
+ * Versions. Later versions add values to enums, and add fields only at the end of a struct. Structs
+ * have no padding, and refer to each other only by pointer. If your struct_size is smaller than the
+ * library's, the missing fields take their defaults. If it is larger, the fields that the library
+ * does not know must be zero in a struct that it reads, and are set to zero in one that it fills.
  *
- * Scratch. An op's _scratch function takes the op's own struct, and gives the bytes for these sizes
- * and any smaller. It needs no outputs, and the tensors need no data. Scratch lies on the context's
- * device, may hold garbage and may have any alignment. */
+ * Scratch. Most ops take a workspace from the caller, on the context's device. It need not be
+ * initialised or aligned. An op's _scratch function takes the same struct as the op, and returns a
+ * size that is enough for these shapes and any smaller ones. For that query the outputs may be left
+ * out, and the tensors need no data. */
 #ifndef TRINE_TRINE_H
 #define TRINE_TRINE_H
 
@@ -44,10 +47,11 @@ enum {
   TRINE_ERROR_OTHER = 7
 };
 
-/* Why this thread's last failed call failed, or "". Valid until its next failure. */
+/* The message of this thread's last failed call, or "". It is valid until the thread's next
+ * failure. */
 TRINE_API const char* trine_last_error(void);
 
-/* That of the library that is running, as "major.minor.patch". */
+/* The version of the library that is loaded, as "major.minor.patch". */
 TRINE_API const char* trine_version(void);
 
 /* ---- Tensors ---- */
@@ -62,7 +66,7 @@ enum {
   TRINE_DTYPE_U8 = 5,
   TRINE_DTYPE_I32 = 6,
   TRINE_DTYPE_I64 = 7,
-  TRINE_DTYPE_F8_E4M3 = 8 /* The fp8 with no infinity, whose largest value is 448. */
+  TRINE_DTYPE_F8_E4M3 = 8 /* float8_e4m3fn: no infinity, and a largest value of 448. */
 };
 
 typedef int32_t trine_device;
@@ -70,21 +74,22 @@ enum { TRINE_DEVICE_DEFAULT = 0, TRINE_DEVICE_CPU = 1, TRINE_DEVICE_CUDA = 2 };
 
 enum { TRINE_MAX_RANK = 8 };
 
-/* A view of memory that the caller owns. */
+/* A strided view of memory that the caller owns. */
 typedef struct trine_tensor {
   size_t struct_size;
-  void* data;        /* The element at index 0. An input's is never written. */
+  void* data;        /* The element at index 0. An input's data is never written. */
   trine_dtype dtype; /* Required. */
   int32_t rank;
   const int64_t* shape;   /* Required unless rank is 0. */
-  const int64_t* strides; /* In elements. By default dense, with the last axis innermost. */
+  const int64_t* strides; /* Counted in elements. By default contiguous and row-major. */
   trine_device device;    /* By default the CPU. */
   int32_t device_index;   /* Which GPU. */
 } trine_tensor;
 
 /* ---- Contexts ---- */
 
-/* Where ops run. Make one for each CUDA stream; threads may share one. */
+/* Where ops run: a device, with its CUDA stream or its number of CPU threads. Make one context for
+ * each stream. Host threads may share a context. */
 typedef struct trine_context trine_context;
 
 typedef struct trine_context_args {
@@ -92,18 +97,19 @@ typedef struct trine_context_args {
   trine_device device; /* By default the CPU. */
   int32_t device_index;
   void* stream;     /* The cudaStream_t that ops are queued on. */
-  int32_t threads;  /* On the CPU; by default OpenMP's count. */
-  int32_t reserved; /* Here and elsewhere: must be 0. */
+  int32_t threads;  /* The number of CPU threads. By default OpenMP's. */
+  int32_t reserved; /* Must be 0, like every field of this name. */
 } trine_context_args;
 
 typedef struct trine_context_info {
   size_t struct_size;
   trine_device device;
   int32_t device_index;
-  const char* description; /* The hardware and its kernels, for people. The context owns it. */
+  /* A human-readable description of the hardware and its kernels. The context owns the string. */
+  const char* description;
 } trine_context_info;
 
-/* The usable NVIDIA GPUs: 0 without a driver, or in a build without CUDA. */
+/* Counts the usable NVIDIA GPUs. There are 0 without a driver, or in a build without CUDA. */
 TRINE_API trine_status trine_cuda_device_count(int32_t* count);
 
 TRINE_API trine_status trine_context_create(const trine_context_args* args,
@@ -111,25 +117,31 @@ TRINE_API trine_status trine_context_create(const trine_context_args* args,
 TRINE_API void trine_context_destroy(trine_context* context);
 TRINE_API trine_status trine_context_get_info(const trine_context* context,
                                               trine_context_info* info);
-/* Waits for the device, and fails if a kernel has met a bad index since the last check. */
+/* Waits for the device, and fails if a kernel has met an out-of-range index since the last check.
+ * This is how GPU ops report such indices, because the host never reads them. CPU ops fail at
+ * once. */
 TRINE_API trine_status trine_context_check(const trine_context* context);
 
 /* ---- Attention ----
  *
- * A cache has the logical shape [pages, page_size, kv_heads, dim]; its layout is only its strides.
- * Floats are f32, f16 or bf16, and a cache may also be fp8. Indices are int32 or int64. Query head
- * h reads KV head h / (heads / kv_heads). dim is at most 256. A row that sees no key gives 0. */
+ * A KV cache has the logical shape [pages, page_size, kv_heads, dim]. To use another memory layout,
+ * pass a view of that shape with other strides. Float tensors are f32, f16 or bf16, and a cache may
+ * also be fp8. Index tensors are int32 or int64. With grouped-query attention (GQA), query head h
+ * reads KV head h / (heads / kv_heads). The head size, dim, is at most 256. A query that attends to
+ * no key gives an output of 0. */
 
+/* Writes new keys and values into a paged cache. */
 typedef struct trine_cache_write_args {
   size_t struct_size;
   const trine_tensor* k;       /* Required: [tokens, kv_heads, dim]. */
   const trine_tensor* v;       /* Required: like k. */
   const trine_tensor* k_cache; /* Required. */
   const trine_tensor* v_cache; /* Required. */
-  /* Required: [tokens] of page * page_size + offset. Negative ones are skipped, others distinct. */
+  /* Required: [tokens]. Each token goes to the slot page * page_size + offset. A token with a
+   * negative slot is skipped, and the other slots must be distinct. */
   const trine_tensor* slots;
-  /* An fp8 cache holds saturate(x / scale). Give a number, by default 1, or else an f32 tensor of
-   * shape [] or [kv_heads]. */
+  /* An fp8 cache stores x / scale, saturated at -448 and 448. Give each scale either as a number
+   * (k_scale, by default 1) or as an f32 tensor of shape [] or [kv_heads] (k_scales). */
   float k_scale;
   float v_scale;
   const trine_tensor* k_scales;
@@ -139,6 +151,7 @@ typedef struct trine_cache_write_args {
 TRINE_API trine_status trine_cache_write(const trine_context* context,
                                          const trine_cache_write_args* args);
 
+/* Attention over keys and values that are not paged. */
 typedef struct trine_attention_args {
   size_t struct_size;
   const trine_tensor* q;   /* Required: [batch, queries, heads, dim]. */
@@ -147,18 +160,25 @@ typedef struct trine_attention_args {
   const trine_tensor* out; /* Required: shaped like q. */
   void* scratch;
   size_t scratch_bytes;
-  /* A packed batch leaves out the first axis and gives both of these: [seqs + 1] offsets into the
-   * rows of q, and into those of k and v. */
+  /* A packed (variable-length) batch has no batch axis, and sets both of these, which are
+   * FlashAttention's cu_seqlens. Each has shape [seqs + 1]. q_starts holds offsets into the rows of
+   * q, and kv_starts into those of k and v. */
   const trine_tensor* q_starts;
   const trine_tensor* kv_starts;
-  /* An output: the log of each row's sum of exp(score), f32, shaped like q less its last axis. */
+  /* An optional output that receives the log-sum-exp (LSE) of each query's scores. It is f32, and
+   * has the shape of q without its last axis. */
   const trine_tensor* lse;
-  const trine_tensor* sinks; /* [heads]: one more logit in each softmax, with no value. */
-  const float* scale;        /* Multiplies q.k; by default 1 / sqrt(dim). */
-  int64_t window;            /* A causal query sees this many keys, its own included. */
-  float softcap;             /* Turns each scaled score s into softcap * tanh(s / softcap). */
-  int32_t causal;            /* Aligned bottom-right: the last query sees every key. */
-  int32_t batch_invariant;   /* A sequence gets the same bits whatever else is in the batch. */
+  /* Attention sinks, [heads]. Each is an extra logit in its head's softmax, with no value
+   * vector. */
+  const trine_tensor* sinks;
+  const float* scale; /* The softmax scale, which multiplies q.k. By default 1 / sqrt(dim). */
+  /* A sliding window: each causal query attends to this many keys, its own included. */
+  int64_t window;
+  float softcap; /* Turns each scaled score s into softcap * tanh(s / softcap). */
+  /* Applies a causal mask, aligned to the bottom right: the last query attends to every key. */
+  int32_t causal;
+  /* Makes a sequence's result bitwise independent of the rest of the batch. */
+  int32_t batch_invariant;
   int32_t reserved;
 } trine_attention_args;
 
@@ -167,18 +187,19 @@ TRINE_API trine_status trine_attention(const trine_context* context,
 TRINE_API trine_status trine_attention_scratch(const trine_context* context,
                                                const trine_attention_args* args, size_t* bytes);
 
-/* Fields that the two structs above have too mean the same. */
+/* Attention over a paged cache. A field that is also in one of the two structs above has the same
+ * meaning here. */
 typedef struct trine_paged_attention_args {
   size_t struct_size;
   const trine_tensor* q;          /* Required: [tokens, heads, dim]. */
   const trine_tensor* k_cache;    /* Required. */
   const trine_tensor* v_cache;    /* Required. */
   const trine_tensor* page_table; /* Required: [seqs, max_pages]. */
-  const trine_tensor* seq_lens;   /* Required: [seqs], with the new tokens counted. */
+  const trine_tensor* seq_lens;   /* Required: [seqs]. Lengths include the new tokens. */
   const trine_tensor* out;        /* Required: shaped like q. */
   void* scratch;
   size_t scratch_bytes;
-  const trine_tensor* q_starts; /* By default each sequence has one query. */
+  const trine_tensor* q_starts; /* [seqs + 1]. By default each sequence has one query. */
   const trine_tensor* lse;
   const trine_tensor* sinks;
   const float* scale;
@@ -199,11 +220,12 @@ TRINE_API trine_status trine_paged_attention_scratch(const trine_context* contex
                                                      const trine_paged_attention_args* args,
                                                      size_t* bytes);
 
-/* Joins up to 32 results over disjoint keys into the result over all of them. All is required. */
+/* Merges up to 32 attention results over disjoint sets of keys into the result over all the keys,
+ * by weighting each with its log-sum-exp. Every field is required. */
 typedef struct trine_merge_attention_args {
   size_t struct_size;
   const trine_tensor* const* outs; /* Each [..., dim], with at most four axes. */
-  const trine_tensor* const* lses; /* Each f32 [...]. */
+  const trine_tensor* const* lses; /* Each f32, of that shape without its last axis. */
   size_t count;
   const trine_tensor* out;
   const trine_tensor* lse;
@@ -214,28 +236,30 @@ TRINE_API trine_status trine_merge_attention(const trine_context* context,
 
 /* ---- Ternary linear layers ---- */
 
-/* An immutable [N, K] matrix of -1, 0 and 1 with its scales, at 2 bits a weight on one device. It
- * may outlive the context that made it. Its functions allocate and synchronise. */
+/* An immutable [N, K] matrix of trits (-1, 0 or 1) with its scales, stored at 2 bits a weight on
+ * one device. N counts output features and K input features. A weight may outlive the context that
+ * made it. The functions that make or export one allocate memory and synchronise. */
 typedef struct trine_ternary_weight trine_ternary_weight;
 
-/* The two packings hold four trits a byte, low bits first. */
+/* ROW2 and HF are packed formats: each byte holds four trits, starting from its low bits. */
 typedef int32_t trine_weight_format;
 enum {
   TRINE_WEIGHT_TRITS = 0,   /* int8 [N, K]. */
   TRINE_WEIGHT_ROW2 = 1,    /* uint8 [N, K / 4]: 01 is +1, 10 is -1, 00 and 11 are 0. */
   TRINE_WEIGHT_HF = 2,      /* uint8 [N / 4, K]: trit + 1 for four rows that lie N / 4 apart. */
   TRINE_WEIGHT_DENSE = 3,   /* Floats [N, K] that are already ternary: lossless, or an error. */
-  TRINE_WEIGHT_QUANTIZE = 4 /* Any floats [N, K], rounded by BitNet's abs-mean rule. */
+  TRINE_WEIGHT_QUANTIZE = 4 /* Any floats [N, K], quantised by BitNet's absmean rule. */
 };
 
-/* The tensors may lie on the CPU or on the context's device. */
+/* The tensors may be on the CPU or on the context's device. */
 typedef struct trine_ternary_weight_args {
   size_t struct_size;
   const trine_tensor* data; /* Required. */
   trine_weight_format format;
   int32_t reserved;
-  /* Multiplies the trits; the two float formats find their own. Give a number, by default 1, or
-   * else floats: one, [N] or [N, K / group], where the group is a multiple of 64. */
+  /* The scale that multiplies the trits. Give either a number (scale, by default 1) or a float
+   * tensor (scales) of one element, [N] or [N, K / group], where the group size is a multiple of
+   * 64. DENSE and QUANTIZE compute their own scales, and take neither. */
   const float* scale;
   const trine_tensor* scales;
 } trine_ternary_weight_args;
@@ -243,7 +267,7 @@ typedef struct trine_ternary_weight_args {
 typedef struct trine_ternary_weight_info {
   size_t struct_size;
   int64_t shape[2];
-  int64_t scale_shape[2]; /* The first scale_rank are set: [], [N] or [N, K / group]. */
+  int64_t scale_shape[2]; /* [], [N] or [N, K / group], in the first scale_rank entries. */
   int32_t scale_rank;
   int32_t reserved;
   size_t nbytes;
@@ -251,11 +275,11 @@ typedef struct trine_ternary_weight_info {
   int32_t device_index;
 } trine_ternary_weight_info;
 
-/* Tensors on the CPU to fill. Either may be NULL. */
+/* The tensors on the CPU that receive the weight. Either may be NULL. */
 typedef struct trine_ternary_weight_export_args {
   size_t struct_size;
   const trine_tensor* data;
-  trine_weight_format format; /* Of data: trits, or one of the packings. */
+  trine_weight_format format; /* The format of data: TRITS, ROW2 or HF. */
   int32_t reserved;
   const trine_tensor* scales; /* f32, of scale_shape. */
 } trine_ternary_weight_export_args;
@@ -263,7 +287,8 @@ typedef struct trine_ternary_weight_export_args {
 TRINE_API trine_status trine_ternary_weight_create(const trine_context* context,
                                                    const trine_ternary_weight_args* args,
                                                    trine_ternary_weight** weight);
-/* A new handle to the same weight on the context's device. On one device they share the memory. */
+/* Makes a new handle to the same weight on the context's device. If the source is already there,
+ * the two share their memory. */
 TRINE_API trine_status trine_ternary_weight_to(const trine_context* context,
                                                const trine_ternary_weight* source,
                                                trine_ternary_weight** weight);
@@ -275,8 +300,9 @@ TRINE_API trine_status trine_ternary_weight_export(const trine_ternary_weight* w
 
 typedef int32_t trine_activations;
 enum {
-  TRINE_ACTIVATIONS_FLOAT = 0, /* x as it is. */
-  TRINE_ACTIVATIONS_INT8 = 1   /* Each row scaled to a largest magnitude of 127 and rounded. */
+  TRINE_ACTIVATIONS_FLOAT = 0, /* x is not quantised. */
+  /* Each row of x is scaled to a largest magnitude of 127 and rounded, as in BitNet. */
+  TRINE_ACTIVATIONS_INT8 = 1
 };
 
 /* out = x @ (trits * scale).T + bias. Each tensor may have any float type. */
@@ -300,8 +326,9 @@ TRINE_API trine_status trine_ternary_linear_scratch(const trine_context* context
 
 /* ---- Fused expressions ---- */
 
-/* A value in a formula. It has no shape or type until the formula is called; then NumPy's rules for
- * broadcasting and NaN hold. It may be destroyed before what was made from it. */
+/* A symbolic value in a formula of elementwise ops and reductions. It has no shape or dtype until
+ * the formula is called, and then follows NumPy's rules for broadcasting and NaN. It may be
+ * destroyed before the expressions and formulas that were made from it. */
 typedef struct trine_expr trine_expr;
 
 typedef int32_t trine_op;
@@ -338,7 +365,7 @@ enum {
   TRINE_OP_GREATER_EQUAL = 27,
   TRINE_OP_EQUAL = 28,
   TRINE_OP_NOT_EQUAL = 29,
-  /* b where a is not 0, else c. */
+  /* Three inputs. Selects b where a is not 0, and c elsewhere. */
   TRINE_OP_WHERE = 30
 };
 
@@ -346,13 +373,14 @@ enum {
 typedef struct trine_expr_args {
   size_t struct_size;
   trine_op op;       /* Required. */
-  trine_dtype dtype; /* ASTYPE: required; the float type to round to. */
+  trine_dtype dtype; /* Required for ASTYPE: the float dtype to round to. */
   const trine_expr* a;
   const trine_expr* b;
   const trine_expr* c;
-  float constant;   /* CONSTANT. */
-  int32_t argument; /* ARGUMENT: its index in the call. */
-  /* SUM, MEAN, MAX and MIN: by default all axes. Negative ones count from the end. */
+  float constant;   /* For CONSTANT: its value. */
+  int32_t argument; /* For ARGUMENT: its index in the call. */
+  /* For SUM, MEAN, MAX and MIN: the axes to reduce, by default all. Negative ones count from the
+   * end. */
   const int32_t* axes;
   size_t axis_count;
   int32_t keepdims;
@@ -362,13 +390,13 @@ typedef struct trine_expr_args {
 TRINE_API trine_status trine_expr_create(const trine_expr_args* args, trine_expr** expr);
 TRINE_API void trine_expr_destroy(trine_expr* expr);
 
-/* A formula that runs in as few kernels as it needs. Threads may share one. It has at most 4,096
- * distinct nodes, 64 arguments and 32 results. */
+/* A formula that runs as fused kernels, as few as its reductions allow. Threads may share one. It
+ * may have at most 4,096 distinct nodes, 64 arguments and 32 results. */
 typedef struct trine_fused trine_fused;
 
 typedef struct trine_fused_args {
   size_t struct_size;
-  const char* name; /* Opens its error messages; by default "fused". */
+  const char* name; /* The prefix of its error messages. By default "fused". */
   size_t argument_count;
   const trine_expr* const* results; /* Required. */
   size_t result_count;
@@ -377,12 +405,12 @@ typedef struct trine_fused_args {
 typedef struct trine_fused_run_args {
   size_t struct_size;
   const trine_fused* fused; /* Required. */
-  /* Argument i is the tensor arguments[i], or numbers[i] where that is NULL. */
+  /* Argument i is the tensor arguments[i], or the scalar numbers[i] if that tensor is NULL. */
   const trine_tensor* const* arguments;
   const float* numbers;
   size_t argument_count;
-  /* Required: one for each result, of any float type. One may be the very same view as an argument
-   * of an elementwise formula. */
+  /* Required: one for each result, of any float dtype. An elementwise formula may run in place, if
+   * the output is exactly the same view as an argument. */
   const trine_tensor* const* outputs;
   size_t output_count;
   void* scratch;
@@ -398,21 +426,23 @@ typedef struct trine_fused_result {
 
 TRINE_API trine_status trine_fused_create(const trine_fused_args* args, trine_fused** fused);
 TRINE_API void trine_fused_destroy(trine_fused* fused);
-/* On the GPU the first call of each class of layout compiles. */
+/* On the GPU, the first call with a new combination of dtypes or a new kind of memory layout
+ * compiles a kernel. */
 TRINE_API trine_status trine_fused_run(const trine_context* context,
                                        const trine_fused_run_args* args);
 TRINE_API trine_status trine_fused_run_scratch(const trine_context* context,
                                                const trine_fused_run_args* args, size_t* bytes);
-/* The type and shape of one result. This and the next need no outputs. */
+/* Infers the dtype and shape of one result. The outputs in args may be left out. */
 TRINE_API trine_status trine_fused_get_result(const trine_fused_run_args* args, size_t index,
                                               trine_fused_result* result);
-/* The kernels that would run, for people. Like snprintf, it writes at most `capacity` bytes, the
- * terminator included, and gives the whole text's length. */
+/* Writes a human-readable list of the kernels that would run. Like snprintf, it writes at most
+ * `capacity` bytes, including the terminator, and sets `length` to the length of the whole text.
+ * The outputs in args may be left out. */
 TRINE_API trine_status trine_fused_explain(const trine_context* context,
                                            const trine_fused_run_args* args, char* text,
                                            size_t capacity, size_t* length);
 
-/* Three named formulas, whose tensors are all required. */
+/* Three ready-made formulas follow. All their tensors are required. */
 
 /* out = a + b */
 typedef struct trine_add_args {
@@ -428,7 +458,7 @@ TRINE_API trine_status trine_add(const trine_context* context, const trine_add_a
 TRINE_API trine_status trine_add_scratch(const trine_context* context, const trine_add_args* args,
                                          size_t* bytes);
 
-/* y = tanh(x), diff = y - target, and loss [] = sum(abs(diff)). */
+/* An L1 loss after tanh: y = tanh(x), diff = y - target, and the scalar loss = sum(abs(diff)). */
 typedef struct trine_tanh_l1_args {
   size_t struct_size;
   const trine_tensor* x;
@@ -444,7 +474,8 @@ TRINE_API trine_status trine_tanh_l1(const trine_context* context, const trine_t
 TRINE_API trine_status trine_tanh_l1_scratch(const trine_context* context,
                                              const trine_tanh_l1_args* args, size_t* bytes);
 
-/* For x in a and b, of n elements: sq_x = (x - label)^2 and grad_x = g * (x - label) / n. */
+/* The terms of a least-squares GAN loss. For each input x of a and b, with n elements:
+ *   sq_x = (x - label)^2 and grad_x = g * (x - label) / n. */
 typedef struct trine_lsgan_args {
   size_t struct_size;
   const trine_tensor* a;
@@ -465,24 +496,29 @@ TRINE_API trine_status trine_lsgan_scratch(const trine_context* context,
 
 /* ---- The engine ---- */
 
-/* A BitNet, Llama or Qwen3 decoder: token ids in, token ids out, all in the CPU's memory. One
- * thread may use it at a time. */
+/* A BitNet, Llama, Mistral, Qwen2 or Qwen3 language model. It takes and returns token ids, and all
+ * the arrays that its functions take are in host memory. Only one thread may use it at a time. */
 typedef struct trine_model trine_model;
 
 typedef struct trine_model_load_args {
   size_t struct_size;
-  /* Required: holds config.json and safetensors, which must not change while the model lives. */
+  /* Required: a folder with config.json and safetensors files. They must not change until the model
+   * is destroyed. */
   const char* folder;
   trine_device device; /* By default the first GPU, if there is one. */
   int32_t device_index;
-  /* Of activations and cache. By default f32 over a bf16 cache on the CPU, and bf16 on the GPU. */
+  /* The dtype of the activations and the KV cache. By default the CPU uses f32 activations with a
+   * bf16 cache, and the GPU uses bf16 for both. */
   trine_dtype dtype;
   int32_t threads;
-  int64_t max_context; /* By default the checkpoint's, or as much as the cache holds. */
-  /* By default room for max_context or 32,768 tokens, whichever is more, in at most half of the
-   * free memory. */
+  /* The longest sequence, in tokens. By default it is the checkpoint's limit, or as much as the KV
+   * cache holds if that is less. */
+  int64_t max_context;
+  /* The size of the KV cache. By default it holds max_context or 32,768 tokens, whichever is more,
+   * but takes at most half of the free memory. */
   size_t cache_bytes;
-  /* Told how many of the checkpoint's bytes are loaded. Any result but 0 stops the loading. */
+  /* Called with the number of the checkpoint's bytes that are loaded so far. If it returns anything
+   * but 0, loading stops with TRINE_ERROR_STOPPED. */
   int32_t (*progress)(void* user, size_t done, size_t total);
   void* user;
 } trine_model_load_args;
@@ -501,8 +537,8 @@ typedef struct trine_model_info {
   int64_t parameters;
   int64_t ternary_parameters;
   int64_t max_context;
-  int64_t cache_tokens; /* Over all sequences. */
-  int64_t step_tokens;  /* The most that one step reads. */
+  int64_t cache_tokens; /* The capacity of the KV cache, which all sequences share. */
+  int64_t step_tokens;  /* The most tokens that one step processes. */
   size_t weight_bytes;
   size_t cache_bytes;
 } trine_model_info;
@@ -511,26 +547,27 @@ TRINE_API trine_status trine_model_load(const trine_model_load_args* args, trine
 TRINE_API void trine_model_destroy(trine_model* model);
 TRINE_API trine_status trine_model_get_info(const trine_model* model, trine_model_info* info);
 
-/* All is required. */
+/* Computes the logits at every position of one sequence. Every field is required. */
 typedef struct trine_model_logits_args {
   size_t struct_size;
   const int32_t* tokens;
   size_t token_count;
-  float* out;       /* [tokens, vocab] */
-  size_t out_count; /* token_count * vocab */
+  float* out;       /* Receives the logits, [token_count, vocab]. */
+  size_t out_count; /* Must be token_count * vocab. */
 } trine_model_logits_args;
 
 TRINE_API trine_status trine_model_logits(trine_model* model, const trine_model_logits_args* args);
 
-/* All is required. */
+/* Scores sequences by their log-probabilities. Every field is required. */
 typedef struct trine_model_score_args {
   size_t struct_size;
   const int32_t* const* sequences;
   const size_t* lengths;
   size_t sequence_count;
-  /* For one sequence after another, the log-probability of every token after its first. */
+  /* Receives the log-probability of every token but the first of each sequence, with the sequences
+   * one after another. */
   float* out;
-  size_t out_count; /* The number of those tokens. */
+  size_t out_count; /* Must be the number of those tokens. */
 } trine_model_score_args;
 
 TRINE_API trine_status trine_model_score(trine_model* model, const trine_model_score_args* args);
@@ -540,9 +577,9 @@ typedef struct trine_model_add_args {
   const int32_t* prompt; /* Required. */
   size_t prompt_length;
   const int64_t* max_tokens; /* By default 128. */
-  float temperature;         /* By default always the likeliest token. */
+  float temperature;         /* By default 0, which is greedy decoding. */
   float top_p;               /* By default 1. */
-  int64_t top_k;             /* By default every token. */
+  int64_t top_k;             /* By default no limit. */
   const uint64_t* seed;      /* By default a random one. */
   int32_t ignore_eos;
   int32_t reserved;
@@ -550,8 +587,8 @@ typedef struct trine_model_add_args {
 
 typedef int32_t trine_finish;
 enum {
-  TRINE_FINISH_NONE = 0,  /* The request goes on. */
-  TRINE_FINISH_STOP = 1,  /* The model gave a stop token. */
+  TRINE_FINISH_NONE = 0,  /* The request is still running. */
+  TRINE_FINISH_STOP = 1,  /* The model produced a stop token. */
   TRINE_FINISH_LENGTH = 2 /* max_tokens or max_context was reached. */
 };
 
@@ -559,21 +596,22 @@ enum {
 typedef struct trine_event {
   size_t struct_size;
   int64_t request;
-  int32_t token; /* -1 if there is none. Never a stop token. */
+  int32_t token; /* The new token, or -1 if there is none. It is never a stop token. */
   trine_finish finish;
 } trine_event;
 
-/* Queues a request, which starts once the cache has room for its prompt. */
+/* Queues a generation request. It starts once the KV cache has room for its prompt. */
 TRINE_API trine_status trine_model_add(trine_model* model, const trine_model_add_args* args,
                                        int64_t* request);
-/* Runs one batch over the queued requests. A step that only reads prompts has no events. */
+/* Runs one step of continuous batching: a forward pass over a batch of the queued requests. A step
+ * that only prefills part of a prompt has no events. */
 TRINE_API trine_status trine_model_step(trine_model* model, size_t* event_count);
-/* One of the last step's events. */
+/* Reads one of the last step's events. */
 TRINE_API trine_status trine_model_get_event(const trine_model* model, size_t index,
                                              trine_event* event);
 /* Does nothing if the request has ended. */
 TRINE_API trine_status trine_model_cancel(trine_model* model, int64_t request);
-/* Gives 1 if no request is left, else 0. */
+/* Sets `idle` to 1 if no request is left, and to 0 otherwise. */
 TRINE_API trine_status trine_model_idle(const trine_model* model, int32_t* idle);
 
 /* NOLINTEND(readability-identifier-naming) */
