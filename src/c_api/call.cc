@@ -10,7 +10,7 @@ namespace {
 
 static_assert(TRINE_MAX_RANK == kMaxRank);
 
-// In the order of trine_dtype, from 1.
+// kDTypes[i] is the trine_dtype with the value i + 1.
 constexpr DType kDTypes[] = {DType::kF32, DType::kF16, DType::kBF16, DType::kI8,
                              DType::kU8,  DType::kI32, DType::kI64,  DType::kF8E4M3};
 
@@ -30,7 +30,8 @@ std::ostream& operator<<(std::ostream& stream, const Name& name) {
 }
 
 size_t Call::struct_size(const Name& name, const void* given) const {
-  // No struct will grow this far, so a larger size was never set, and must not be followed.
+  // No struct will ever be this large. A larger size must be uninitialised, and trusting it would
+  // read past the caller's struct.
   constexpr size_t kMaxSize = 4096;
   const size_t size = required(name, static_cast<const size_t*>(given));
   if (size == 0 || size > kMaxSize || size % sizeof(size_t) != 0) {

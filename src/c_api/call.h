@@ -1,5 +1,5 @@
-// What every C function does: it reads its arguments with checks, and turns what is thrown into a
-// status.
+// The helpers that every function of the C API uses to validate its arguments, convert them to C++
+// types, and turn exceptions into status codes.
 #pragma once
 
 #include <cstddef>
@@ -22,7 +22,7 @@ struct trine_context {
 
 namespace trine::c_api {
 
-// An argument, as messages spell it: "q", "q.shape" or "outs[2].shape".
+// The name of an argument in error messages, such as "q", "q.shape" or "outs[2].shape".
 struct Name {
   Name(const char* text) : base(text) {}
   Name(const char* text, size_t element) : base(text), index(element) {}
@@ -35,11 +35,12 @@ struct Name {
 
 std::ostream& operator<<(std::ostream& stream, const Name& name);
 
-// Becomes TRINE_ERROR_STOPPED.
+// Thrown when a user's callback asks to stop. It becomes TRINE_ERROR_STOPPED.
 struct Stopped : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Converts the arguments of one C function. Its errors begin with that function's name.
 class Call {
  public:
   explicit Call(const char* function) : function_(function) {}
@@ -64,13 +65,15 @@ class Call {
     return {data, count};
   }
 
-  // Where a new handle goes. It stays null if the call fails.
+  // Returns the output slot for a new handle. It is set to null first, so that it is null if the
+  // call fails.
   template <class Handle>
   Handle*& new_handle(const Name& name, Handle** place) const {
     return required(name, place) = nullptr;
   }
 
-  // The caller's version of a struct, as this library's.
+  // Copies a struct whose struct_size may be that of an older or a newer version of trine.h. Fields
+  // that the caller's version lacks are zero.
   template <class Struct>
   Struct read(const Struct* given, const Name& name = "args") const {
     Struct known{};
@@ -86,11 +89,11 @@ class Call {
     write_bytes(name, given, &known, sizeof(known));
   }
 
-  // Checks that `value` is from `first` to `last` of the enum called `type`.
+  // Checks that `value` is in the range [first, last] of the enum whose name is `type`.
   int32_t choice(const Name& name, const char* type, int32_t value, int32_t first,
                  int32_t last) const;
   DType dtype(const Name& name, trine_dtype value) const;
-  // Nothing for TRINE_DEVICE_DEFAULT.
+  // Returns nullopt for TRINE_DEVICE_DEFAULT.
   std::optional<Device> device(const Name& owner, trine_device kind, int32_t index) const;
 
   const Context& context(const trine_context* handle) const {
@@ -100,7 +103,8 @@ class Call {
   std::optional<Tensor> optional_tensor(const Name& name, const trine_tensor* given) const;
   std::vector<Tensor> tensors(const char* name, const trine_tensor* const* given,
                               size_t count) const;
-  // A scale that is given as a number, as a tensor called by the plural, or not at all.
+  // Reads a scale from a pair of fields: a number such as k_scale, or a tensor such as k_scales,
+  // whose name is `plural`. At most one may be set, and the default is 1.
   std::variant<float, Tensor> scale(const char* plural, const float* number,
                                     const trine_tensor* given) const;
 
@@ -117,7 +121,7 @@ class Call {
   const char* function_;
 };
 
-// For a field whose 0 is no valid value, and so means the default.
+// Reads a field for which 0 is not a valid value, and so selects the default.
 template <class T>
 std::optional<T> unless_zero(T value) {
   return value == 0 ? std::nullopt : std::optional(value);
@@ -131,7 +135,8 @@ std::optional<T> unless_null(const T* value) {
 trine_dtype to_c(DType dtype);
 trine_device to_c(Device device);
 
-// Sets the thread's last error from the exception being handled.
+// Call this from a catch block. It stores the exception's message as the thread's last error, and
+// returns the matching status.
 trine_status report_exception(const char* function) noexcept;
 
 template <class Body>
@@ -144,7 +149,7 @@ trine_status guarded(const char* function, const Body& body) noexcept {
   }
 }
 
-// An op: body(call, context, args).
+// Runs an op as body(call, context, args).
 template <class Args, class Body>
 trine_status run_op(const char* function, const trine_context* context, const Args* args,
                     const Body& body) noexcept {
@@ -152,7 +157,7 @@ trine_status run_op(const char* function, const trine_context* context, const Ar
                  [&](const Call& call) { body(call, call.context(context), call.read(args)); });
 }
 
-// The query of an op's scratch, whose body returns the bytes.
+// Runs an op's _scratch query like run_op, and stores the size that `body` returns in `bytes`.
 template <class Args, class Body>
 trine_status run_query(const char* function, const trine_context* context, const Args* args,
                        size_t* bytes, const Body& body) noexcept {

@@ -90,7 +90,7 @@ trine_status trine_ternary_weight_export(const trine_ternary_weight* weight,
     const std::optional<Tensor> data = call.optional_tensor("data", in.data);
     const std::optional<Tensor> scales = call.optional_tensor("scales", in.scales);
 
-    // Both are checked before either is written.
+    // Both outputs are checked before either is written, so that a failed call changes nothing.
     OpCheck check(function, Device::cpu());
     if (data) {
       check.shape("data", *data, packed ? value.packed_shape(packing(in.format)) : value.shape(),

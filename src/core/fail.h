@@ -12,7 +12,8 @@ namespace trine {
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream stream;
-  stream.imbue(std::locale::classic());  // Or a program's locale could write 1,024 in a kernel.
+  // The program's own locale could write 1024 as "1,024", even in the source of a generated kernel.
+  stream.imbue(std::locale::classic());
   (stream << ... << parts);
   return stream.str();
 }

@@ -1,4 +1,4 @@
-// The narrow float types on the host, and dispatch from a DType to a C++ type.
+// Host versions of the 16-bit and 8-bit float types, and dispatch from a DType to a C++ type.
 #pragma once
 
 #include <bit>
@@ -20,7 +20,8 @@ struct F16 {
     } else if (magnitude >= 0x47800000U) {
       result = 0x7C00U;
     } else if (magnitude < 0x38800000U) {
-      // One unit in the last place of 0.5 is the smallest f16, so this sum does the rounding.
+      // The result is subnormal. One ULP of 0.5 in f32 equals the smallest subnormal f16, so adding
+      // 0.5 does the rounding.
       result = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3F000000U;
     } else {
       result = (magnitude - 0x38000000U + 0xFFFU + ((magnitude >> 13U) & 1U)) >> 13U;
@@ -53,7 +54,7 @@ struct BF16 {
   uint16_t bits;
 };
 
-// e4m3, which only a cache holds.
+// fp8 in the e4m3 format, which only a KV cache uses.
 struct F8 {
   F8() = default;
   // Rounds to nearest, ties to even, and saturates at 448.
@@ -66,7 +67,8 @@ struct F8 {
     } else if (magnitude >= 0x43E00000U) {
       result = 0x7EU;
     } else if (magnitude < 0x3C800000U) {
-      // One unit in the last place of 2^14 is the smallest e4m3, so this sum does the rounding.
+      // The result is subnormal. One ULP of 2^14 in f32 equals the smallest subnormal e4m3, so
+      // adding 2^14 does the rounding.
       result = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) - 0x46800000U;
     } else {
       result = (magnitude - 0x3C000000U + 0x7FFFFU + ((magnitude >> 20U) & 1U)) >> 20U;
@@ -97,7 +99,7 @@ decltype(auto) visit_float(DType dtype, Body&& body) {
   return body(BF16{});
 }
 
-// The same for the types that a cache may hold.
+// Like visit_float, for the dtypes of a KV cache, which include fp8.
 template <class Body>
 decltype(auto) visit_cached(DType dtype, Body&& body) {
   if (dtype == DType::kF8E4M3) return body(F8{});

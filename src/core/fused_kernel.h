@@ -1,8 +1,13 @@
-// One launch of a fused expression, as the scheduler hands it to a back end.
+// The intermediate representation (IR) of one fused kernel, which expr/schedule.h produces and a
+// back end compiles or interprets.
 //
-// Its domain is rows x elements: the kept axes number the rows, and the reduced axes the elements
-// of a row. A kernel with no reductions is one row. It makes one or more passes over each row; a
-// pass feeds some reductions, and the last also stores the elementwise results.
+// The kernel's iteration space, or domain, is seen as a matrix. The axes that are kept index its
+// rows, and the axes that are reduced index the elements of a row. A kernel with no reductions has
+// a single row.
+//
+// A reduction may depend on an earlier one, as in softmax, so the kernel makes one or more passes
+// over each row. Each pass accumulates the reductions whose inputs are known by then, and the last
+// pass also stores the elementwise results.
 #pragma once
 
 #include <array>
@@ -15,7 +20,7 @@
 
 namespace trine {
 
-// In order: leaves, then one input, two, three, and reductions.
+// arity_of and is_reduction rely on this order: leaves, unary ops, binary ops, kWhere, reductions.
 enum class Op {
   kConstant,
   kArgument,
@@ -56,25 +61,27 @@ constexpr int arity_of(Op op) {
   return op == Op::kWhere ? 3 : 2;
 }
 
+// One value in SSA form. Its id is its index in FusedKernel::code.
 struct Instruction {
   Op op = Op::kConstant;
-  std::array<int, 3> inputs{};  // Earlier instructions.
-  int index = 0;                // The operand of a load; the argument that holds a number.
+  std::array<int, 3> inputs{};  // The ids of earlier instructions.
+  int index = 0;  // For kLoad an index into `operands`, and for kArgument one into `numbers`.
   float constant = 0;
-  DType dtype = DType::kF32;  // Of a cast.
-  bool per_row = false;       // The same for every element of a row.
-  int phase = 0;              // The passes that must end before it is known.
+  DType dtype = DType::kF32;  // The dtype that kCast rounds to.
+  bool per_row = false;       // Whether the value is the same for every element of a row.
+  int phase = 0;              // How many passes must finish before the value is known.
 };
 
-// Memory that a kernel reads or writes.
+// A strided view of a buffer that a kernel reads or writes.
 struct FusedOperand {
   int buffer = 0;
   DType dtype = DType::kF32;
-  bool aligned = false;  // To 16 bytes.
+  bool aligned = false;  // Whether its address is a multiple of 16 bytes.
   Dims kept_strides{};
   Dims reduced_strides{};
 };
 
+// Writes an instruction's value to an operand, once for each row or once for each element.
 struct FusedStore {
   int value = 0;
   int operand = 0;
@@ -85,27 +92,31 @@ struct FusedKernel {
   int64_t rows() const;
   int64_t row_length() const;
   std::vector<int> reductions() const;
-  // In order: the elementwise instructions that a pass needs, and the reductions that it feeds.
+  // The ids, in execution order, of the reductions that a pass accumulates and of the elementwise
+  // instructions that it needs.
   std::vector<int> steps_of_pass(int pass) const;
 
-  // Each has at least one axis. The last is the one that lies closest together in memory.
+  // The sizes of the kept axes and of the reduced axes. Each list has at least one axis, and ends
+  // with the axis of the smallest stride.
   Dims kept;
   Dims reduced;
-  bool kept_is_inner = false;  // Neighbours in memory belong to different rows.
+  // Whether the innermost axis in memory is a kept one, as in the column sums of a row-major
+  // matrix.
+  bool kept_is_inner = false;
   int passes = 1;
   std::vector<Instruction> code;
   std::vector<FusedOperand> operands;
   std::vector<FusedStore> stores;
 };
 
-// What differs between calls of one kernel.
+// The run-time arguments of a kernel, which may change between launches.
 struct FusedBuffers {
-  void* const* pointers = nullptr;  // By buffer.
-  const float* numbers = nullptr;   // By argument.
+  void* const* pointers = nullptr;  // Indexed by FusedOperand::buffer.
+  const float* numbers = nullptr;   // The scalars, indexed by Instruction::index.
   std::byte* scratch = nullptr;
 };
 
-// A kernel as one back end has prepared it.
+// A FusedKernel that one back end has made ready to run.
 class FusedProgram {
  public:
   FusedProgram() = default;

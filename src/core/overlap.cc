@@ -1,6 +1,7 @@
-// Two views share a byte exactly when sum(stride_i * x_i) = target has a solution with every x_i in
-// [0, last_i]. A search from the largest stride down, pruned by reach and by divisibility, visits a
-// handful of nodes for any layout made by slicing and permuting.
+// Two strided views share a byte exactly when the bounded Diophantine equation sum(stride_i * x_i)
+// = target has a solution with every x_i in [0, last_i]. A depth-first search from the largest
+// stride down solves it, and prunes targets that the remaining terms cannot reach or whose GCD does
+// not divide them. For any layout made by slicing and permuting, it visits only a handful of nodes.
 #include "core/overlap.h"
 
 #include <algorithm>
@@ -41,7 +42,7 @@ class BoundedSum {
     int64_t stride = 0;
     int64_t last = 0;
     int64_t reach = 0;    // The largest sum of this term and the later ones.
-    int64_t divisor = 0;  // Divides every such sum.
+    int64_t divisor = 0;  // The GCD of their strides, which divides every such sum.
   };
 
   bool search(int level, int64_t target) {
@@ -56,13 +57,15 @@ class BoundedSum {
     return false;
   }
 
-  // Two views' axes, the bytes within an element, and a closing zero term.
+  // There is room for the axes of two views, one term for the bytes within an element, and a zero
+  // term as a sentinel.
   std::array<Term, 2 * kMaxRank + 2> terms_{};
   int count_ = 0;
   int64_t budget_ = 1 << 24;
 };
 
-// True of every view whose axes nest, each stepping over all the smaller ones.
+// Whether each axis's stride exceeds the extent of all the axes with smaller strides. Such a view
+// cannot overlap itself, so the usual layouts need no search.
 bool axes_nest(const Tensor& tensor) {
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     const int64_t stride = std::abs(tensor.stride(axis));
@@ -97,7 +100,8 @@ bool overlap(const Tensor& a, const Tensor& b) {
   const ByteRange in_b = byte_range(b);
   if (in_a.end <= distance + in_b.begin || distance + in_b.end <= in_a.begin) return false;
 
-  // Walk up from the first byte of a and down from the last byte of b.
+  // Offsets count up from the first byte of a and down from the last byte of b, so that every
+  // coefficient is positive.
   BoundedSum sum;
   for (const Tensor* view : {&a, &b}) {
     const int64_t item = size_of(view->dtype());
@@ -119,7 +123,8 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
 
 bool overlaps_itself(const Tensor& tensor) {
   if (tensor.elements() == 0 || axes_nest(tensor)) return false;
-  // Two indices first differ at some axis. Shift that pair so that one of them has index 0 there.
+  // If two indices alias, they first differ at some axis. Shifting both keeps them aliased, so it
+  // is enough to test pairs that are 0 on the earlier axes, and of which one is 0 on that axis.
   Tensor rest = tensor;
   while (rest.rank() > 0) {
     if (overlap(rest.slice(0, 0, 1), rest.slice(0, 1, rest.size(0)))) return true;

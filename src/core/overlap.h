@@ -1,4 +1,4 @@
-// Whether strided views share memory.
+// Aliasing tests for strided views.
 #pragma once
 
 #include <cstdint>
@@ -15,11 +15,11 @@ struct ByteRange {
 
 ByteRange byte_range(const Tensor& tensor);
 
-// Exact, so views that interleave without sharing a byte do not overlap. Strides so irregular that
-// the search gives up count as overlapping.
+// Whether two views share a byte. The test is exact, so interleaved views do not overlap. If the
+// strides are so irregular that the search gives up, the answer is true.
 bool overlap(const Tensor& a, const Tensor& b);
 
-// The same elements at the same indices.
+// Whether two views have the same elements at the same indices.
 bool is_same_view(const Tensor& a, const Tensor& b);
 
 // Whether two indices of one view name the same element.

@@ -8,7 +8,7 @@
 namespace trine {
 namespace {
 
-// Far past any real memory, and small enough that byte offsets and their sums fit in 64 bits.
+// This limit is far beyond any real memory, yet byte offsets and their sums still fit in 64 bits.
 constexpr int64_t kMaxExtent = int64_t{1} << 56;
 
 void check_shape(const Dims& shape) {
@@ -64,7 +64,8 @@ Tensor::Tensor(Pointer data, DType dtype, const Dims& shape, const Dims& strides
   check_shape(shape);
   if (strides.size() != rank()) fail("Tensor: shape ", shape, " does not match strides ", strides);
   for (int axis = 0; axis < rank(); ++axis) {
-    // Frameworks leave anything in the stride of an axis that is never stepped along.
+    // Frameworks put arbitrary values in the stride of an axis of size 0 or 1, since it is never
+    // used.
     if (shape[axis] <= 1) {
       strides_[axis] = 0;
     } else if (const int64_t limit = kMaxExtent / rank() / shape[axis];

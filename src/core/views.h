@@ -1,4 +1,5 @@
-// Plain views that kernels take in place of tensors. Strides and offsets count elements.
+// Plain structs that kernels take in place of a Tensor. Strides and offsets count elements, and
+// `step` is always the stride of the last axis.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace trine {
 
-// A tensor [..., width] as a list of rows.
+// A tensor [..., width], seen as `count` rows.
 struct Rows {
   TRINE_HOST_DEVICE int64_t offset(int64_t row) const {
     int64_t result = 0;
@@ -21,10 +22,11 @@ struct Rows {
 
   void* data = nullptr;
   DType dtype = DType::kF32;
-  int axes = 1;  // Leading axes that are left once neighbours are merged; nearly always 1.
+  // The number of leading axes after contiguous ones are coalesced. It is nearly always 1.
+  int axes = 1;
   int64_t count = 0;
   int64_t width = 0;
-  int64_t step = 1;  // Between the elements of a row.
+  int64_t step = 1;  // The stride within a row.
   int64_t sizes[kMaxRank - 1] = {};
   int64_t strides[kMaxRank - 1] = {};
 };
@@ -45,18 +47,20 @@ struct Indices {
   }
 
   const void* data = nullptr;
+  // True for int64.
   bool wide = false;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
 };
 
-// [outer, tokens, heads, dim], where `outer` counts pages or the sequences of a batch.
+// An attention tensor [outer, tokens, heads, dim], where `outer` indexes the pages of a KV cache or
+// the sequences of a batch.
 struct Heads {
   TRINE_HOST_DEVICE int64_t offset(int64_t outer, int64_t token, int64_t head) const {
     return outer * outer_stride + token * token_stride + head * head_stride;
   }
 
-  // Whether neighbouring tokens lie closer together than neighbouring channels.
+  // Whether the token stride is smaller than the channel stride, as in a transposed cache.
   TRINE_HOST_DEVICE bool tokens_innermost() const {
     const auto distance = [](int64_t stride) { return stride < 0 ? -stride : stride; };
     return token_stride != 0 && distance(token_stride) < distance(step);
@@ -70,7 +74,7 @@ struct Heads {
   int64_t step = 1;
 };
 
-// One f32 for each KV head, or one number for all.
+// The scales of an fp8 cache: an f32 for each KV head, or `number` for all if `data` is null.
 struct HeadScales {
   TRINE_HOST_DEVICE float at(int64_t head) const {
     return data != nullptr ? data[head * step] : number;
@@ -86,13 +90,15 @@ Floats floats_of(const Tensor& vector);
 Indices indices_of(const Tensor& tensor);
 // Takes [outer, tokens, heads, dim], or the same with leading axes left out.
 Heads heads_of(const Tensor& tensor);
-// Takes the same without dim: one value for each head.
+// Takes a tensor with one value for each head, such as the LSE: [outer, tokens, heads], or the same
+// with leading axes left out.
 Heads head_values_of(const Tensor& tensor);
 
 // Whether each row is contiguous and starts on a multiple of `bytes`.
 bool is_aligned(const Rows& rows, int64_t bytes);
 bool is_aligned(const Floats& vector, int64_t bytes);
-// Whether every row of `dim` elements is whole, aligned vectors of `bytes`.
+// Whether every row of `dim` elements can be read as a whole number of aligned vectors of `bytes`
+// bytes.
 bool is_vectorizable(const Heads& view, int64_t dim, int64_t bytes);
 
 }  // namespace trine

@@ -1,4 +1,5 @@
-// On the CPU a bad index raises before anything is written.
+// Range checks of slots, page tables, lengths, offsets and token ids. The CPU runs them before the
+// kernel, so a bad index throws before anything is written.
 #pragma once
 
 #include "core/decoder_params.h"

@@ -14,7 +14,7 @@ namespace {
 
 using Path = std::filesystem::path;
 
-// The rest of the first line that starts with `key`, or nothing.
+// Returns the rest of the first line that starts with `key`, or an empty string if there is none.
 std::string text_after(const Path& path, const std::string& key) {
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
@@ -38,7 +38,8 @@ size_t free_memory() {
     if (limit) bytes = std::min(bytes, *limit - std::min(*limit, used.value_or(0)));
   };
 
-  // Version 1 of control groups sums up a group's ancestors; in version 2 each has its own limit.
+  // cgroup v1 reports one limit that accounts for all ancestors. In v2 each ancestor has its own
+  // limit, so the loop walks up to the root.
   const Path root = "/sys/fs/cgroup";
   const Path summary = root / "memory/memory.stat";
   keep_within(number_after(summary, "hierarchical_memory_limit "),

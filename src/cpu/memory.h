@@ -4,8 +4,8 @@
 
 namespace trine::cpu {
 
-// What this process could still keep resident, on the machine and within its control groups. The
-// file cache counts as free, because it gives way.
+// The bytes that this process could still keep resident, within both the machine's memory and its
+// cgroup limits. The page cache counts as free, because the operating system can reclaim it.
 size_t free_memory();
 
 }  // namespace trine::cpu

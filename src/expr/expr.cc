@@ -18,7 +18,7 @@ Expr call(Op op, const Inputs&... inputs) {
   return elementwise(op, std::array<Expr, sizeof...(inputs)>{inputs...});
 }
 
-// The common constant powers need no logarithm.
+// Strength reduction: common constant exponents become cheaper ops than a general power.
 Expr power(const Expr& base, const Expr& exponent) {
   if (const Operation& known = ExprNode::of(exponent).operation; known.op == Op::kConstant) {
     const auto value = std::bit_cast<float>(known.constant_bits);
@@ -40,7 +40,8 @@ Expr ExprNode::make(Operation operation, std::span<const Expr> inputs) {
     node.inputs.at(i) = inputs[i].node_;
     node.depth = std::max(node.depth, inputs[i].node_->depth + 1);
   }
-  // Also bounds every recursion over a graph, its destruction too.
+  // The limit also bounds the stack depth of every recursion over a graph, including its
+  // destructor's.
   if (node.depth > kMaxNodes) fail("a fused expression may have at most ", kMaxNodes, " nodes");
   return Expr(std::make_shared<const ExprNode>(std::move(node)));
 }

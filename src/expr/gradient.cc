@@ -12,7 +12,8 @@ namespace {
 
 using detail::ExprNode;
 
-// A node y, its inputs, and its gradient g, which has y's shape.
+// One step of the backward pass: a node y, its inputs, and the incoming gradient g, which has the
+// shape of y.
 struct Step {
   const Operation& operation;
   const std::vector<Expr>& inputs;
@@ -41,14 +42,15 @@ Expr through_reduction(const Step& step) {
   if (step.operation.op == Op::kSum) return broadcast_to(g, x);
   if (step.operation.op == Op::kMean) return broadcast_to(g / element_count(x, axes), x);
   const Expr chosen = x == lined_up(step.y);
-  return g / chosen.sum({axes, true}) * chosen;  // Ties share it.
+  return g / chosen.sum({axes, true}) * chosen;  // Tied extremes share the gradient evenly.
 }
 
 Expr through_power(const Step& step, int input) {
   const Expr& base = step.inputs[0];
   const Expr& exponent = step.inputs[1];
   if (input == 1) return step.g * where((base == 0) * (exponent >= 0), 0, step.y * log(base));
-  // A constant exponent stays one, since the common powers are quicker.
+  // exponent - 1 is folded for a constant, because pow has cheaper forms for common constant
+  // exponents.
   const Expr lower =
       is_constant(exponent)
           ? Expr(std::bit_cast<float>(ExprNode::of(exponent).operation.constant_bits) - 1)
@@ -56,7 +58,8 @@ Expr through_power(const Step& step, int input) {
   return where(exponent == 0, 0, step.g * (exponent * pow(base, lower)));
 }
 
-// An input's share of the gradient, in the input's shape.
+// The vector-Jacobian product for one input: this node's contribution to that input's gradient, in
+// the input's shape.
 Expr share_of(const Step& step, int input) {
   const Expr& x = step.inputs[input];
   const Expr& other = step.inputs[step.inputs.size() - 1 - input];
@@ -88,8 +91,7 @@ Expr share_of(const Step& step, int input) {
     case Op::kMinimum: return summed(where(x > other, 0, where(x == other, 0.5F * g, g)));
     case Op::kWhere:
       return summed(input == 1 ? where(step.inputs[0], g, 0) : where(step.inputs[0], 0, g));
-    default:
-      return summed(g);  // An addition, or a cast, whose rounding is passed straight through.
+    default: return summed(g);  // An addition, or a cast, whose gradient is straight-through.
   }
 }
 
@@ -107,7 +109,7 @@ class Backward {
     }
   }
 
-  // The gradients of the arguments that get one, by argument.
+  // Returns (argument, gradient) for each chosen argument that a gradient reaches.
   std::vector<std::pair<int, Expr>> run(const std::vector<int>& results) && {
     for (int i = 0; i < std::ssize(results); ++i) {
       add(graph_.results.at(results[i]), Expr::argument(graph_.arguments + i));
@@ -148,9 +150,9 @@ class Backward {
   }
 
   const Graph& graph_;
-  // These three are by node.
+  // These three are indexed by node.
   std::vector<Expr> values_;
-  std::vector<bool> wanted_;  // A gradient passes from it to a chosen argument.
+  std::vector<bool> wanted_;  // Whether a gradient can flow from the node to a chosen argument.
   std::vector<std::optional<Expr>> gradients_;
 };
 

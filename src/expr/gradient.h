@@ -1,5 +1,6 @@
-// The backward pass of a formula as another formula, which holds for every shape and can itself be
-// differentiated. It computes the forward values again. At kinks it follows PyTorch.
+// Reverse-mode differentiation of a formula. The backward pass is another formula, which holds for
+// every shape and can itself be differentiated. It recomputes the forward values instead of saving
+// them. Where a function is not differentiable, as abs is at 0, it uses PyTorch's subgradient.
 #pragma once
 
 #include <optional>
@@ -10,13 +11,16 @@
 namespace trine {
 
 struct Gradient {
-  // Takes the formula's arguments, then the gradients of the chosen results.
+  // The backward graph. It takes the forward arguments, followed by the gradients of the chosen
+  // results.
   Graph graph;
-  // For each of its results, the argument whose gradient that is, in the argument's shape and type.
+  // Result i of the graph is the gradient of forward argument arguments[i], and has that argument's
+  // shape and dtype.
   std::vector<int> arguments;
 };
 
-// Leaves out the arguments that none of these results passes a gradient to, which may be all.
+// Differentiates the chosen `results` with respect to the chosen `arguments`. An argument that no
+// gradient reaches is left out, and if that is all of them, nothing is returned.
 std::optional<Gradient> differentiate(const Graph& graph, const std::vector<int>& arguments,
                                       const std::vector<int>& results);
 

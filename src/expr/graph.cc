@@ -13,6 +13,8 @@ namespace {
 
 using detail::ExprNode;
 
+// Appends an expression's nodes to a graph in post-order. A node that equals an earlier one is not
+// added again, which eliminates common subexpressions.
 class Flattener {
  public:
   Flattener(Graph& graph, int max_nodes) : graph_(graph), max_nodes_(max_nodes) {}
@@ -82,7 +84,8 @@ class Inference {
       if (operation.op != Op::kWhere || i > 0) type.dtype = promote(type.dtype, input.dtype);
     }
     if (operation.op == Op::kCast) type.dtype = operation.dtype;
-    // Refuses a broadcast so large that counts would overflow.
+    // Tensor's constructor throws if the broadcast shape is so large that its element count could
+    // overflow.
     if (std::ranges::all_of(type.shape, [](int64_t size) { return size >= 0; })) {
       static_cast<void>(Tensor(nullptr, DType::kF32, type.shape));
     }

@@ -1,4 +1,5 @@
-// A formula as a list of distinct nodes, and their shapes and types in one call.
+// A formula as a topologically sorted list of nodes, and the inference of their shapes and dtypes
+// for one call.
 #pragma once
 
 #include <array>
@@ -17,10 +18,10 @@ struct Graph {
     auto operator<=>(const Node&) const = default;
 
     Operation operation;
-    std::array<int, 3> inputs{};  // Earlier nodes.
+    std::array<int, 3> inputs{};  // The indices of earlier nodes.
   };
 
-  // Equal subexpressions become one node.
+  // Flattens the expressions, and eliminates common subexpressions.
   Graph(std::string graph_name, int argument_count, const std::vector<Expr>& expressions,
         int max_nodes = kMaxNodes);
 
@@ -28,21 +29,25 @@ struct Graph {
   int arguments;
   std::vector<Node> nodes;
   std::vector<int> results;
-  // A bit for each argument that promotes as a number does, even if it comes as a tensor.
+  // Bit i marks argument i as weakly typed: like a scalar, it takes no part in dtype promotion,
+  // even if it is passed as a tensor.
   uint64_t weak_arguments = 0;
 };
 
 struct NodeType {
   Dims shape;
-  std::optional<DType> dtype;  // None for a number, which takes the type of whatever it meets.
-  unsigned reduced_axes = 0;   // Of a reduction or a count: a bit for each axis of its input.
+  // Empty for a weakly typed value, which takes the dtype of whatever it is combined with.
+  std::optional<DType> dtype;
+  // For a reduction or a kCount, a bit mask of the input axes that it covers.
+  unsigned reduced_axes = 0;
 };
 
-// One for each node. Throws where the arguments do not fit the formula.
+// Returns the shape and dtype of every node. Throws if the arguments do not fit the formula.
 std::vector<NodeType> infer_types(const Graph& graph, const std::vector<FusedArgument>& arguments);
 
-// The same before all sizes are known. A negative size names an unknown one other than 1, and the
-// types hold if the two sizes of each pair that is added to `equal` turn out the same.
+// The same inference with symbolic shapes. Each negative size names an unknown size other than 1.
+// Where broadcasting needs two sizes to match, the pair is added to `equal`, and the result is
+// valid only if every such pair turns out equal.
 using SizePairs = std::vector<std::pair<int64_t, int64_t>>;
 std::vector<NodeType> infer_types(const Graph& graph, const std::vector<NodeType>& arguments,
                                   SizePairs& equal);

@@ -8,10 +8,11 @@
 namespace trine {
 namespace {
 
-// A reduction's registers and shared memory are held for the whole kernel.
+// Each reduction holds registers and shared memory for the whole kernel, so their number is
+// limited.
 constexpr size_t kMaxGroupReductions = 32;
 
-// A group over a shape, some of whose axes are reduced.
+// Makes an empty group whose domain is `shape`, with the axes in the mask `reduced_axes` reduced.
 Group group_over(const Dims& shape, unsigned reduced_axes) {
   Group group;
   for (int axis = 0; axis < shape.size(); ++axis) {
@@ -30,8 +31,8 @@ Tensor part_of(const Dims& domain, Span span) {
   return {nullptr, DType::kF32, sizes};
 }
 
-// A row that is passed over twice cannot be split among workers, so it must be short or have
-// company.
+// Whether the kernel may make several passes over each row. Such a row cannot be split among
+// threads or thread blocks, so the rows must be short, or many enough to fill the device.
 bool affords_more_passes(const Group& group) {
   const int64_t rows = part_of(group.domain, group.kept()).elements();
   const int64_t length = part_of(group.domain, group.reduced).elements();
@@ -39,7 +40,7 @@ bool affords_more_passes(const Group& group) {
   return along_last_axis ? length <= 1 << 18 || rows >= 128 : length <= 4096 || rows >= 4096;
 }
 
-// The nodes whose values the results need. The others only lend their shapes.
+// Marks the nodes whose values the results need. The rest are used only for their shapes.
 std::vector<bool> evaluated_nodes(const Graph& graph) {
   std::vector<bool> needed(graph.nodes.size());
   for (const int node : graph.results) needed[node] = true;
@@ -61,7 +62,8 @@ class Grouper {
     for (int node = 0; node < std::ssize(types_); ++node) {
       if (evaluated[node] && is_reduction(graph_.nodes[node].operation.op)) place_reduction(node);
     }
-    // Larger results first: a smaller one may overwrite an argument that they broadcast.
+    // Larger results are placed first, because a smaller one that is written in place may overwrite
+    // an argument that they broadcast.
     std::vector<int> order(graph_.results.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, std::greater(), [&](int index) {
@@ -108,8 +110,8 @@ class Grouper {
     grouping_.groups.push_back(std::move(wanted));
   }
 
-  // Whether a group can evaluate the node: each reduction under it comes from an earlier group, or
-  // from this one and lines up with its rows.
+  // Whether group `id` can evaluate the node. Each reduction that the node depends on must come
+  // from an earlier group, or from this one with one value for each of its rows.
   bool fits(int root, Span root_span, int id) const {
     const Group& group = grouping_.groups[id];
     const bool may_use_own = root_span == group.kept() || affords_more_passes(group);
@@ -141,7 +143,7 @@ class Grouper {
 Span input_span(const Graph& graph, const std::vector<NodeType>& types, int node, Span span,
                 int input) {
   const auto& [operation, inputs] = graph.nodes[node];
-  // These only add or drop axes of size 1.
+  // A reduction that no group owns only drops axes of size 1, and an unsqueeze only adds them.
   if (is_reduction(operation.op) || operation.shaping == Shaping::kUnsqueeze) return span;
   const Dims& shape = types[node].shape;
   const Dims& input_shape = types[inputs[input]].shape;

@@ -1,8 +1,8 @@
-// Which reductions and results share a kernel. Only reductions pass from one kernel to the next;
-// elementwise values are computed again wherever they are needed.
+// The fusion decisions: which reductions and results share a kernel. Only the results of reductions
+// are stored for later kernels. Elementwise values are recomputed in each kernel that needs them.
 //
-// Axes of size 1 are ignored throughout. A kernel's domain is a shape without them, and a node is
-// evaluated over a span of it: the set of domain axes that the node's own axes stand for, in order.
+// Axes of size 1 are ignored throughout. A kernel's domain is its iteration space, as a shape
+// without such axes.
 #pragma once
 
 #include <vector>
@@ -11,8 +11,11 @@
 
 namespace trine {
 
+// A bit mask of a domain's axes. A node is evaluated over a span: its own axes map, in order, to
+// the domain axes in the mask, and it is broadcast along the others.
 using Span = unsigned;
 
+// A fusion group: the reductions and the results that one kernel computes.
 struct Group {
   struct Result {
     int index;
@@ -29,16 +32,17 @@ struct Group {
 };
 
 struct Grouping {
-  // In the order that they run.
+  // The groups are in execution order.
   std::vector<Group> groups;
-  // For each node: the group that computes it if it is a reduction over more than one element, or
-  // -1.
+  // For each node that is a reduction over more than one element, the index of the group that
+  // computes it. It is -1 for every other node.
   std::vector<int> owners;
 };
 
 Grouping group_nodes(const Graph& graph, const std::vector<NodeType>& types);
 
-// The span of an input of a node that no group owns. It may be broadcast along some axes.
+// Given the span of a node that no group owns, returns the span of one of its inputs. That is
+// smaller if the input is broadcast.
 Span input_span(const Graph& graph, const std::vector<NodeType>& types, int node, Span span,
                 int input);
 

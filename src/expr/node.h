@@ -1,4 +1,4 @@
-// What lies behind an Expr.
+// The nodes of the expression DAG that an Expr points to.
 #pragma once
 
 #include <array>
@@ -14,31 +14,35 @@
 namespace trine {
 
 inline constexpr int kMaxNodes = 4096;
-inline constexpr int kMaxDerivedNodes = 8 * kMaxNodes;  // Of a gradient.
+inline constexpr int kMaxDerivedNodes = 8 * kMaxNodes;  // The limit for a backward graph.
 inline constexpr int kMaxArguments = 64;
 inline constexpr int kMaxResults = 32;
 
-// Steps that depend on shapes, which let one gradient serve every call. Each varies an op that the
-// back ends know. A model is one more input, of which only the shape and type are used.
+// Shape-dependent ops, which let one backward graph serve calls of any shape. Each is a variant of
+// an Op that the back ends already know, named first below. All but kUnsqueeze take an extra input,
+// called the model, of which only the shape and dtype are used, like the argument of NumPy's
+// zeros_like.
 enum class Shaping {
   kNone,
-  kSumTo,      // kSum, over the axes that broadcasting would add to the model. Of the model's type.
-  kBroadcast,  // kCast to f32, and broadcast with the model.
-  kUnsqueeze,  // kCast to f32, and given new axes of size 1.
-  kCount,      // kConstant: how many elements a reduction of the model over the axes would join.
+  kSumTo,      // kSum that undoes a broadcast: the result has the model's shape and dtype.
+  kBroadcast,  // kCast to f32 that also broadcasts against the model.
+  kUnsqueeze,  // kCast to f32 that also inserts axes of size 1.
+  kCount,      // kConstant whose value is the product of the model's sizes along `axes`.
 };
 
-// All that a node is, apart from its inputs.
+// A node's op and attributes: everything but its inputs.
 struct Operation {
   auto operator<=>(const Operation&) const = default;
 
   bool has_model() const { return shaping != Shaping::kNone && shaping != Shaping::kUnsqueeze; }
-  // The model comes last.
+  // A model, if there is one, is the last input.
   int input_count() const { return arity_of(op) + int{has_model()}; }
 
   Op op = Op::kConstant;
   int argument = 0;
-  uint32_t constant_bits = 0;  // As bits, so that NaN equals itself and -0 differs from 0.
+  // The constant is kept as bits, so that when nodes are compared NaN equals itself and -0 differs
+  // from 0.
+  uint32_t constant_bits = 0;
   DType dtype = DType::kF32;
   std::vector<int> axes{};
   bool keepdims = false;
@@ -58,15 +62,15 @@ struct ExprNode {
 
 }  // namespace detail
 
-// An elementwise op on as many inputs as it takes.
+// Applies an elementwise op to arity_of(op) inputs.
 Expr elementwise(Op op, std::span<const Expr> inputs);
 Expr reduce(Op op, const Expr& x, const ReduceOptions& options);
 
 Expr sum_to(const Expr& x, const Expr& model);
 Expr broadcast_to(const Expr& x, const Expr& model);
-// The axes are numbered as in the result.
+// Inserts axes of size 1, at the positions that `axes` gives in the result.
 Expr unsqueeze(const Expr& x, const std::vector<int>& axes);
-// A number. No axes means all of them.
+// The product of the model's sizes along `axes`, as a scalar. An empty list means all axes.
 Expr element_count(const Expr& model, const std::vector<int>& axes = {});
 
 }  // namespace trine

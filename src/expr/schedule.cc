@@ -13,7 +13,8 @@
 namespace trine {
 namespace {
 
-// An operand before the domain's axes are put in order and merged.
+// A load or a store, with a stride for each domain axis, before the axes are reordered and
+// coalesced.
 struct Access {
   int buffer;
   Span span;
@@ -21,7 +22,7 @@ struct Access {
   std::array<int64_t, kMaxRank> strides;
 };
 
-// What the kernels of a schedule share.
+// The state that all the kernels of a schedule share while they are lowered.
 struct Call {
   int temporary_for(int node) {
     const auto [place, is_new] = temporaries.emplace(node, static_cast<int>(buffers.size()));
@@ -29,7 +30,7 @@ struct Call {
     return place->second;
   }
 
-  // A count is read at run time, so that a new size compiles nothing.
+  // An element count is passed as a run-time scalar, so that a new size does not force a recompile.
   int number_for(int node) {
     const Dims& shape = types[graph.nodes[node].inputs[0]].shape;
     int64_t count = 1;
@@ -46,9 +47,10 @@ struct Call {
   Grouping grouping;
   std::vector<float> numbers;
   std::vector<Tensor> buffers{};
-  std::map<int, int> temporaries{};  // From a reduction to its buffer.
+  std::map<int, int> temporaries{};  // Maps a reduction's node to its buffer.
 };
 
+// Lowers one fusion group to a FusedKernel.
 class Lowering {
  public:
   Lowering(Call& call, int id) : call_(call), id_(id), group_(call.grouping.groups[id]) {
@@ -131,7 +133,8 @@ class Lowering {
     return lowered_[{node, span}] = static_cast<int>(kernel_.code.size()) - 1;
   }
 
-  // Follows the memory order of the operand that matters most: a whole one, written if possible.
+  // Chooses the loop order. For locality it follows the strides of the operand that spans the most
+  // axes, and prefers a store to a load.
   void order_axes() {
     const Access& leader = *std::ranges::max_element(accesses_, {}, [](const Access& access) {
       return std::pair(std::ranges::count_if(access.strides, std::identity()), access.is_store);
@@ -146,7 +149,8 @@ class Lowering {
     merge_axes(axes, along_row(), kernel_.reduced, &FusedOperand::reduced_strides);
   }
 
-  // Lists the axes of one side, joining neighbours that every operand steps through evenly.
+  // Appends the axes in `side`, which are the kept or the reduced ones, to `sizes`. Adjacent axes
+  // are coalesced if every operand is contiguous across them.
   void merge_axes(const std::vector<int>& axes, Span side, Dims& sizes,
                   Dims FusedOperand::* strides) {
     int previous = -1;
@@ -195,9 +199,11 @@ Schedule make_schedule(const Graph& graph, const std::vector<NodeType>& types,
 
   Schedule schedule;
   schedule.may_overwrite.resize(outputs.size());
-  // Bits past the arguments stay set, and so are never offered.
+  // The mask of arguments that later kernels read. Bits past the last argument start set, so that
+  // they never appear in may_overwrite.
   uint64_t read_later = graph.arguments < kMaxArguments ? ~uint64_t{0} << graph.arguments : 0;
-  // Backwards, so that each kernel knows what the later ones want of it.
+  // Groups are lowered in reverse, so that each kernel knows which of its reductions the later ones
+  // load, and which arguments they still read.
   for (auto id = static_cast<int>(call.grouping.groups.size()) - 1; id >= 0; --id) {
     const Lowering lowering(call, id);
     const auto read_here = [&](auto matters) {
@@ -208,7 +214,8 @@ Schedule make_schedule(const Graph& graph, const std::vector<NodeType>& types,
       }
       return read;
     };
-    // An element may be replaced once nothing but its own place in this kernel reads it.
+    // An output may overwrite an argument if no later kernel reads that argument, and this kernel
+    // reads each element only at the position where it writes it.
     for (const Group::Result& result : call.grouping.groups[id].results) {
       schedule.may_overwrite[result.index] =
           ~(read_later | read_here([&](const Access& load) { return load.span != result.span; }));

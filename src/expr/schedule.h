@@ -1,4 +1,5 @@
-// From a graph and one call's tensors to the kernels that compute it. Knows no device.
+// Lowers a graph to fused kernels for the shapes and strides of one call. The result is the same
+// for every device.
 #pragma once
 
 #include <cstddef>
@@ -10,18 +11,20 @@
 
 namespace trine {
 
-// Buffers are numbered: the arguments, then the outputs, then the temporaries.
+// Kernels refer to buffers by index: first the arguments, then the outputs, then the temporaries.
 struct Schedule {
   std::vector<FusedKernel> kernels;
-  // The size of each reduction that one kernel leaves for a later one, in f32.
+  // The size of each temporary, which holds the f32 result of a reduction for a later kernel.
   std::vector<size_t> temporary_bytes;
-  // What the kernels read as numbers: room for the arguments, then the values of the counts.
+  // The scalars that the kernels read: a slot for each argument, which the caller fills, followed
+  // by the values of the element counts (Shaping::kCount).
   std::vector<float> numbers;
-  // For each output, a bit for each argument that it may be the very same view as.
+  // For each output, a bit mask of the arguments that it may overwrite in place, by being exactly
+  // the same view.
   std::vector<uint64_t> may_overwrite;
 };
 
-// The outputs have the shapes of the results.
+// The outputs must have the shapes of the results.
 Schedule make_schedule(const Graph& graph, const std::vector<NodeType>& types,
                        const std::vector<FusedArgument>& arguments,
                        const std::vector<Tensor>& outputs);

@@ -9,7 +9,7 @@
 namespace trine {
 namespace {
 
-// The nodes that are not known by their op's name.
+// The spelling of a node that op_named does not cover: a leaf, a cast or a shape-dependent op.
 struct Word {
   const char* text;
   Op op;

@@ -1,4 +1,4 @@
-// Checks that the ops on a paged cache share.
+// Argument checks that the ops on a paged KV cache share.
 #pragma once
 
 #include "core/check.h"
@@ -9,14 +9,16 @@ namespace trine {
 
 inline constexpr const char* kCacheAxes = "[pages, page_size, kv_heads, dim]";
 
-// Checks the type and rank of k_cache, and does not declare it.
+// Checks the dtype and rank of k_cache. It does not declare the cache to `check`, because some ops
+// read it and others write it.
 void check_cache(const OpCheck& check, const Tensor& k_cache);
 
-// Declares the scale as an input if it is a tensor.
+// Checks the scale of an fp8 cache. If the scale is a tensor, it is declared to `check` as an
+// input.
 HeadScales checked_scales(OpCheck& check, const char* name, const CacheScale& scale,
                           const Tensor& cache);
 
-// From checked arguments, with scales of 1.
+// Builds the parameters from arguments that are already checked. Both scales are left at 1.
 CacheWriteParams cache_write_params(const Tensor& k, const Tensor& v, const Tensor& k_cache,
                                     const Tensor& v_cache, const Tensor& slots);
 

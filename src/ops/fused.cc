@@ -11,7 +11,8 @@ namespace {
 using detail::FusedFunction;
 using detail::FusedPlan;
 
-// Plans are cheap to make again: compiled kernels are kept elsewhere.
+// A full plan cache is simply cleared. Plans are cheap to rebuild, because compiled kernels are
+// cached separately.
 constexpr size_t kMaxPlans = 256;
 
 std::vector<std::string> numbered(const char* before, int count, const char* after) {
@@ -138,7 +139,8 @@ std::vector<Tensor> Fused::results(const std::vector<FusedArgument>& arguments) 
   return forms;
 }
 
-// Smaller tensors may be scheduled another way, so this assumes that every reduction is kept.
+// The size must also cover smaller tensors, which may be fused differently. It therefore assumes
+// that every reduction needs a temporary.
 size_t Fused::scratch(const Context& context, const std::vector<FusedArgument>& arguments) const {
   const Graph& graph = function_->graph();
   const std::vector<NodeType> types = infer_types(graph, arguments);
@@ -150,7 +152,8 @@ size_t Fused::scratch(const Context& context, const std::vector<FusedArgument>& 
         aligned_size(Tensor(nullptr, DType::kF32, types[node].shape).elements() * sizeof(float));
     ++reductions;
   }
-  // A node is evaluated once for each row and once for each element, or rarely more.
+  // A node becomes at most one per-row and one per-element instruction, except in rare cases, which
+  // the actual plan below covers for these shapes.
   bytes +=
       Backend::of(context).expr().fused_scratch(2 * static_cast<int>(types.size()), reductions);
   return std::max(with_alignment_slack(bytes),

@@ -1,4 +1,4 @@
-// What lies behind a Fused: its graph, and the plans of the calls that it has seen.
+// The implementation of Fused: its graph, and a cache of plans for the calls that it has seen.
 #pragma once
 
 #include <cstddef>
@@ -14,14 +14,15 @@
 
 namespace trine::detail {
 
-// Holds for any tensors with the same types, shapes, strides and alignment.
+// The schedule and the prepared kernels for one call. They can be reused for any tensors with the
+// same dtypes, shapes, strides and alignment.
 struct FusedPlan {
-  // What the caller must provide.
+  // The scratch that the caller must provide, including the slack for alignment.
   size_t scratch_bytes() const;
 
   Schedule schedule;
   std::vector<std::unique_ptr<FusedProgram>> programs{};
-  // Scratch holds the temporaries, and after them the working memory of one kernel at a time.
+  // Scratch holds the temporaries, followed by a workspace that the kernels use in turn.
   size_t temporary_bytes = 0;
   size_t working_bytes = 0;
 };
@@ -50,7 +51,7 @@ class FusedFunction {
   mutable std::map<std::vector<int64_t>, std::shared_ptr<const FusedPlan>> plans_;
 };
 
-// How errors name them: "argument 3", "out[1]".
+// The names of tensors in error messages, such as "argument 3" and "out[1]".
 const char* argument_name(int index);
 const char* output_name(int index);
 

@@ -1,3 +1,4 @@
+// The ready-made formulas of trine/expr.h. Each is a Fused that is built on first use.
 #include "expr/node.h"
 #include "trine/expr.h"
 

@@ -1,5 +1,6 @@
-// Cuts a call into tiles and shares them among threads; attention_work.h says why no choice made
-// here can change a result.
+// Divides an attention call into tiles, and schedules them on the threads, longest first. A tile
+// that is too much work for one thread is split along its keys (split-KV). work.h defines the
+// terms, and explains why no choice made here can change a result.
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -13,19 +14,21 @@
 namespace trine::cpu {
 namespace {
 
-// Enough tasks for each thread that the last ones to end leave little idle time.
+// With this many tasks for each thread, little time is lost waiting for the last ones.
 constexpr int kTasksPerThread = 4;
-// Room for a tile's segment and for its total.
+// A thread needs two states for a tile: that of the current segment, and the running total.
 constexpr int kStateRowsPerThread = 2 * kTileRows;
 
+// A tile, with an estimate of its work for load balancing.
 struct Job {
   AttentionTile tile;
   Range segments;
   int64_t cost = 0;
-  int64_t segment_cost = 0;  // Of the longest.
+  int64_t segment_cost = 0;  // The cost of its longest segment.
 };
 
-// The rows past the last offset are one more sequence, with no keys.
+// Describes one sequence. Padding rows past the last offset in q_starts are treated as an extra
+// sequence with no keys, so that their outputs become 0.
 AttentionTile sequence_of(const AttentionParams& params, int seq) {
   AttentionTile tile{.seq = seq, .queries = params.queries};
   const bool padding = seq == params.seqs;
@@ -82,8 +85,9 @@ bool keeps_busy(std::span<const Job> jobs, int threads) {
   return cost_of(jobs) >= longest * threads * kTasksPerThread;
 }
 
-// The largest tiles that keep the threads busy, costliest first. More rows share the loading of a
-// block, and more heads read longer runs of memory.
+// Chooses the largest tiles that still keep every thread busy, and returns them costliest first.
+// Large tiles are better because more rows share each load of a block, and more KV heads make the
+// reads from the cache longer and contiguous.
 std::vector<Job> plan_jobs(const AttentionParams& params, int threads) {
   std::vector<Job> jobs;
   for (int shrink = 1; shrink <= kStreamedHeads; shrink *= 2) {
@@ -94,7 +98,8 @@ std::vector<Job> plan_jobs(const AttentionParams& params, int threads) {
   return jobs;
 }
 
-// parallel_for hands out runs of neighbours, which would give the costliest tasks to one thread.
+// Hands out tasks one at a time. parallel_for hands out runs of consecutive tasks, which would give
+// all the costliest ones to one thread.
 template <class Body>
 void for_each_singly(int threads, int64_t count, const Body& body) {
   std::atomic<int64_t> next = 0;
@@ -114,7 +119,7 @@ class Runner {
         workspace_floats_(AttentionWorkspace(nullptr, params.dim).floats),
         states_{scratch + threads * workspace_floats_, row_stride(params.dim)} {}
 
-  // Each job goes to one thread.
+  // Runs each job on a single thread, which merges the segments as it goes.
   void run_whole(std::span<const Job> jobs) const {
     for_each_singly(threads_, std::ssize(jobs), [&](int64_t index, int thread) {
       const AttentionTile& tile = jobs[index].tile;
@@ -134,7 +139,8 @@ class Runner {
     });
   }
 
-  // Each segment goes to one thread, in waves of as many as there is room for the states of.
+  // Split-KV: runs each segment as a task of its own, and then merges the partial states. Scratch
+  // holds a limited number of states, so the segments run in waves of as many as fit.
   void run_split(std::span<const Job> jobs) const {
     Wave wave;
     for (const Job& job : jobs) {
@@ -146,7 +152,7 @@ class Runner {
           if (begun) wave.add_folds(job.tile, {total_row, wave.rows}, /*last=*/false);
           run(wave);
           wave = {.rows = begun ? rows : 0};
-          // The total so far stands first in the next wave.
+          // The job's running total is carried over as the first state of the next wave.
           std::memmove(states_.data, states_.values(total_row),
                        wave.rows * states_.stride * sizeof(float));
           total_row = 0;
@@ -166,7 +172,8 @@ class Runner {
       int segment;
       int row;
     };
-    // Merges the states that fill `rows` into the first of them.
+    // A task that merges one KV head's partial states, which are stored in `rows`, into the first
+    // of them. After the tile's `last` segment it also writes the output.
     struct Fold {
       const AttentionTile* tile;
       int head;
@@ -225,8 +232,9 @@ void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch
   const int64_t total_cost = cost_of(jobs);
   const int threads = threads_for(cpu.threads, total_cost * params.dim);
 
-  // Jobs that are a large part of one thread's share are spread over all of them, by segment. Those
-  // of a single segment go along, so as not to wait for a round of their own.
+  // A job that is a large part of one thread's share is split by segment over all threads. Large
+  // jobs with a single segment run in the same waves, so that they need no parallel region of their
+  // own.
   const int64_t large = threads == 1 ? total_cost : total_cost / threads / kTasksPerThread;
   const auto small = std::ranges::find_if(jobs, [&](const Job& job) { return job.cost <= large; });
   const bool splits =

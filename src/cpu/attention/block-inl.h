@@ -1,4 +1,5 @@
-// Finds a block of keys and values in the cache, and turns them into rows of f32.
+// Locates a block of keys and values through the page table, and converts them to rows of f32.
+// work.h defines the terms.
 #if defined(TRINE_CPU_ATTENTION_BLOCK_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TRINE_CPU_ATTENTION_BLOCK_INL_H
 #undef TRINE_CPU_ATTENTION_BLOCK_INL_H
@@ -12,7 +13,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 
-// Scores are computed for this many keys at a time, and over this many channels.
+// The score micro-kernel takes keys and channels in steps of these sizes, so both are padded to
+// whole steps.
 inline constexpr int kKeyStep = 8;
 inline constexpr int kDepthStep = 8;
 
@@ -20,7 +22,8 @@ HWY_INLINE Range whole_steps(Range keys) {
   return {keys.begin / kKeyStep * kKeyStep, round_up(keys.end, kKeyStep)};
 }
 
-// The rows of one KV head, in the cache or in a buffer, by their place in the block.
+// The key or value vectors of one KV head, indexed by their position in the block. They may be in
+// the KV cache or in a buffer.
 template <class T>
 struct KeyRows {
   const T* operator[](int key) const { return data + offsets[key]; }
@@ -30,7 +33,8 @@ struct KeyRows {
 };
 
 struct Block {
-  // Takes the block that begins at key `start`; of its keys, only those in `span` may be read.
+  // Computes the offsets of the block that begins at key `start`. Only its keys within `span` may
+  // be read.
   void locate(const AttentionParams& params, const AttentionTile& tile, Range span, int start) {
     first = start;
     keys = Range{span.begin - start, span.end - start}.within({0, kBlockKeys});
@@ -47,7 +51,8 @@ struct Block {
         v_offsets[key] = params.v.offset(page, slot, tile.first_kv_head);
       }
     }
-    // A key that may be read stands in for those that only fill a step, whose scores are masked.
+    // Keys that only pad a step point at a valid key, so that loading them is safe. Their scores
+    // are masked later.
     const Range steps = whole_steps(keys);
     std::fill(k_offsets + steps.begin, k_offsets + keys.begin, k_offsets[keys.begin]);
     std::fill(k_offsets + keys.end, k_offsets + steps.end, k_offsets[keys.begin]);
@@ -59,8 +64,8 @@ struct Block {
   int64_t v_offsets[kBlockKeys];
 };
 
-// With its exponent in the place of that of an f16, an e4m3 is this many times too small. Widening
-// leaves it so, and the cache's scales make up for it.
+// fp8 is widened by shifting its bits into an f16. The two exponent biases differ by 8, so the
+// result is too small by this factor. cache_scale folds the correction into the cache's scale.
 inline constexpr float kF8Shortfall = 256;
 
 HWY_INLINE float cache_scale(const Heads& cache, const HeadScales& scales, int kv_head) {
@@ -87,7 +92,8 @@ template <class Shorts>
 HWY_INLINE void f8_to_f16(Shorts shorts, const F8* from, F16* to) {
   const auto codes = hn::LoadU(hn::Rebind<int8_t, Shorts>(), reinterpret_cast<const int8_t*>(from));
   const auto shifted = hn::ShiftLeft<7>(hn::PromoteTo(shorts, codes));
-  // Bit 14 now repeats the sign. It must be set only for NaN, the one code that carries into it.
+  // Sign extension has copied the sign into bit 14, the top bit of the f16 exponent. That bit must
+  // be set only for NaN, which is the only code that carries into it when 1 is added.
   const auto carried = hn::Add(shifted, hn::Set(shorts, 0x80));
   const auto bits = hn::Xor(shifted, hn::And(carried, hn::Set(shorts, 0x4000)));
   hn::StoreU(bits, shorts, reinterpret_cast<int16_t*>(to));
@@ -120,7 +126,8 @@ HWY_INLINE void widen_row(const T* from, int64_t step, int dim, float* to) {
   for (; i < dim; ++i) to[i] = widen_one(from[i * step]);
 }
 
-// The same for kLanes keys whose elements lie side by side in each channel.
+// Like widen_row, for kLanes keys at once from a transposed cache, in which each channel holds them
+// contiguously.
 template <class T>
 HWY_INLINE void widen_columns(const T* from, int64_t step, int dim, float* to, int64_t stride) {
   int64_t channel = 0;
@@ -146,8 +153,8 @@ HWY_INLINE bool side_by_side(const int64_t* offsets) {
   return true;
 }
 
-// Copies some keys of one head to consecutive rows of a buffer, each followed by zeros up to whole
-// vectors and steps.
+// Converts one KV head's vectors for `keys` to f32, in consecutive rows of `buffer`. Each row is
+// padded with zeros to a multiple of the vector width and of kDepthStep.
 HWY_NOINLINE inline void widen_rows(const Heads& cache, int head, const int64_t* offsets,
                                     Range keys, int dim, float* buffer) {
   const int64_t stride = row_stride(dim);

@@ -1,4 +1,5 @@
-// A task copies the keys and values of one token.
+// Writes new keys and values into a paged KV cache, converting them to its dtype. Each task copies
+// all the heads of one token to that token's slot. The cache may have any strides.
 #include <cstring>
 
 #include "cpu/kernels.h"
@@ -14,7 +15,8 @@ HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
-// Converts in whole vectors even when the cache's channels lie apart. Only fp8 takes the scale.
+// Converts with SIMD even when the cache's channels are strided, and then scatters the lanes. Only
+// fp8 is divided by the scale.
 template <class From, class To>
 HWY_INLINE void convert_row(const From* from, int64_t from_step, int64_t count, float scale, To* to,
                             int64_t to_step) {

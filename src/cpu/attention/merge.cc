@@ -1,5 +1,6 @@
-// A task merges a run of rows. Each row is the sum of its parts, in their order, weighted by the
-// softmax of their LSEs.
+// Merges attention results over disjoint sets of keys, called parts. Each output row is the sum of
+// its parts, in order, weighted by the softmax of their log-sum-exps (LSEs). A task takes a run of
+// consecutive rows.
 #include <algorithm>
 #include <cmath>
 
@@ -21,7 +22,7 @@ void merge_row(const MergeParams& params, int64_t row) {
   const int64_t outer = row / params.heads / params.tokens;
   const auto offset = [&](const Heads& view) { return view.offset(outer, token, head); };
 
-  // A part that saw no key is left out, since its values may be anything.
+  // A part that saw no key is skipped, because its output may hold anything, even NaN.
   const Heads* outs[kMaxMergedParts];
   float weights[kMaxMergedParts];
   int parts = 0;

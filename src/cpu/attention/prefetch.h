@@ -1,4 +1,5 @@
-// Asks for rows of memory before they are needed, where the hardware cannot guess them.
+// Software prefetching, for addresses that the hardware prefetcher cannot predict, such as those
+// behind a page table.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +10,8 @@
 
 namespace trine::cpu {
 
-// Into L2, which has room for rows that would share the sets of L1.
+// Prefetches a row into L2. In L1, rows with a large stride would map to the same sets and evict
+// each other.
 [[gnu::always_inline]] inline void prefetch(const std::byte* row, int64_t bytes) {
   constexpr int64_t kLine = 64;
   int64_t at = 0;
@@ -20,15 +22,15 @@ namespace trine::cpu {
   if (reinterpret_cast<uintptr_t>(row) % kLine != 0) __builtin_prefetch(row + bytes - 1, 0, 2);
 }
 
-// Spreads the prefetching of some tokens of a cache evenly over some work. Asked for at once, they
-// would fill the core's queue of misses and stall it.
+// Prefetches some tokens of a KV cache a little at a time, interleaved with the computation. Issued
+// all at once, the prefetches would fill the core's miss buffers and stall it.
 class Lookahead {
  public:
   Lookahead(DType dtype, int heads, int dim)
       : element_bytes_(size_of(dtype)), row_bytes_(dim * element_bytes_), heads_(heads) {}
 
-  // `offsets` locate the first head of each token, and `work` is in the units of advance(). What is
-  // left of the last aim is asked for first.
+  // Sets the tokens to prefetch over the next `work` units of advance(). `offsets` locate the first
+  // head of each token. Whatever remains from the previous call is prefetched first.
   void aim(const Heads& cache, std::span<const int64_t> offsets, int work) {
     work_per_row_ = credit_ = 0;
     advance(0);

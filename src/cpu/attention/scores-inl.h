@@ -1,12 +1,16 @@
-// The scores of a band of rows against a block of keys, and their softmax weights.
+// The first half of an attention step: the scores Q K^T of a band of rows against a block of keys,
+// and their online softmax. work.h defines the terms.
 //
-// Each 128 bits of a vector, a quad, belong to one row. A quad of a key's channels is broadcast
-// against the same channels of several rows, so keys are read as they lie in the cache, and a
-// vector is full with as few as two or four rows. Decode and prefill can thus share one kernel, in
-// which a score is four chains of multiply-adds that are added at the end.
+// Each quad (128 bits) of a vector belongs to one row. Four channels of a key are broadcast and
+// multiplied by the same channels of several rows. Keys therefore need no transposing, and two or
+// four rows are enough to fill a vector, so decode and prefill share one micro-kernel. Each score
+// has four accumulators, the lanes of its quad, which are added at the end.
 //
-// Queries lie in panels, [depth / kQuad, rows of the panel, kQuad]. The scores of each vector of
-// rows are [kBlockKeys / kQuad, kVectorRows, kQuad], so the softmax hardly crosses lanes.
+// Queries are packed in groups of up to kQueryPanelRows rows, the height of the register tile.
+// These query panels, which are unrelated to a ternary weight's, are laid out as
+// [depth / kQuad, rows of the panel, kQuad], where depth is the padded head size. The scores of
+// each kVectorRows rows are laid out as [kBlockKeys / kQuad, kVectorRows, kQuad], so the softmax
+// needs almost no shuffles.
 #if defined(TRINE_CPU_ATTENTION_SCORES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TRINE_CPU_ATTENTION_SCORES_INL_H
 #undef TRINE_CPU_ATTENTION_SCORES_INL_H
@@ -23,16 +27,19 @@
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 
+// The number of rows that share one vector.
 inline constexpr int kVectorRows = kLanes / kQuad;
-// With four keys, this many vectors of queries fill the registers.
+// The register tile is this many vectors of queries by four keys, which fills the registers.
 inline constexpr int kPanelVectors = kHas32Registers ? 6 : 3;
 inline constexpr int kQueryPanelRows = kPanelVectors * kVectorRows;
 static_assert(kBandRows % kQueryPanelRows == 0 && kRowMultiple % kVectorRows == 0);
 
-// Up to kBandRows rows of one KV head. Arrays of [rows, kQuad] are padded to whole vectors.
+// The buffers of one band. Arrays of shape [rows, kQuad] have a quad for each row, and are padded
+// to whole vectors.
 struct Band {
   Range visible(int row) const { return {begins[row * kQuad], ends[row * kQuad]}; }
-  // Which of a block's `keys` some row sees, and which every row sees.
+  // These return the part of a block's `keys` that at least one row attends to, and the part that
+  // every row attends to.
   Range seen_by_any(const Block& block, Range keys) const {
     return keys.within({visible(0).begin - block.first, visible(rows - 1).end - block.first});
   }
@@ -43,18 +50,18 @@ struct Band {
   int rows;
   float scale;
   const float* queries;
-  const int32_t* begins;  // [rows, kQuad]: the visible keys, repeated.
+  const int32_t* begins;  // [rows, kQuad]: each row's range of unmasked keys, repeated in its quad.
   const int32_t* ends;
-  float* maxima;   // [rows, kQuad]: the largest score so far, repeated.
-  float* sums;     // [rows, kQuad]: each lane sums every fourth weight.
-  float* shrinks;  // [rows, kQuad]: what this block's maxima multiply older weights by.
+  float* maxima;   // [rows, kQuad]: the running maximum, repeated in the row's quad.
+  float* sums;     // [rows, kQuad]: the running sum. Each lane adds every fourth weight.
+  float* shrinks;  // [rows, kQuad]: the rescaling factor, exp(old maximum - new maximum).
   float* scores;
-  float* weights;  // [rows, kBlockKeys]
-  float* pieces;   // Like the state's values, for this block's keys so far.
+  float* weights;  // [rows, kBlockKeys]: exp(score - maximum).
+  float* pieces;   // The partial P V of the current block, laid out like the state's values.
   SoftmaxState state;
 };
 
-// Puts one of a head's `rows` queries in its panel.
+// Packs the query of `row`, one of a KV head's `rows`, into its query panel.
 HWY_INLINE void pack_query(const float* query, int row, int rows, int depth, float* queries) {
   const int first = row / kQueryPanelRows * kQueryPanelRows;
   const int panel_rows = std::min(kQueryPanelRows, round_up(rows - first, kVectorRows));
@@ -73,7 +80,8 @@ HWY_INLINE void score_panel(const float* queries, KeyRows<T> rows, int first, in
   for (int key = 0; key < kKeys; ++key) keys[key] = rows[first + key];
 #pragma GCC unroll 24
   for (int i = 0; i < kVectors * kKeys; ++i) sums[i / kKeys][i % kKeys] = splat(0);
-  // No more in a turn than one load holds: GCC would interleave them and run out of registers.
+  // An iteration takes only the quads that one load holds. With more, GCC would interleave them and
+  // spill registers.
   constexpr int kQuads = std::is_same_v<T, BF16> ? 2 : 1;
 #pragma GCC unroll 2
   for (int64_t channel = 0; channel < depth; channel += kQuads * kQuad) {
@@ -100,7 +108,7 @@ HWY_INLINE void score_panel(const float* queries, KeyRows<T> rows, int first, in
   }
 }
 
-// Fills the band's scores for `keys`, which are whole steps.
+// Computes the band's scores for `keys`, whose ends must be multiples of kKeyStep.
 template <class T>
 HWY_NOINLINE void score(const Band& band, KeyRows<T> rows, Range keys, int depth,
                         Lookahead& ahead) {
@@ -108,7 +116,7 @@ HWY_NOINLINE void score(const Band& band, KeyRows<T> rows, Range keys, int depth
     for (int row = 0; row < band.rows; row += kQueryPanelRows) {
       const int count = std::min(kQueryPanelRows, band.rows - row);
       with_constant<kPanelVectors>(ceil_div(count, kVectorRows), [&](auto vectors) HWY_ATTR {
-        // It takes eight chains to hide the latency of a multiply-add.
+        // It takes eight independent accumulators to hide the latency of an FMA.
         constexpr int kKeys = vectors() == 1 ? 8 : 4;
         for (int key = first; key < first + kKeyStep; key += kKeys) {
           ahead.advance(count * kKeys * depth);
@@ -120,7 +128,7 @@ HWY_NOINLINE void score(const Band& band, KeyRows<T> rows, Range keys, int depth
   }
 }
 
-// These three take the scores of one vector of rows.
+// The next three functions work on the scores of the kVectorRows rows that share a vector.
 HWY_INLINE void cap_scores(float* scores, Range keys, float softcap) {
   const Vector cap = splat(softcap);
   for (int key = keys.begin; key < keys.end; key += kQuad) {
@@ -141,7 +149,7 @@ HWY_INLINE void mask_scores(float* scores, Range keys, int first, const int32_t*
   }
 }
 
-// May drop NaN, which the weights then carry.
+// The maximum may ignore a NaN score, but the NaN still propagates through that score's weight.
 HWY_INLINE Vector largest_score(const float* scores, Range keys, Vector so_far) {
   Vector even = so_far;
   Vector odd = so_far;
@@ -152,7 +160,8 @@ HWY_INLINE Vector largest_score(const float* scores, Range keys, Vector so_far) 
   return max_in_quads(hn::Max(even, odd));
 }
 
-// Turns the band's scores into weights, and updates its maxima, sums and shrinks.
+// One step of the online softmax: caps and masks the band's scores, turns them into weights, and
+// updates its maxima, sums and rescaling factors.
 HWY_NOINLINE inline void weigh(const Band& band, const Block& block, float softcap) {
   const Range keys = whole_steps(band.seen_by_any(block, block.keys));
   const bool masked = band.seen_by_all(block, keys).size() != keys.size();
@@ -167,7 +176,7 @@ HWY_NOINLINE inline void weigh(const Band& band, const Block& block, float softc
     const Vector max = largest_score(scores, keys, old_max);
     store(max, band.maxima + at);
     store(hn::IfThenZeroElse(hn::Eq(max, splat(-kInfinity)), max), shifts + at);
-    // A row without a maximum has nothing to shrink.
+    // A row that has seen no key has nothing to rescale, and -inf - -inf would give NaN.
     const auto fresh = hn::Eq(old_max, splat(-kInfinity));
     store(exp_of_negative(hn::IfThenZeroElse(fresh, hn::Sub(old_max, max))), band.shrinks + at);
   }

@@ -1,10 +1,14 @@
-// Takes a tile through one segment of keys, in one of two orders that do the same arithmetic.
+// Computes a tile's softmax state over one segment of keys. work.h defines the terms. There are two
+// loop orders, which do the same arithmetic and so give the same bits.
 //
-// A tile of many rows is bound by that arithmetic: each block is copied to a buffer of f32 that all
-// its bands then read. A tile of one band is bound by memory: it streams a few keys of all its
-// heads at a time, which lie together in most caches, and reads them in place where their type
-// allows. Both prefetch their next step while they compute, since the hardware cannot follow a page
-// table.
+// - Buffered, for prefill. A tile of many rows is compute-bound, so each block of keys and values
+//   is converted once into an f32 buffer, which all its bands then read.
+// - Streamed, for decode. A tile of one band is memory-bound, so it reads kStreamedKeys tokens at a
+//   time for all its KV heads, which are contiguous in most cache layouts. It reads them in place
+//   where their dtype and strides allow.
+//
+// Both prefetch the next keys or values while they compute, because the hardware prefetcher cannot
+// follow a page table.
 #include <algorithm>
 #include <span>
 
@@ -47,7 +51,7 @@ class Segment {
       std::fill_n(begins_ + row * kQuad, kQuad, visible.begin);
       std::fill_n(ends_ + row * kQuad, kQuad, visible.end);
     }
-    // Streaming reuses a few rows of the buffers, which then stay in L1.
+    // The streamed order reuses the first few rows of the buffers, so that they stay in L1.
     for (int key = 0; key < kBlockKeys; ++key) {
       buffer_offsets_[key] = (streamed_ ? key % kStreamedKeys : key) * state.stride;
     }
@@ -124,7 +128,8 @@ class Segment {
     }
   }
 
-  // The keys of a block that are streamed together, from `key` on.
+  // Returns the run of keys that are streamed together, from `key` up to the next multiple of
+  // kStreamedKeys.
   static Range run_at(const Block& block, int key) {
     return block.keys.within({key, (key / kStreamedKeys + 1) * kStreamedKeys});
   }
@@ -139,7 +144,8 @@ class Segment {
     if (direct && k.dtype == DType::kF32) {
       return score(band, in_place<float>(k, head, block.k_offsets), steps, depth_, ahead_);
     }
-    // In place, each panel widens a quad at a time. A wide vector does better through the buffer.
+    // Reading bf16 in place converts one quad at a time, again for each query panel. With wide
+    // vectors or several panels it is faster to convert into the buffer first.
     if constexpr (kVectorRows <= 2) {
       if (direct && k.dtype == DType::kBF16 && band.rows <= kQueryPanelRows) {
         return score(band, in_place<BF16>(k, head, block.k_offsets), steps, depth_, ahead_);
@@ -196,10 +202,12 @@ class Segment {
   const AttentionWorkspace& work_;
   SoftmaxState state_;
   bool streamed_;
-  int depth_;  // dim in whole steps.
-  int width_;  // dim in whole vectors.
+  int depth_;  // dim, rounded up to a multiple of kDepthStep.
+  int width_;  // dim, rounded up to whole vectors.
   Lookahead ahead_;
-  Lookahead values_ahead_;  // For buffered blocks, whose bands turn from keys to values and back.
+  // The buffered order needs a second prefetcher, because its bands alternate between keys and
+  // values.
+  Lookahead values_ahead_;
   int64_t buffer_offsets_[kBlockKeys];
   HWY_ALIGN int32_t begins_[kTileRows * kQuad];
   HWY_ALIGN int32_t ends_[kTileRows * kQuad];

@@ -1,4 +1,5 @@
-// Merges the softmax states of a tile's segments, and turns their total into out and lse.
+// The reduction step of split-KV: merges the softmax states of a tile's segments, and normalises
+// the total into out and lse. work.h defines the terms.
 #include <algorithm>
 #include <cmath>
 
@@ -16,7 +17,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 
-// A state without keys changes nothing, since only some tilings of a row have one.
+// Merging a state that saw no keys must not change a single bit, because whether a row has such a
+// state depends on the tiling.
 void merge_states(const AttentionParams& params, const AttentionTile& tile, int head,
                   SoftmaxState next, SoftmaxState total) {
   const int dim = params.dim;
@@ -75,8 +77,8 @@ void finish_rows(const AttentionParams& params, const AttentionTile& tile, int h
     if (state.sum(row) == 0) {
       std::fill_n(values, dim, 0.0F);
     } else {
-      // Adding 0 drops the sign of a zero, which a block that the row does not see may have
-      // changed.
+      // Adding 0 turns -0 into +0. The sign of a zero could otherwise depend on the tiling, through
+      // blocks that are fully masked for this row.
       for (int64_t i = 0; i < dim; i += kLanes) {
         const Vector mean = hn::Div(load(values + i), splat(sum));
         store(hn::Add(hn::Mul(mean, splat(factor)), splat(0)), values + i);

@@ -1,6 +1,9 @@
-// Adds weighted values to the state of a band. A weight is broadcast against vectors of channels.
-// A block's sum is one chain of multiply-adds from 0, in the order of the keys, and only then joins
-// the state: one chain through a whole segment would have four times the error.
+// The second half of an attention step: adds P V, the weighted sum of a block's values, to the
+// state of a band. The micro-kernel broadcasts each weight against vectors of channels, in a
+// register tile (here called a panel) of up to kValueRows rows by up to four vectors.
+//
+// A block's sum starts from 0, runs in key order, and is only then added to the state. Accumulating
+// a whole segment directly would have four times the rounding error.
 #if defined(TRINE_CPU_ATTENTION_VALUES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TRINE_CPU_ATTENTION_VALUES_INL_H
 #undef TRINE_CPU_ATTENTION_VALUES_INL_H
@@ -14,10 +17,13 @@ HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 
 inline constexpr int kValueRows = 6;
-// The channels that all of a band's rows take before any goes on, so that they stay in L1.
+// Cache blocking: all of a band's rows finish a strip of this many channels before the next begins,
+// so that the strip's values stay in L1.
 inline constexpr int kStripChannels = 4 * kLanes;
 
-// Whether a chain is the whole of a block's, or a piece of it that goes on from band.pieces.
+// How a block is accumulated. kWhole sums all its keys in one call, and adds the result to the
+// state. kPiece continues a partial sum in band.pieces, which join_pieces adds to the state later.
+// Both give the same bits.
 enum class Chain { kWhole, kPiece };
 
 template <int kRows, int kVectors, class T>
@@ -63,7 +69,7 @@ HWY_INLINE void add_panel(const Band& band, int first_row, int channel, KeyRows<
   for (int i = 0; i < kRows * kVectors; ++i) store(sums[i / kVectors][i % kVectors], total(i));
 }
 
-// Takes the channels kVectors at a time, and what is left in narrower panels.
+// Covers the channels with tiles that are kVectors wide, and the remainder with narrower ones.
 template <int kRows, int kVectors, class T>
 HWY_INLINE void add_panels(const Band& band, int row, KeyRows<T> values, Range keys, Range channels,
                            Chain chain, Lookahead& ahead) {
@@ -77,13 +83,14 @@ HWY_INLINE void add_panels(const Band& band, int row, KeyRows<T> values, Range k
   }
 }
 
-// Every one of `rows` must see all of `keys`.
+// This applies no mask, so every one of `rows` must attend to all of `keys`.
 template <class T>
 HWY_NOINLINE void add_rows(const Band& band, Range rows, KeyRows<T> values, Range keys,
                            Range channels, Chain chain, Lookahead& ahead) {
   if (keys.empty()) return;
   while (!rows.empty()) {
-    // Seven or eight rows are halved: one or two alone would load more than they multiply.
+    // Seven or eight rows are split in half, because a remainder of one or two rows would be bound
+    // by its loads.
     const int left = rows.size();
     const int count = left <= kValueRows ? left : left <= 8 ? 4 : kValueRows;
     with_constant<kValueRows>(count, [&](auto size) HWY_ATTR {
@@ -108,8 +115,9 @@ HWY_INLINE void clear_pieces(const Band& band) {
   std::fill_n(band.pieces, band.rows * band.state.stride, 0.0F);
 }
 
-// A row skips the keys that it does not see. Their weight of 0 would not hide an infinite value,
-// and the row would then depend on its neighbours in the band.
+// Adds `keys` to band.pieces. A row skips its masked keys instead of giving them a weight of 0,
+// because 0 times an infinite value is NaN, and the row would then depend on the other rows of its
+// band.
 template <class T>
 void add_piece(const Band& band, const Block& block, KeyRows<T> values, Range keys, int width,
                Lookahead& ahead) {
@@ -147,7 +155,7 @@ HWY_INLINE void join_pieces(const Band& band, int width) {
   }
 }
 
-// `keys` are all that the band sees of the block.
+// Adds a whole block to the state. `keys` are all those of the block that the band attends to.
 HWY_INLINE void add_block(const Band& band, const Block& block, KeyRows<float> values, Range keys,
                           int width, Lookahead& ahead) {
   if (band.seen_by_all(block, keys).size() == keys.size()) {

@@ -1,10 +1,24 @@
-// How attention is cut into tasks on the CPU, and the memory that a task works in.
+// How attention is divided into tasks on the CPU, and the memory that a task works in. The
+// algorithm is FlashAttention's online softmax with split-KV, and it serves both prefill and
+// decode.
 //
-// A tile is some (query, head) pairs of one sequence, its rows, for one KV head or a few. Its keys
-// are taken in segments at fixed positions; each segment yields a softmax state of its own, and the
-// states are merged in order. Within a segment the maximum is updated once a block, also at fixed
-// positions, and a row adds only the keys that it sees. Its bits therefore do not depend on its
-// tile, on the batch, or on whether one thread or many ran the segments.
+// The files in this folder use these terms:
+//
+//   row      One (query token, query head) pair. Under GQA the query heads that share a KV head
+//            are adjacent rows, so they share each load of its keys and values.
+//   tile     Up to kTileRows rows of one sequence for one KV head, or a few rows for each of
+//            several KV heads.
+//   band     Up to kBandRows rows of a tile, for one KV head: the cache block for L1.
+//   segment  A split-KV partition of kSegmentKeys keys. Each gives a partial softmax state, and a
+//            tile's states are merged in order.
+//   block    The kBlockKeys keys that make up one step of the online softmax.
+//
+// Segments and blocks begin at fixed key positions, and a row accumulates only the keys that its
+// mask lets it see. A row's result is therefore bitwise independent of its tile, of the rest of the
+// batch, and of the number of threads.
+//
+// attention.cc schedules the tiles, segment.cc loops over the blocks, scores-inl.h and values-inl.h
+// have the micro-kernels, and state.cc merges and normalises the states.
 #pragma once
 
 #include <algorithm>
@@ -18,12 +32,14 @@ namespace trine::cpu {
 inline constexpr int kSegmentKeys = 512;
 inline constexpr int kBlockKeys = 64;
 inline constexpr int kTileRows = 192;
-// The rows that go through a block together, few enough for their queries to stay in L1.
+// A band has few enough rows for its queries to stay in L1.
 inline constexpr int kBandRows = 24;
-// A tile of one band, as in decode, may span this many KV heads and rows in all.
+// A tile with one band for each KV head, as in decode, is called streamed (see segment.cc). It may
+// cover this many KV heads, and this many rows over all of them.
 inline constexpr int kStreamedHeads = 16;
 inline constexpr int kStreamedRows = 96;
-// Each head's rows are padded to this, the most that share a vector of scores.
+// Each KV head's rows are padded to a multiple of this, the most rows that share one SIMD vector of
+// scores.
 inline constexpr int kRowMultiple = 4;
 
 struct Range {
@@ -38,19 +54,21 @@ struct Range {
 };
 
 struct AttentionTile {
-  // The keys that a row sees. Neither end falls from one row to the next.
+  // The keys that a row attends to under the causal mask and the sliding window. Neither end of the
+  // range decreases from one row to the next.
   Range visible(const AttentionParams& params, int row) const {
     if (!params.causal) return {0, keys};
     const int end = std::max(keys - queries + (first_row + row) / params.group + 1, 0);
     return {std::max(end - params.window, 0), end};
   }
 
-  // The keys that any row sees.
+  // The keys that at least one row attends to.
   Range span(const AttentionParams& params) const {
     return {visible(params, 0).begin, visible(params, rows - 1).end};
   }
 
-  // Never empty, so that a tile without keys has a state too.
+  // The segments that those keys fall in. There is always at least one, so that a tile with no keys
+  // still gets a state.
   Range segments(const AttentionParams& params) const {
     const Range seen = span(params);
     return {seen.begin / kSegmentKeys, std::max(ceil_div(seen.end, kSegmentKeys), 1)};
@@ -59,12 +77,12 @@ struct AttentionTile {
   int padded_rows() const { return round_up(rows, kRowMultiple); }
   int state_rows() const { return kv_heads * padded_rows(); }
 
-  // `head` counts from the tile's first KV head.
+  // The query head of a row. `head` counts KV heads from the tile's first.
   int query_head(const AttentionParams& params, int head, int row) const {
     return (first_kv_head + head) * params.group + (first_row + row) % params.group;
   }
 
-  // Where a row lies in q, out or lse.
+  // The offset of a row in q, out or lse.
   int64_t offset(const AttentionParams& params, const Heads& view, int head, int row) const {
     return view.offset(seq, first_query + (first_row + row) / params.group,
                        query_head(params, head, row));
@@ -77,20 +95,21 @@ struct AttentionTile {
   int keys = 0;         // Of the whole sequence.
   int first_kv_head = 0;
   int kv_heads = 0;
-  int first_row = 0;  // Counts (query, head) pairs, heads innermost.
-  int rows = 0;       // For each KV head.
+  int first_row = 0;  // Counted within the sequence, with the heads of a GQA group innermost.
+  int rows = 0;       // The number of rows for each KV head.
 };
 
-// Floats between rows: room for whole vectors and two numbers more, in an odd number of cache lines
-// so that rows spread over the cache's sets.
+// The stride between the rows of a buffer, in floats. It leaves room for `dim` channels in whole
+// vectors, and for SoftmaxState's max and sum. It is an odd number of cache lines, so that rows do
+// not map to the same cache sets.
 constexpr int64_t row_stride(int dim) { return ((ceil_div(dim, 16) + 1) | 1) * int64_t{16}; }
 
-// Unnormalised attention over some keys, for the state_rows() of a tile.
+// The state of the online softmax over some keys, for each of a tile's state_rows().
 struct SoftmaxState {
-  // The values, weighted by exp(score - max).
+  // The unnormalised output: the sum of the value vectors, weighted by exp(score - max).
   float* values(int row) const { return data + row * stride; }
   float& max(int row) const { return values(row)[stride - 2]; }
-  // Of the same weights. It is 0 if the row saw no key.
+  // The sum of those weights, which is the softmax denominator. It is 0 if the row saw no key.
   float& sum(int row) const { return values(row)[stride - 1]; }
   SoftmaxState from(int row) const { return {values(row), stride}; }
 
@@ -98,9 +117,9 @@ struct SoftmaxState {
   int64_t stride;
 };
 
-// What one thread needs besides states.
+// One thread's buffers in scratch, apart from its softmax states.
 struct AttentionWorkspace {
-  // Carves the buffers out of `memory`; with null it only measures them.
+  // Lays the buffers out in `memory`. If that is null, it only computes their total size, `floats`.
   AttentionWorkspace(float* memory, int dim) {
     const auto take = [&](int64_t count) {
       floats += count;
@@ -115,7 +134,7 @@ struct AttentionWorkspace {
   }
 
   int64_t floats = 0;
-  float* queries;  // attention_scores-inl.h gives the order of these and of the scores.
+  float* queries;  // scores-inl.h gives the layout of the queries and of the scores.
   float* keys;     // [kBlockKeys, row_stride]
   float* values;   // [kBlockKeys, row_stride]
   float* scores;
@@ -123,7 +142,7 @@ struct AttentionWorkspace {
   float* pieces;   // [kStreamedRows, row_stride]
 };
 
-// The steps of a task, for one instruction set.
+// The kernels of segment.cc, compiled for one target.
 struct SegmentKernels {
   void (*load_queries)(const AttentionParams&, const AttentionTile&, const AttentionWorkspace&);
   // Overwrites the state with that of one segment.
@@ -131,11 +150,12 @@ struct SegmentKernels {
                  const AttentionWorkspace&, SoftmaxState);
 };
 
+// The kernels of state.cc, compiled for one target.
 struct StateKernels {
-  // Adds the keys of `next` to `total`, for one of the tile's KV heads.
+  // Merges the state `next` into `total`, for one of the tile's KV heads.
   void (*merge)(const AttentionParams&, const AttentionTile&, int head, SoftmaxState next,
                 SoftmaxState total);
-  // Writes that head's out and lse, and spoils the state.
+  // Normalises one KV head's state in place, and writes its rows of out and lse.
   void (*finish)(const AttentionParams&, const AttentionTile&, int head, SoftmaxState total);
 };
 

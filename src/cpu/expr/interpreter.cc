@@ -1,4 +1,5 @@
-// The interpreter of fused kernels; fused_program.h says how the work is laid out.
+// The vectorised interpreter that runs fused kernels on the CPU. program.h explains its registers
+// and how the work is divided into units, steps and splits.
 #include <algorithm>
 #include <cmath>
 
@@ -16,7 +17,7 @@ HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
-// Works in whole vectors, so the lanes just past `count` get garbage.
+// Applies `function` to whole vectors, so the lanes just past `count` receive garbage.
 template <class Function, class... Inputs>
 HWY_INLINE void map(int64_t count, float* to, Function function, const Inputs*... inputs) {
   for (int64_t i = 0; i < count; i += kLanes) store(function(load(inputs + i)...), to + i);
@@ -66,12 +67,12 @@ void compute(const Instruction& instruction, int64_t count, float* to, const flo
           [](V x, V y, V z) HWY_ATTR { return hn::IfThenElse(hn::Eq(x, splat(0)), z, y); }, a, b,
           c);
     default:
-      // The C library's pow, since exp(y * log(x)) in f32 would lose digits.
+      // This is kPow. It calls the C library, because exp(y * log(x)) in f32 would lose digits.
       for (int64_t i = 0; i < count; ++i) to[i] = std::pow(a[i], b[i]);
   }
 }
 
-// The three kinds of reduction, on doubles and on vectors. All keep NaN.
+// The sum, max and min reductions, on doubles and on vectors. All of them propagate NaN.
 struct Adding {
   static constexpr float kNeutral = 0;
   static double combine(double a, double b) { return a + b; }
@@ -97,7 +98,8 @@ HWY_INLINE void visit_reduction(Op op, const Body& body) {
   body(Adding());
 }
 
-// No f32 sum is longer than eight terms; the rest is done in f64.
+// Reduces the first `count` lanes of a register. To limit rounding error, at most eight terms are
+// added in f32, and those partial sums are accumulated in f64.
 template <class Kind>
 double reduce_register(const float* values, int64_t count) {
   constexpr int64_t kRun = 8 * kLanes;
@@ -129,7 +131,8 @@ int64_t offset_of(int64_t index, const Dims& sizes, const Dims& strides) {
   return offset + index * strides[0];
 }
 
-// One thread's registers, and the place in the domain that their first lane stands for.
+// One thread's interpreter: its registers and accumulators, and the position (row_, element_) in
+// the iteration space that their first lane corresponds to.
 class Machine {
  public:
   Machine(const BlockProgram& program, const FusedBuffers& buffers, int thread)
@@ -191,7 +194,8 @@ class Machine {
     run_row_steps(0);
   }
 
-  // Calls body(pointer, step, first lane, lanes) for each evenly spaced run of an operand's lanes.
+  // Splits the first `count` lanes into runs that have a constant stride in the operand's memory,
+  // and calls body(pointer, stride, first lane, lanes) for each.
   template <class Body>
   void for_runs(const FusedOperand& operand, int64_t count, const Body& body) const {
     const bool across = program_.across_rows;
@@ -208,7 +212,7 @@ class Machine {
                                       : std::min(count - lane, sizes[last] - index % sizes[last]);
         T* first = data + offset_of(index, sizes, strides);
         body(first, strides[last], lane, run);
-        // Asks for the next step's memory, which then arrives while this one is computed.
+        // Prefetches the next step's data, so that it arrives while this step is computed.
         if (program_.prefetches && strides[last] == 1) {
           for (int64_t i = run; i < 2 * run; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
         }

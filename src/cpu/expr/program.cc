@@ -11,12 +11,13 @@ namespace trine::cpu {
 namespace {
 
 constexpr int64_t kTaskElements = 8192;
-constexpr int64_t kMaxSplitTasks =
-    128;  // With reductions, whose totals each task leaves in scratch.
+// Each split of a reduction leaves partial results in scratch, so their number is limited.
+constexpr int64_t kMaxSplitTasks = 128;
 constexpr size_t kRegisterBytes = kRegisterLanes * sizeof(float);
 constexpr size_t kTotalBytes = kRegisterLanes * sizeof(double);
 
-// Per-row values keep their registers; an elementwise one gives its own up after its last use.
+// Linear-scan register allocation. A per-row value keeps its register throughout, because later
+// steps and passes read it. An elementwise value frees its register after its last use.
 void assign_registers(BlockProgram& program) {
   const std::vector<Instruction>& code = program.kernel.code;
   const auto count = static_cast<int>(code.size());
@@ -32,7 +33,8 @@ void assign_registers(BlockProgram& program) {
       const int input = code[id].inputs[i];
       if (code[input].per_row || last_use[input] != id) continue;
       free.push_back(program.register_of[input]);
-      last_use[input] = -1;  // It may be this instruction's other input too.
+      // The same value may also be another input, and must be freed only once.
+      last_use[input] = -1;
     }
     if (code[id].per_row || free.empty()) {
       program.register_of.push_back(program.registers++);
@@ -46,7 +48,8 @@ void assign_registers(BlockProgram& program) {
 void split_work(BlockProgram& program) {
   const int64_t rows = program.kernel.rows();
   const int64_t length = program.kernel.row_length();
-  // Gathering costs less than stepping through registers that are nearly empty.
+  // Short rows also run across rows, because strided loads cost less than dispatching instructions
+  // on nearly empty registers.
   constexpr int64_t kFewLanes = 16;
   program.across_rows = rows >= kFewLanes && (program.kernel.kept_is_inner || length < kFewLanes);
   program.prefetches = rows * length > 1 << 20;

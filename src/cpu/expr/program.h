@@ -1,10 +1,17 @@
-// A fused kernel as the CPU's interpreter runs it.
+// The CPU's execution plan for a fused kernel (core/fused_kernel.h), which a vectorised interpreter
+// runs, much as NumExpr does.
 //
-// Each value is a register of kRegisterLanes floats, and each instruction a vector loop over one,
-// so the registers stay in the first-level cache. Lanes run along a row, or across rows when those
-// lie closer together. A unit is what is reduced together: one row, or one register's worth of
-// rows. A step is one register's worth of a unit. How steps are split into tasks follows from
-// shapes alone, so sums have the same bits on any number of threads.
+// Each value lives in a virtual register, which is a buffer of kRegisterLanes floats, and each
+// instruction is a SIMD loop over one register. That amortises the dispatch, while the registers
+// still fit in L1. The lanes of a register are consecutive elements of one row. If rows are very
+// short, or adjacent in memory, each lane belongs to a different row instead (`across_rows`).
+//
+//   unit   The rows that are reduced together: one row, or up to kRegisterLanes with across_rows.
+//   step   One register's worth of a unit's elements.
+//   split  A range of one unit's steps that runs as its own task, and gives partial results.
+//
+// The division into splits depends only on shapes, so a reduction gives the same bits on any number
+// of threads.
 #pragma once
 
 #include <cstddef>
@@ -21,12 +28,14 @@ inline constexpr int64_t kRegisterLanes = 512;
 struct BlockProgram final : FusedProgram {
   BlockProgram(FusedKernel fused, int thread_count);
 
-  // For any kernel with no more instructions and reductions than these.
+  // An upper bound on scratch_bytes() for any kernel with at most this many instructions and
+  // reductions.
   static size_t scratch_bound(int threads, int instructions, int reductions);
   size_t scratch_bytes() const override;
   std::string source() const override;
 
-  // Scratch holds each thread's running totals and registers, and then each split's totals.
+  // The number of f64 accumulators (totals) for one unit. Scratch holds each thread's accumulators
+  // and registers, followed by the partial results of each split.
   int64_t total_count() const {
     return std::ssize(reductions) * (across_rows ? kRegisterLanes : 1);
   }
@@ -34,16 +43,16 @@ struct BlockProgram final : FusedProgram {
 
   FusedKernel kernel;
   std::vector<int> reductions;
-  std::vector<std::vector<int>> passes;     // The instructions of each.
+  std::vector<std::vector<int>> passes;     // The instructions of each pass.
   std::vector<std::vector<int>> row_steps;  // The per-row instructions of each phase.
-  std::vector<int> register_of;             // For each instruction.
-  std::vector<int> total_of;                // For each reduction, its place among them.
+  std::vector<int> register_of;             // Maps an instruction to its register.
+  std::vector<int> total_of;                // Maps a reduction's id to its index in `reductions`.
   int registers = 0;
 
   bool across_rows = false;
-  bool prefetches = false;  // The data is too large to be in the caches.
+  bool prefetches = false;  // Set when the data is too large to be in the caches.
   int64_t units = 0;
-  int64_t steps = 0;  // Of one unit.
+  int64_t steps = 0;  // The number of steps in one unit.
   int64_t splits = 1;
   int64_t split_steps = 0;
   int64_t task_units = 1;

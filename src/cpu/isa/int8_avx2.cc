@@ -1,5 +1,6 @@
-// vpmaddubsw multiplies codes by activations and adds pairs into 16 bits, where the sums stay for
-// as long as they cannot overflow.
+// The int8 micro-kernel for AVX2 without VNNI. vpmaddubsw multiplies codes by activations and adds
+// adjacent products into 16 bits. The accumulators stay in 16 bits for as long as they cannot
+// overflow, and are only then widened to 32.
 #ifdef __x86_64__
 #include "cpu/isa/int8_avx2.h"
 
@@ -12,12 +13,13 @@ namespace {
 struct Avx2 : Avx2Operands {
   using Sums = __v16hi;
   static constexpr int kMostSums = 12;
-  // A line adds at most 4 * 2 * 2 * 127 to a sum.
+  // A line adds at most 4 * 2 * 2 * 127 to an accumulator (4 fields, 2 products, a code of 2), so
+  // 16 lines fit in int16.
   static constexpr int64_t kMostLines = 16;
 
   [[gnu::target(TRINE_DOT_TARGET)]] static Sums dot(Sums sums, __m256i codes, __m256i x) {
     sums += Sums(_mm256_maddubs_epi16(codes, x));
-    // Keeps the compiler from regrouping the additions, which spills.
+    // This stops the compiler from reassociating the additions, which would spill registers.
     asm("" : "+x"(sums));
     return sums;
   }

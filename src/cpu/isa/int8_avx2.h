@@ -1,4 +1,4 @@
-// The operands of the micro-kernels with 256-bit registers.
+// The operand loads that the AVX2 and AVX-VNNI micro-kernels share. int8_dot.h describes them.
 #pragma once
 
 #include <immintrin.h>

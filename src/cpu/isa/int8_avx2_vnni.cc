@@ -1,4 +1,5 @@
-// AVX-VNNI: vpdpbusd on half a line at a time, in 16 registers.
+// The int8 micro-kernel for AVX-VNNI. Each vpdpbusd covers half a line of weights (8 rows), and
+// there are only 16 vector registers.
 #ifdef __x86_64__
 #include "cpu/isa/int8_avx2.h"
 

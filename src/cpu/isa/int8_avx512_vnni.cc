@@ -1,4 +1,5 @@
-// A line is one register, and vpdpbusd adds four products straight into each row's 32-bit sum.
+// The int8 micro-kernel for AVX-512 VNNI. A line of weights (16 rows) fills one register, and
+// vpdpbusd adds four products directly to each row's 32-bit accumulator.
 #ifdef __x86_64__
 #include <immintrin.h>
 

@@ -1,19 +1,21 @@
-// The int8 micro-kernel for instruction sets that multiply four bytes of a 32-bit lane at once. The
-// sums of some panels and all the tokens stay in registers while the lines stream past.
+// The generic int8 micro-kernel, for instruction sets that take the dot product of the four bytes
+// in each 32-bit lane. Its register tile is one or more panels by all the tokens of an Int8Block,
+// and the loop runs along the columns, one line of weights at a time. cpu/linear/layout.h defines
+// lines, fields and codes.
 //
 // A target attribute cannot depend on a template argument, so the including file first defines
 // TRINE_DOT_TARGET as the attribute's string. It then describes its instructions in a struct:
 //
-//   Sums                   a vector with 32 bits for each row
-//   kMostSums              how many of them leave enough registers for the operands
-//   codes(words, field)    one field of each byte at `words`
-//   broadcast(four)        four activations in every lane
+//   Sums                   the accumulator type: a vector with 32 bits for each weight row
+//   kMostSums              how many accumulators fit in registers beside the operands
+//   codes(words, field)    loads a vector from `words`, and extracts one field of each byte
+//   broadcast(four)        copies four int8 activations to every lane
 //   dot(sums, codes, x)    sums + the dot product of each lane's four bytes
 //
-// If a lane holds narrow partial sums, there are also:
+// If a lane holds 16-bit partial sums instead of one int32, the struct also has:
 //
-//   kMostLines             how many lines they take without overflow
-//   widen(sums)            each lane's total, as int32
+//   kMostLines             how many lines can be accumulated without overflow
+//   widen(sums)            adds up each lane's partial sums as int32
 #pragma once
 
 #include <algorithm>
@@ -42,8 +44,8 @@ template <class Isa, int kPanels, int kTokens, bool kSpread>
   const int8_t* x = block.x + begin * kLineColumns;
   Sums sums[kTokens][kVectors] = {};
   for (int64_t line = begin; line < end; ++line, codes += kStepBytes, x += kLineColumns) {
-    // Panels are too short for the hardware to get ahead on its own, so at the end of one its
-    // stream goes on into the next block of rows.
+    // A panel is too short for the hardware prefetcher to get ahead. Near its end, the software
+    // prefetch therefore moves on to the matching panel in the next block of rows.
     const int64_t ahead =
         kPrefetchLines * kLineBytes +
         (line + kPrefetchLines < block.lines_left ? 0 : (kBlockPanels - 1) * panel_bytes);
@@ -59,7 +61,8 @@ template <class Isa, int kPanels, int kTokens, bool kSpread>
       }
 #pragma GCC unroll 24
       for (int i = 0; i < kTokens * kVectors; ++i) {
-        // The inner index's operands are the ones held in registers, so it is the shorter one.
+        // The operands of the inner index stay in registers, so the shorter dimension is the inner
+        // one.
         const int token = kTokens < kVectors ? i % kTokens : i / kVectors;
         const int v = kTokens < kVectors ? i / kTokens : i % kVectors;
         const uint8_t* words =
@@ -70,7 +73,8 @@ template <class Isa, int kPanels, int kTokens, bool kSpread>
         if constexpr (kSpread) std::memcpy(&operand, words + field * kLineBytes, sizeof(operand));
         sums[token][v] = Isa::dot(sums[token][v], operand, Isa::broadcast(four));
       }
-      // Makes the next field load its words again: there are no registers to keep them in.
+      // This makes the next field reload the packed weights, because no registers are free to hold
+      // them.
       asm("" : "+r"(codes));
     }
   }
@@ -96,7 +100,7 @@ template <class Isa, int kTokens = kInt8Tokens>
   if constexpr (kTokens > 1) {
     if (block.tokens < kTokens) return dot_block<Isa, kTokens - 1>(block);
   }
-  // Few tokens leave registers for more panels, and so more streams from memory.
+  // Fewer tokens leave registers for more panels, which keeps more memory streams in flight.
   constexpr size_t kFit = Isa::kMostSums * sizeof(typename Isa::Sums) / kLineBytes / kTokens;
   constexpr int kPanels = std::min<size_t>(std::bit_floor(kFit), kBlockPanels);
   int64_t run = block.lines;
@@ -119,7 +123,7 @@ template <class Isa>
   alignas(kLineBytes) uint8_t words[kLineBytes];
   std::memset(words, 1, sizeof(words));
   const auto codes = Isa::codes(words, 0);
-  auto x = Isa::broadcast(0x25DB59A7);  // Neighbouring bytes cancel, so no sum overflows.
+  auto x = Isa::broadcast(0x25DB59A7);  // Adjacent bytes cancel, so no sum overflows.
   Sums sums[Isa::kMostSums] = {};
   for (int64_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 24

@@ -36,7 +36,8 @@ struct Int8Kernel {
 
 }  // namespace trine::cpu
 
-// Makes the compiler hold a vector in a register, and forget its value.
+// An optimisation barrier for probes: the compiler must put the vector in a register and cannot
+// assume its value, so it cannot fold or hoist the arithmetic.
 #ifdef __x86_64__
 #define TRINE_PIN_VECTOR(vector) asm volatile("" : "+v"(vector))
 #elif defined(__aarch64__)

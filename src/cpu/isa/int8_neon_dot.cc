@@ -1,4 +1,5 @@
-// Arm's sdot on a quarter of a line at a time. Codes are below 128, so they may count as signed.
+// The int8 micro-kernel for Arm's dot-product extension. Each sdot covers a quarter of a line of
+// weights (4 rows). It takes signed bytes, which is safe because codes are at most 2.
 #ifdef __aarch64__
 #include <arm_neon.h>
 
@@ -20,11 +21,13 @@ struct NeonDot {
     return (vld1q_u8(words) >> (2 * field)) & 3;
   }
   static int32x4_t broadcast(int32_t four) { return vdupq_n_s32(four); }
-  // Before version 16, Clang declares the intrinsic only when the whole file may use it.
+  // This is inline assembly because Clang before version 16 declares the intrinsic only when the
+  // whole file is compiled for the extension.
   [[gnu::target(TRINE_DOT_TARGET)]] static Sums dot(Sums sums, uint8x16_t codes, int32x4_t x) {
     asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x));
 #ifndef __clang__
-    // Keeps the order: GCC would hoist every load, and spill the sums.
+    // This pins the instruction order. GCC would otherwise hoist every load and spill the
+    // accumulators.
     asm volatile("" : "+w"(sums));
 #endif
     return sums;

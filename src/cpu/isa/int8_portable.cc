@@ -1,4 +1,5 @@
-// Plain C++ in a shape that compilers vectorise: one 16-bit sum for each byte of a line.
+// The int8 micro-kernel for targets with no kernel of their own. It is plain C++ that compilers can
+// auto-vectorise, with one 16-bit accumulator for each byte of a line of weights.
 #include <algorithm>
 
 #include "cpu/isa/int8_kernel.h"
@@ -6,7 +7,8 @@
 namespace trine::cpu {
 namespace {
 
-// A line adds at most 4 * 2 * 127 to a sum.
+// A line adds at most 4 * 2 * 127 to an accumulator (4 fields, a code of 2), so 32 lines fit in
+// int16.
 constexpr int64_t kLinesInInt16 = 32;
 
 void add_lines(const uint8_t* codes, int64_t lines, const int8_t* x, int32_t* sums) {

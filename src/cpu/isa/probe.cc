@@ -1,5 +1,6 @@
-// Memory is divided evenly among the threads. Arithmetic runs in enough independent chains to keep
-// every pipe of a core full.
+// Micro-benchmarks of the CPU's peak memory bandwidth and arithmetic throughput, for a roofline.
+// The memory probes divide their buffer evenly among the threads. The arithmetic probes use enough
+// independent accumulators to keep every execution port of a core busy.
 #include <cstring>
 
 #include "cpu/backend.h"
@@ -16,7 +17,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 
-// Several streams and early requests keep more lines on their way than one plain loop does.
+// Several streams with software prefetch keep more cache misses in flight than one plain loop does.
 void read_memory(const std::byte* memory, int64_t bytes) {
   constexpr int kStreams = 4;
   constexpr int64_t kLine = 64;
@@ -36,7 +37,8 @@ void read_memory(const std::byte* memory, int64_t bytes) {
 }
 
 int64_t float_probe(int64_t rounds) {
-  // Without SIMD of our own, the compiler packs four chains into a vector, as it does in kernels.
+  // On the scalar target the compiler auto-vectorises four accumulators into one, as it does in the
+  // kernels, so it takes four times as many.
   constexpr int kChains = kHas32Registers ? 24 : kLanes == 1 ? 48 : 12;
   const volatile float unknown = 0.75F;
   const Vector factor = splat(unknown);
@@ -46,7 +48,8 @@ int64_t float_probe(int64_t rounds) {
   for (int64_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 48
     for (Vector& sum : sums) {
-      // NEON's instruction overwrites the term, and x86's may overwrite the factor.
+      // The accumulator must be an operand that the FMA overwrites. On NEON that is the addend, and
+      // on x86 it may be a factor.
       sum = HWY_TARGET == HWY_NEON ? hn::MulAdd(factor, term, sum) : hn::MulAdd(sum, factor, term);
     }
   }
@@ -65,7 +68,7 @@ namespace trine::cpu {
 namespace {
 
 Probe arithmetic_probe(int threads, int64_t (*loop)(int64_t)) {
-  // Many tasks, so that fast cores take more of them than slow ones, as they do in kernels.
+  // There are many tasks, so that fast cores take more of them than slow cores, as in the kernels.
   constexpr int64_t kRounds = 1 << 14;
   const int64_t tasks = int64_t{threads} * 256;
   return {[=] { parallel_for(threads, tasks, [=](int64_t, int) { loop(kRounds); }); },

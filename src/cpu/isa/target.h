@@ -20,10 +20,11 @@ struct Target {
   const Int8Kernel* int8 = nullptr;  // The micro-kernel for int8 activations.
 };
 
-// The targets that this processor runs, best first.
+// Returns the targets that this processor can run, fastest first.
 std::vector<Target> supported_targets();
 
-// The target that `forced` names, or the best when it is empty.
+// Returns the target that `forced` names, or the fastest if `forced` is empty. Throws if the name
+// is not among `supported`.
 Target choose_target(const std::vector<Target>& supported, std::string_view forced);
 
 }  // namespace trine::cpu

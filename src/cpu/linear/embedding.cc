@@ -1,5 +1,5 @@
-// Looks up rows of a ternary weight. A task takes one row, which is one word of each line of its
-// panel; ternary_layout.h gives the order of the bits.
+// An embedding lookup in a ternary weight. Each task dequantises one row, which is one 32-bit word
+// in each line of its panel. layout.h gives the order of the bits.
 #include <algorithm>
 
 #include "core/floats.h"

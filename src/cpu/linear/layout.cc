@@ -1,3 +1,4 @@
+// Converts one panel between int8 trits and the layout that layout.h describes.
 #include "cpu/linear/layout.h"
 
 #include "cpu/kernels.h"
@@ -13,7 +14,8 @@ void pack(const int8_t* trits, int64_t columns, uint8_t* panel) {
       for (int i = 0; i < 4; ++i) fields[i] = load_trits(trits + (row + i) * columns + column);
       transpose(fields);
       const TritWords twos = fields[0] | fields[1] << 2 | fields[2] << 4 | fields[3] << 6;
-      // Adds 1 to each field: the low bit flips, and carries into the high one.
+      // Each field holds a trit in two's complement, and adding 1 makes it a code: the low bit
+      // flips, and carries into the high bit.
       constexpr uint32_t kLowBits = 0x55555555U;
       store_words(twos ^ kLowBits ^ (twos & kLowBits) << 1, panel);
     }

@@ -1,7 +1,14 @@
-// A first pass copies each row of x to scratch, as f32 or quantised. Then a task takes kBlockRows
-// weight rows and up to kTaskTokens tokens. Int8 activations go to the micro-kernels of
-// ternary_layout.h. For float ones a 64 x 64 patch of weights is unpacked into the first-level
-// cache and multiplied with all of the task's tokens.
+// The ternary linear layer, out = x @ (trits * scale).T + bias, over weights in the layout of
+// layout.h.
+//
+// A first pass copies each row of x to scratch, as f32 or quantised to int8. Each task of the
+// second pass then computes kBlockRows output features for up to kTaskTokens tokens, accumulating
+// in f32.
+//
+// - Int8 activations go to the target's micro-kernel (cpu/isa/int8_kernel.h), whose integer sums
+//   are scaled once for each scale group.
+// - For float activations, a 64 x 64 block of weights, called a patch, is unpacked to f32. It stays
+//   in L1 while it is multiplied by all of the task's tokens.
 #include <algorithm>
 #include <cmath>
 
@@ -33,15 +40,17 @@ struct QuantisedRow {
         unit(reinterpret_cast<float*>(running_sums + params.weight.padded_columns / kPatchColumns +
                                       1)) {}
 
-  // Codes are trit + 1, so their products exceed those of the trits by this.
+  // The sum of the activations in columns [begin, end). Codes are trit + 1, so this is the
+  // zero-point correction to subtract from a micro-kernel's result.
   int32_t sum(int64_t begin, int64_t end) const {
     return static_cast<int32_t>(running_sums[end / kPatchColumns] -
                                 running_sums[begin / kPatchColumns]);
   }
 
   int8_t* values;
-  uint32_t* running_sums;  // Of the values before each multiple of kPatchColumns; may wrap.
-  float* unit;             // What a value of 1 stands for.
+  // The prefix sums of `values` at each multiple of kPatchColumns. They may wrap around.
+  uint32_t* running_sums;
+  float* unit;  // The dequantisation scale.
 };
 
 void quantise_row(const TernaryLinearParams& params, int64_t token, const QuantisedRow& row) {
@@ -54,7 +63,8 @@ void quantise_row(const TernaryLinearParams& params, int64_t token, const Quanti
     return padded;
   };
 
-  // As integers, magnitudes order as floats do, and NaN is the largest.
+  // The absmax is taken on the bits as integers. They order as the magnitudes do, and NaN is the
+  // largest, so it is not lost.
   auto largest = hn::BitCast(kI32, splat(kMinMagnitude));
   for (int64_t first = 0; first < params.x.width; first += kChunk) {
     const int64_t count = read_chunk(first);
@@ -75,7 +85,8 @@ void quantise_row(const TernaryLinearParams& params, int64_t token, const Quanti
     for (int64_t patch = 0; patch < count; patch += kPatchColumns, ++running) {
       auto sum = hn::Zero(kI32);
       for (int64_t i = patch; i < patch + kPatchColumns; i += kLanes) {
-        // Adding 1.5 * 2^23 rounds to even and leaves the integer in the low bits.
+        // Adding 1.5 * 2^23 rounds to nearest, ties to even, and leaves the integer in the low
+        // bits.
         const Vector magic = splat(0x1.8p23F);
         const Vector scaled = finite ? hn::Mul(load(chunk + i), splat(factor)) : splat(0);
         const auto value =
@@ -88,7 +99,8 @@ void quantise_row(const TernaryLinearParams& params, int64_t token, const Quanti
   }
 }
 
-// A task: kBlockRows weight rows, and some tokens.
+// One task's tile of the output: kBlockRows weight rows from `row`, by `tokens` tokens from
+// `token`.
 struct Block {
   const float* scales(int64_t column) const {
     return weight.scales + column / weight.group_columns * weight.padded_rows + row;
@@ -102,7 +114,8 @@ struct Block {
   int64_t row;
   int64_t token;
   int64_t tokens;
-  uint8_t* spread;  // Room for its codes, if they are to be spread.
+  // The buffer for its unpacked codes, or null if the micro-kernel reads them packed.
+  uint8_t* spread;
 };
 
 void spread_codes(const Block& block, uint8_t* to) {
@@ -151,7 +164,7 @@ void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const 
   }
 }
 
-// patch[k][n] = the trit of row n, column `column + k`.
+// Unpacks and transposes a patch: patch[k][n] is the trit in row n of the block, at `column + k`.
 void unpack_patch(const Block& block, int64_t column, Totals patch) {
   const uint8_t* codes = block.codes(column);
   for (int64_t n = 0; n < kBlockRows; n += kLanes) {
@@ -208,8 +221,9 @@ void run_block(const TernaryLinearParams& params, std::byte* scratch, const Bloc
   }
 }
 
-// For tasks that wait on memory, where every jump to other rows restarts the streams: each thread
-// takes one long stretch of tasks, and shorter ones then even out the finish.
+// A schedule for memory-bound tasks, as in decode, where every jump to other weight rows restarts
+// the prefetch streams. As in guided scheduling, each thread first takes one long run of
+// consecutive tasks, and shorter runs then balance the load.
 void stream_tasks(int threads, int64_t tasks, TaskRef body) {
   constexpr int64_t kRounds = 3;
   constexpr int64_t kSixteenthsBefore[kRounds + 1] = {0, 12, 15, 16};

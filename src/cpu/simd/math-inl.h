@@ -1,5 +1,5 @@
-// Functions of f32 vectors that are right on every input. Highway's own hold only inside a range,
-// and drop NaN.
+// Vectorised f32 math functions that are correct for every input. Highway's own are valid only
+// within a range, and do not propagate NaN.
 #if defined(TRINE_CPU_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TRINE_CPU_MATH_INL_H
 #undef TRINE_CPU_MATH_INL_H
@@ -21,7 +21,7 @@ HWY_INLINE Vector keep_nan(Vector x, Vector result) {
   return hn::IfThenElse(hn::IsNaN(x), x, result);
 }
 
-// The coefficients start with that of the highest power.
+// Horner's rule. The coefficients run from the highest power to the constant term.
 template <class... Rest>
 HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
   Vector sum = splat(first);
@@ -29,31 +29,34 @@ HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
   return sum;
 }
 
-// x = n * ln 2 + rest, for an n at which 2^n is normal.
+// The range reduction of exp: x = n * ln 2 + rest. It is valid while 2^n is a normal f32.
 struct Reduced {
   Vector power;  // 2^n
   Vector rest;
 };
 
 HWY_INLINE Reduced reduce_by_ln2(Vector x) {
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with f32's bias.
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits. The extra 127 is the
+  // exponent bias of f32.
   const Vector magic = splat(0x1.8p23F + 127);
   const Vector shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), magic);
   return {hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, shifted))),
           hn::NegMulAdd(hn::Sub(shifted, magic), splat(std::numbers::ln2_v<float>), x)};
 }
 
-// For x of at most 0, or NaN. Results too small to be normal are 0: they would slow what follows.
+// exp(x) for x <= 0 or NaN, as softmax needs it. Subnormal results are flushed to 0, because they
+// would slow down the arithmetic that follows.
 HWY_INLINE Vector exp_of_negative(Vector x) {
   const auto [power, r] = reduce_by_ln2(x);
-  // A minimax fit, whose own error is far below that of rounding.
+  // This is a minimax polynomial, whose error is far below the rounding error.
   const Vector series =
       polynomial(r, 0.0013814467F, 0.008368781F, 0.041668393F, 0.1666652F, 0.49999994F, 1.0F, 1.0F);
   return hn::IfThenZeroElse(hn::Lt(x, splat(-87.0F)), hn::Mul(series, power));
 }
 
 HWY_INLINE Vector exp(Vector x) {
-  // Both ends lie past the range of f32, and inside Highway's.
+  // Clamping changes no result, since exp is already 0 or infinite in f32 at these bounds. It keeps
+  // x within the range where Highway's Exp is valid.
   return keep_nan(x, hn::Exp(kF32, hn::Min(hn::Max(x, splat(-105.0F)), splat(90.0F))));
 }
 
@@ -77,8 +80,9 @@ HWY_INLINE Vector sigmoid(Vector x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(splat(1), small));
 }
 
-// e / (e + 2) with e = exp(2|x|) - 1 = 2^n * (exp(r) - 1) + (2^n - 1), which loses nothing near 0.
-// Past |x| = 10 the result is 1, so exp needs none of its usual care for range.
+// tanh |x| = e / (e + 2), where e = exp(2|x|) - 1. To avoid cancellation near 0, e is computed as
+// 2^n * (exp(r) - 1) + (2^n - 1). Beyond |x| = 10 the result rounds to 1, so x is clamped there and
+// the exponential cannot overflow.
 HWY_INLINE Vector tanh(Vector x) {
   const Vector twice = hn::Min(hn::Abs(hn::Add(x, x)), splat(20.0F));
   const auto [power, r] = reduce_by_ln2(twice);
@@ -89,8 +93,8 @@ HWY_INLINE Vector tanh(Vector x) {
   return keep_nan(x, hn::CopySign(hn::Div(e, hn::Add(e, splat(2))), x));
 }
 
-// Below 1 the Taylor series, which keeps the relative error small near 0. Above it, formula 7.1.26
-// of Abramowitz and Stegun.
+// For |x| < 1 this uses the Taylor series, which keeps the relative error small near 0. Elsewhere
+// it uses formula 7.1.26 of Abramowitz and Stegun.
 HWY_INLINE Vector erf(Vector x) {
   const Vector size = hn::Abs(x);
   const Vector square = hn::Mul(x, x);

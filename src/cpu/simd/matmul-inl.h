@@ -1,6 +1,7 @@
-// The f32 micro-kernel under the ternary layer: elements of A are broadcast against
-// vectors of B. Each result is one chain of multiply-adds in the order of the depth, so its bits do
-// not depend on the rows that it is computed with.
+// The f32 GEMM micro-kernel of the ternary layer. It broadcasts elements of A against vectors of B,
+// in a register tile of up to kMatmulRows rows by two or four vectors. Each result has a single
+// accumulator, which is summed in order along the depth (K), so its bits do not depend on the other
+// rows in the tile.
 #if defined(TRINE_CPU_MATMUL_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TRINE_CPU_MATMUL_INL_H
 #undef TRINE_CPU_MATMUL_INL_H
@@ -20,7 +21,7 @@ struct Matrix {
   int64_t stride;
 };
 
-// `width` is a multiple of four vectors.
+// `width` must be a multiple of four vectors.
 template <int kRows, class Finish>
 HWY_INLINE void multiply_rows(Matrix a, Matrix b, int64_t depth, int64_t width,
                               const Finish& finish) {
@@ -50,8 +51,8 @@ HWY_INLINE void multiply_rows(Matrix a, Matrix b, int64_t depth, int64_t width,
   }
 }
 
-// Calls finish(row, column, vector) for each vector of A [rows, depth] @ B [depth, width], where
-// rows is at most kMatmulRows.
+// Computes A [rows, depth] @ B [depth, width] for at most kMatmulRows rows, and calls the epilogue
+// finish(row, column, vector) on each vector of the product.
 template <class Finish>
 HWY_NOINLINE void multiply(Matrix a, Matrix b, int64_t rows, int64_t depth, int64_t width,
                            Finish finish) {

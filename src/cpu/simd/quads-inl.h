@@ -1,5 +1,5 @@
-// A quad is 128 bits of a vector: four floats, among which shuffles are cheap on every target. On
-// the scalar target it is the one lane.
+// Operations on quads. A quad is a 128-bit block of a vector, which holds four floats. Shuffles
+// within such a block are cheap on every target. On the scalar target a quad is the single lane.
 #if defined(TRINE_CPU_QUADS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TRINE_CPU_QUADS_INL_H
 #undef TRINE_CPU_QUADS_INL_H
@@ -23,7 +23,7 @@ HWY_INLINE Vector sum_quads(const Vector* parts) { return parts[0]; }
 HWY_INLINE Vector max_in_quads(Vector v) { return v; }
 HWY_INLINE void transpose_quads(Vector* /*parts*/) {}
 #else
-// The first or the second quad of channels, in every quad of a vector.
+// Broadcasts the first or the second group of four elements at `from` to every quad of a vector.
 HWY_INLINE Vector broadcast_quad(const float* from, int quad) {
   return hn::LoadDup128(kF32, from + quad * kQuad);
 }
@@ -35,7 +35,8 @@ HWY_INLINE Vector broadcast_quad(const BF16* from, int quad) {
                                      : hn::InterleaveUpper(halves, hn::Zero(halves), both));
 }
 
-// Lane i of each quad is the sum of that quad of parts[i].
+// Four horizontal sums at once: lane i of each quad of the result is the sum of that quad of
+// parts[i].
 HWY_INLINE Vector sum_quads(const Vector* parts) {
   const hn::ScalableTag<uint64_t> pairs;
   const auto low = hn::BitCast(pairs, hn::Add(hn::InterleaveLower(kF32, parts[0], parts[1]),
@@ -51,7 +52,7 @@ HWY_INLINE Vector max_in_quads(Vector v) {
   return hn::Max(pairs, hn::Shuffle1032(pairs));
 }
 
-// Lane j of each quad of parts[i] changes places with lane i of that quad of parts[j].
+// A 4 x 4 transpose within each quad: lane j of parts[i] is swapped with lane i of parts[j].
 HWY_INLINE void transpose_quads(Vector* parts) {
   const Vector even_low = hn::InterleaveLower(kF32, parts[0], parts[2]);
   const Vector odd_low = hn::InterleaveLower(kF32, parts[1], parts[3]);
@@ -64,7 +65,7 @@ HWY_INLINE void transpose_quads(Vector* parts) {
 }
 #endif
 
-// Stores the quads `stride` apart.
+// Stores the quads of a vector `stride` floats apart.
 template <class Tag>
 HWY_INLINE void store_quads(Tag tag, hn::Vec<Tag> v, float* to, int64_t stride) {
   if constexpr (hn::MaxLanes(Tag()) == kQuad) {

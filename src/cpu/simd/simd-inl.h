@@ -1,5 +1,6 @@
-// Vectors of f32, and loads and stores of every float type.
-// Compiled once for each Highway target, hence the toggling guard.
+// The f32 vector type of the CPU kernels, with loads and stores that convert from and to the other
+// float types. Like every -inl.h file, this is compiled once for each Highway target, which is why
+// its include guard toggles.
 #if defined(TRINE_CPU_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TRINE_CPU_SIMD_INL_H
 #undef TRINE_CPU_SIMD_INL_H
@@ -36,7 +37,7 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kF32, value); }
 HWY_INLINE float sum_of(Vector v) { return hn::GetLane(hn::SumOfLanes(kF32, v)); }
-// May drop NaN.
+// The horizontal maximum. It may ignore a NaN.
 HWY_INLINE float max_of(Vector v) { return hn::GetLane(hn::MaxOfLanes(kF32, v)); }
 
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(kF32, from); }
@@ -50,7 +51,7 @@ HWY_INLINE Vector load(const F16* from) {
     const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
     return hn::PromoteTo(kF32, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(from)));
   } else {
-    // Highway's emulation mangles infinity and NaN.
+    // This converts by hand, because Highway's emulation gets infinity and NaN wrong.
     const auto bits = hn::PromoteTo(kI32, hn::LoadU(kU16, &from->bits));
     const auto magnitude = hn::And(bits, hn::Set(kI32, 0x7FFF));
     const auto rebias = hn::IfThenElse(hn::Gt(magnitude, hn::Set(kI32, 0x7BFF)),
@@ -85,7 +86,7 @@ HWY_INLINE void store(Vector v, F16* to) {
   }
 }
 
-// Gives the bits of F8's constructor.
+// This rounds and saturates exactly as F8's constructor does.
 HWY_INLINE void store(Vector v, F8* to) {
   const auto magnitude = hn::BitCast(kI32, hn::Abs(v));
   const auto held = hn::Min(magnitude, hn::BitCast(kI32, splat(448.0F)));
@@ -102,7 +103,7 @@ HWY_INLINE void store(Vector v, F8* to) {
   hn::StoreU(hn::DemoteTo(kU8, hn::Or(result, sign)), kU8, &to->bits);
 }
 
-// Converts `count` elements, and touches no others.
+// Converts `count` strided elements. It never reads or writes past them, so they need no padding.
 template <class From, class To>
 HWY_INLINE void convert(const From* from, int64_t from_step, int64_t count, To* to,
                         int64_t to_step) {
@@ -121,7 +122,7 @@ void read(const View& view, int64_t offset, int64_t count, float* to) {
   });
 }
 
-// The same, and zeros up to `padded`.
+// Like read, and then fills `to` with zeros up to `padded` elements.
 template <class View>
 void read_padded(const View& view, int64_t offset, int64_t count, int64_t padded, float* to) {
   read(view, offset, count, to);
@@ -135,7 +136,8 @@ void write(const float* from, int64_t count, const View& view, int64_t offset) {
   });
 }
 
-// Calls body(std::integral_constant<int, count>) for a count from 1 to kMost.
+// Turns a run-time count from 1 to kMost into a compile-time one, by calling
+// body(std::integral_constant<int, count>).
 template <int kMost, class Body>
 HWY_INLINE void with_constant(int64_t count, const Body& body) {
   if constexpr (kMost > 1) {
