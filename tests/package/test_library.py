@@ -84,6 +84,6 @@ def test_the_c_header_is_c99_and_has_no_padding(prefix, tmp_path):
 
 def test_every_struct_and_constant_is_pinned():
     header = (ROOT / "include/trine/trine.h").read_text()
-    pinned = set(re.findall(r"\w+", (ROOT / "tests/cpp/c_api_layout_test.cc").read_text()))
+    pinned = set(re.findall(r"\w+", (ROOT / "tests/cpp/c_api/layout_test.cc").read_text()))
     assert set(re.findall(r"struct (\w+) \{", header)) <= pinned
     assert set(re.findall(r"(TRINE_\w+) = ", header)) <= pinned
