@@ -11,7 +11,7 @@ sys.path.append(str(ROOT / "tests/python"))  # For checkpoints.py.
 
 def pytest_addoption(parser):
     parser.addoption("--build", default=ROOT / "build/cpu", help="a build that has libtrine.so")
-    parser.addoption("--full", action="store_true", help="also build the library anew")
+    parser.addoption("--full", action="store_true", help="also run the slow tests")
 
 
 @pytest.fixture(scope="session")
@@ -32,4 +32,4 @@ def library(prefix):
 @pytest.fixture
 def full(request):
     if not request.config.getoption("--full"):
-        pytest.skip("builds the library anew: ./dev test --full")
+        pytest.skip("slow: ./dev test --full")
