@@ -22,7 +22,7 @@ CUtensorMap make_tensor_map(const void* data, std::initializer_list<MapAxis> axe
                    strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                    swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-               "describing a tensor to the copy engine");
+               "encoding a TMA tensor map");
   return map;
 }
 

@@ -22,9 +22,7 @@ TEST(CpuTargets, AllRunOnThisMachine) {
 }
 
 TEST(CpuTargets, TheBestIsChosenUnlessOneIsForced) {
-  const std::vector<cpu::Target> supported{
-      {"avx2", cpu::Simd::kAvx2, cpu::Int8Isa::kAvx2},
-      {"portable", cpu::Simd::kPortable, cpu::Int8Isa::kPortable}};
+  const std::vector<cpu::Target> supported{{.name = "avx2"}, {.name = "portable"}};
   EXPECT_EQ(cpu::choose_target(supported, "").name, "avx2");
   EXPECT_EQ(cpu::choose_target(supported, "portable").name, "portable");
   EXPECT_TRUE(throws([&] { cpu::choose_target(supported, "avx512"); },
