@@ -17,22 +17,23 @@
 
 namespace trine {
 
-// Told how much of a long call is done. If it throws, the call stops.
+// A callback that is told how much of a long call is done. If it throws, the call stops.
 using Progress = std::function<void(size_t done, size_t total)>;
 
 struct ModelOptions {
-  // By default the first GPU, if there is one.
+  // By default the first GPU if there is one, and otherwise the CPU.
   std::optional<Device> device{};
-  // Of the activations and the cache. By default f32 over a bf16 cache on the CPU, bf16 on the GPU.
+  // The type of the activations and the KV cache. By default both are bf16 on the GPU, and the CPU
+  // has f32 activations with a bf16 cache.
   std::optional<DType> dtype{};
-  // The longest sequence. By default the checkpoint's, or as much as the cache holds.
+  // The longest sequence, in tokens. By default the checkpoint's, or as much as the cache holds.
   std::optional<int64_t> max_context{};
-  // By default room for max_context or 32,768 tokens, whichever is more, in at most half of the
-  // free memory.
+  // The size of the KV cache. By default it holds max_context or 32,768 tokens, whichever is more,
+  // in at most half of the free memory.
   std::optional<size_t> cache_bytes{};
-  // CPU threads, once loaded; 0 takes OpenMP's default.
+  // The CPU threads that run the model once it is loaded. 0 takes OpenMP's default.
   int threads = 0;
-  // Counts the checkpoint's bytes.
+  // Reports the progress of loading, in bytes of the checkpoint.
   Progress progress{};
 };
 
@@ -47,8 +48,8 @@ struct ModelInfo {
   int64_t parameters = 0;
   int64_t ternary_parameters = 0;
   int64_t max_context = 0;
-  int64_t cache_tokens = 0;  // Over all sequences.
-  int64_t step_tokens = 0;   // The most that one step reads.
+  int64_t cache_tokens = 0;  // What the KV cache holds, over all sequences.
+  int64_t step_tokens = 0;   // The most tokens in one step's batch.
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;
 };
@@ -56,21 +57,21 @@ struct ModelInfo {
 using RequestId = int64_t;
 
 enum class FinishReason {
-  kStop,    // The model gave a stop token.
+  kStop,    // The model gave an end-of-sequence token.
   kLength,  // max_tokens or max_context was reached.
 };
 
 // What one step did for one request.
 struct Event {
   RequestId request = 0;
-  // Never a stop token.
+  // The new token, if there is one. It is never an end-of-sequence token.
   std::optional<int32_t> token{};
   // Set in the request's last event.
   std::optional<FinishReason> finish{};
 };
 
-// A BitNet, Llama or Qwen3 decoder: token ids in, token ids out. One thread may use it at a
-// time.
+// A BitNet, Llama, Mistral, Qwen2 or Qwen3 model that takes and gives token ids, with continuous
+// batching and prefix caching. One thread may use it at a time.
 class TRINE_API Model {
  public:
   // The folder holds config.json and safetensors files, which must not change while the model
@@ -84,20 +85,22 @@ class TRINE_API Model {
   const ModelInfo& info() const;
 
   // Fills out [tokens, vocab], row by row, through the same kernels as generation. `progress`
-  // counts tokens, and must not use the model.
+  // counts tokens.
   void logits(std::span<const int32_t> tokens, std::span<float> out, const Progress& progress = {});
   // For each sequence, the natural log of the probability of every token after the first. Like
-  // logits(), it may be called between steps, and takes pages from requests if it must.
+  // logits(), it may be called between steps, and preempts requests if it needs their pages.
   std::vector<std::vector<float>> score(std::span<const std::vector<int32_t>> sequences,
                                         const Progress& progress = {});
 
-  // Queues a request, which starts once the cache has room for its prompt. What the cache still
-  // holds of the prompt's start is not read again.
+  // Queues a request, which starts once the cache has room for its prompt. A prefix that the
+  // cache still holds is not computed again.
   RequestId add(std::span<const int32_t> prompt, const GenerateOptions& options = {});
-  // Runs one batch over the queued requests. A step that only reads prompts has no events.
+  // Runs one batch over the queued requests. A step that finishes no prompt's prefill, and
+  // decodes nothing, has no events.
   std::vector<Event> step();
   // Does nothing if the request has ended.
   void cancel(RequestId request);
+  // Whether every request has ended, and its last event has been returned.
   bool idle() const;
 
  private:

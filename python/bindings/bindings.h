@@ -16,6 +16,7 @@ void bind_ternary(nanobind::module_& module);
 void bind_fused(nanobind::module_& module);
 void bind_decoder_ops(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
+void bind_files(nanobind::module_& module);
 void bind_bench(nanobind::module_& module);
 
 }  // namespace trine::python

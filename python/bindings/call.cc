@@ -91,7 +91,7 @@ void check_contexts(Device device, bool every_gpu) {
     if (every_gpu ? index >= 0 : index == index_of(device)) on_device.push_back(&context);
   }
   if (on_device.empty()) on_device.push_back(&context_for(device));
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   std::exception_ptr error;
   for (const Context* context : on_device) {
     try {

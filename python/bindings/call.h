@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "dlpack.h"
+#include "gil.h"
 #include "trine/context.h"
 
 namespace trine::python {
@@ -18,7 +19,7 @@ namespace trine::python {
 inline Device device_at(int index) { return index < 0 ? Device::cpu() : Device::cuda(index); }
 inline int index_of(Device device) { return device.is_cuda() ? device.index : -1; }
 
-// Made at first use and kept for the life of the process. Needs the GIL.
+// A context is made at its first use, and kept for the life of the process. This needs the GIL.
 const Context& context_for(Device device, void* stream = nullptr);
 // Throws if any context of the device, or of every GPU in use, has met a bad index.
 void check_contexts(Device device, bool every_gpu);
@@ -61,7 +62,7 @@ class Call {
 
   template <class Body>
   decltype(auto) run(Body body) const {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     if constexpr (std::is_void_v<decltype(body(*context_))>) {
       body(*context_);
       if (waits_) synchronize(*context_);
@@ -71,12 +72,14 @@ class Call {
   }
 
  private:
+  NativeScope scope_;
   const char* op_;
   const Framework* framework_;
   Tensor first_;
   uintptr_t stream_ = 0;
-  // Some array's library works on another stream. DLPack orders our work after that library's, but
-  // not its next use, or reuse, of the memory after ours.
+  // Whether to synchronise after the op, because some array's library works on another stream.
+  // DLPack orders our work after that library's, but does not order its next use of the memory
+  // after ours.
   bool waits_ = false;
   const Context* context_ = nullptr;
   std::vector<nb::object> kept_;

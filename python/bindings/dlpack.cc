@@ -1,49 +1,31 @@
 #include "dlpack.h"
 
+#include <nanobind/ndarray.h>
+
 #include <cstdint>
-#include <memory>
 #include <string>
+#include <vector>
 
 #include "core/fail.h"
 
 namespace trine::python {
 namespace {
 
-// The binary layouts that DLPack 1.x and NumPy's __array_struct__ specify.
-enum DlDeviceType : int32_t { kDlCpu = 1, kDlCuda = 2, kDlCudaHost = 3, kDlCudaManaged = 13 };
-enum DlTypeCode : uint8_t { kDlInt = 0, kDlUint = 1, kDlFloat = 2, kDlBfloat = 4, kDlE4M3Fn = 10 };
+using nb::dlpack::dltensor;
+using Code = nb::dlpack::dtype_code;
 
-struct DlTensor {
-  void* data;
-  int32_t device_type;
-  int32_t device_index;
-  int32_t rank;
-  uint8_t type_code;
-  uint8_t bits;
-  uint16_t lanes;
-  const int64_t* shape;
-  const int64_t* strides;
-  uint64_t byte_offset;
-};
+// nanobind describes the tensor, but keeps this header of DLPack 1.x to itself. Its own importer
+// would hide the flag that marks a copy, and writing to a copy would lose the result.
+struct VersionedCapsule {
+  static constexpr uint64_t kReadOnlyOrCopied = 1U | 2U;
 
-struct DlManaged {
-  DlTensor tensor;
-  void* context;
-  void (*deleter)(DlManaged*);
-};
-
-struct DlVersioned {
-  static constexpr uint64_t kReadOnly = 1;
-  static constexpr uint64_t kCopied = 2;
-
-  uint32_t major;
-  uint32_t minor;
-  void* context;
-  void (*deleter)(DlVersioned*);
+  uint32_t major, minor;
+  void *context, *deleter;
   uint64_t flags;
-  DlTensor tensor;
+  dltensor tensor;
 };
 
+// What NumPy's __array_struct__ points to.
 struct NumpyStruct {
   static constexpr int kNativeOrder = 0x200;
   static constexpr int kWritable = 0x400;
@@ -61,15 +43,19 @@ struct NumpyStruct {
 struct TypeNames {
   DType dtype;
   const char* name;
-  uint8_t code;
+  Code code;
   char numpy_kind;  // 0 for the types of ml-dtypes, which go by name.
 };
 
 constexpr TypeNames kTypes[] = {
-    {DType::kF32, "float32", kDlFloat, 'f'},  {DType::kF16, "float16", kDlFloat, 'f'},
-    {DType::kBF16, "bfloat16", kDlBfloat, 0}, {DType::kI8, "int8", kDlInt, 'i'},
-    {DType::kU8, "uint8", kDlUint, 'u'},      {DType::kI32, "int32", kDlInt, 'i'},
-    {DType::kI64, "int64", kDlInt, 'i'},      {DType::kF8E4M3, "float8_e4m3fn", kDlE4M3Fn, 0},
+    {DType::kF32, "float32", Code::Float, 'f'},
+    {DType::kF16, "float16", Code::Float, 'f'},
+    {DType::kBF16, "bfloat16", Code::Bfloat, 0},
+    {DType::kI8, "int8", Code::Int, 'i'},
+    {DType::kU8, "uint8", Code::UInt, 'u'},
+    {DType::kI32, "int32", Code::Int, 'i'},
+    {DType::kI64, "int64", Code::Int, 'i'},
+    {DType::kF8E4M3, "float8_e4m3fn", Code::Float8_E4M3FN, 0},
 };
 
 template <class Matches>
@@ -84,22 +70,30 @@ const TypeNames& names_of(DType dtype) {
   return *find_type([=](const TypeNames& type) { return type.dtype == dtype; });
 }
 
+nb::dlpack::dtype dlpack_type(const TypeNames& type) {
+  return {static_cast<uint8_t>(type.code), static_cast<uint8_t>(8 * size_of(type.dtype)), 1};
+}
+
+int dlpack_type(Device device) {
+  return device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value;
+}
+
 [[noreturn]] void refuse_dtype(const char* op, const char* name, std::string_view got) {
   fail<Error::Kind::kType>(op, ": ", name, " has the dtype ", got, ", which is not supported; ",
                            "floats are float32, float16 or bfloat16, indices int32 or int64, ",
                            "and an fp8 KV cache is float8_e4m3fn");
 }
 
-std::string dlpack_type_name(const DlTensor& source) {
+std::string dlpack_type_name(const dltensor& source) {
   // Both are in the order of DLPack's codes.
   constexpr const char* kKinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
   constexpr const char* kFp8Formats[] = {"e3m4",     "e4m3", "e4m3b11fnuz", "e4m3fn",
                                          "e4m3fnuz", "e5m2", "e5m2fnuz",    "e8m0fnu"};
-  if (source.type_code < std::size(kKinds))
-    return concat(kKinds[source.type_code], int{source.bits});
-  const size_t format = source.type_code - std::size(kKinds);
+  if (source.dtype.code < std::size(kKinds))
+    return concat(kKinds[source.dtype.code], int{source.dtype.bits});
+  const size_t format = source.dtype.code - std::size(kKinds);
   return format < std::size(kFp8Formats) ? concat("float8_", kFp8Formats[format])
-                                         : concat("float", int{source.bits});
+                                         : concat("float", int{source.dtype.bits});
 }
 
 void check_rank(const char* op, const char* name, int rank) {
@@ -110,23 +104,22 @@ Tensor::Pointer pointer(void* data, bool read_only) {
   return read_only ? Tensor::Pointer(static_cast<const void*>(data)) : Tensor::Pointer(data);
 }
 
-Tensor from_dlpack(const DlTensor& source, bool read_only, const char* op, const char* name) {
-  const TypeNames* type = find_type([&](const TypeNames& candidate) {
-    return candidate.code == source.type_code && size_of(candidate.dtype) * 8 == source.bits;
-  });
-  if (type == nullptr || source.lanes != 1) refuse_dtype(op, name, dlpack_type_name(source));
+Tensor from_dlpack(const dltensor& source, bool read_only, const char* op, const char* name) {
+  const TypeNames* type =
+      find_type([&](const TypeNames& candidate) { return dlpack_type(candidate) == source.dtype; });
+  if (type == nullptr) refuse_dtype(op, name, dlpack_type_name(source));
   Device device;
-  if (source.device_type == kDlCuda || source.device_type == kDlCudaManaged) {
-    device = Device::cuda(source.device_index);
-  } else if (source.device_type != kDlCpu && source.device_type != kDlCudaHost) {
-    fail(op, ": ", name, " must be on the CPU or a CUDA device, got DLPack device type ",
-         source.device_type);
+  const int kind = source.device.device_type;
+  if (kind == nb::device::cuda::value || kind == nb::device::cuda_managed::value) {
+    device = Device::cuda(source.device.device_id);
+  } else if (kind != nb::device::cpu::value && kind != nb::device::cuda_host::value) {
+    fail(op, ": ", name, " must be on the CPU or a CUDA device, got DLPack device type ", kind);
   }
-  check_rank(op, name, source.rank);
+  check_rank(op, name, source.ndim);
   const auto data = pointer(static_cast<std::byte*>(source.data) + source.byte_offset, read_only);
-  const Dims shape(std::span(source.shape, source.rank));
+  const Dims shape(std::span(source.shape, source.ndim));
   if (source.strides == nullptr) return {data, type->dtype, shape, device};
-  return {data, type->dtype, shape, Dims(std::span(source.strides, source.rank)), device};
+  return {data, type->dtype, shape, Dims(std::span(source.strides, source.ndim)), device};
 }
 
 }  // namespace
@@ -141,19 +134,19 @@ std::optional<DType> dtype_named(std::string_view name) {
 // The capsule is left unconsumed, so that its own destructor releases the tensor.
 Tensor from_capsule(nb::handle capsule, const char* op, const char* name) {
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
-    const auto* managed = static_cast<DlManaged*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-    return from_dlpack(managed->tensor, false, op, name);
+    // An unversioned capsule starts with its tensor.
+    const auto* tensor = static_cast<dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+    return from_dlpack(*tensor, false, op, name);
   }
   const auto* managed =
-      static_cast<DlVersioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+      static_cast<VersionedCapsule*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
   if (managed == nullptr) throw nb::python_error();
   if (managed->major != 1) fail(op, ": ", name, " uses DLPack ", managed->major, ", not 1");
-  // What is written to a copy would be lost.
-  const bool read_only = (managed->flags & (DlVersioned::kReadOnly | DlVersioned::kCopied)) != 0;
+  const bool read_only = (managed->flags & VersionedCapsule::kReadOnlyOrCopied) != 0;
   return from_dlpack(managed->tensor, read_only, op, name);
 }
 
-// Faster than NumPy's DLPack, which also refuses the types of ml-dtypes.
+// This is faster than NumPy's DLPack export, which also refuses the types of ml-dtypes.
 Tensor from_numpy(nb::handle array, const char* op, const char* name) {
   static PyObject* const kAttribute = PyUnicode_InternFromString("__array_struct__");
   const nb::object capsule = nb::getattr(array, kAttribute);
@@ -185,28 +178,14 @@ Tensor from_numpy(nb::handle array, const char* op, const char* name) {
 }
 
 nb::object to_capsule(const Array& array) {
-  struct Export {
-    Array array;
-    DlManaged managed{};
-  };
-  auto exported = std::make_unique<Export>(Export{array});
-  const Tensor& view = exported->array.view;
-  exported->managed = {
-      {view.data(), view.device().is_cuda() ? kDlCuda : kDlCpu, view.device().index, view.rank(),
-       names_of(view.dtype()).code, static_cast<uint8_t>(8 * size_of(view.dtype())), 1,
-       view.shape().begin(), view.strides().begin(), 0},
-      exported.get(),
-      [](DlManaged* managed) { delete static_cast<Export*>(managed->context); }};
-  return nb::steal(PyCapsule_New(&exported.release()->managed, "dltensor", [](PyObject* capsule) {
-    // A consumer renames the capsule, and calls the deleter itself.
-    if (PyCapsule_IsValid(capsule, "dltensor") == 0) return;
-    auto* managed = static_cast<DlManaged*>(PyCapsule_GetPointer(capsule, "dltensor"));
-    managed->deleter(managed);
-  }));
+  const Tensor& view = array.view;
+  const std::vector<size_t> shape(view.shape().begin(), view.shape().end());
+  return nb::cast(nb::ndarray<>(view.data(), shape.size(), shape.data(),
+                                nb::cast(array, nb::rv_policy::copy), view.strides().begin(),
+                                dlpack_type(names_of(view.dtype())), dlpack_type(view.device()),
+                                view.device().index));
 }
 
-nb::tuple dlpack_device(Device device) {
-  return nb::make_tuple(int{device.is_cuda() ? kDlCuda : kDlCpu}, device.index);
-}
+nb::tuple dlpack_device(Device device) { return nb::make_tuple(dlpack_type(device), device.index); }
 
 }  // namespace trine::python

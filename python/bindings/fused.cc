@@ -85,6 +85,7 @@ nb::object run(const Fused& fused, const nb::tuple& values, nb::handle out, bool
 // no others it is not called, since that takes a fifth of a small call's time.
 nb::object run_unless(const Fused& fused, nb::handle objects, const nb::tuple& values,
                       nb::handle out, bool several) {
+  const NativeScope scope;
   static const nb::handle kNumpy = nb::getattr(nb::module_::import_("numpy"), "ndarray").release();
   std::vector<PyObject*> arrays;
   const auto note = [&](nb::handle value) {

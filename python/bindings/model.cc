@@ -1,45 +1,37 @@
-#include "trine/model.h"
-
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <atomic>
-#include <chrono>
-#include <future>
-
 #include "bindings.h"
 #include "call.h"
 #include "core/fail.h"
-#include "engine/scheduler.h"
-#include "io/shards.h"
-#include "io/tensor_source.h"
-#include "models/spec.h"
-#include "shared_model.h"
+#include "core/overloaded.h"
+#include "engine/options.h"
+#include "engine/session.h"
 
 namespace trine::python {
 namespace {
 
-using Job = SharedModel::Job;
+using Job = Session::Job;
 using Sequences = std::vector<std::vector<int32_t>>;
 
-std::unique_ptr<SharedModel> load(const std::filesystem::path& folder, std::optional<int> device,
-                                  const std::optional<std::string>& dtype,
-                                  std::optional<int64_t> max_context,
-                                  std::optional<size_t> cache_bytes, const Progress& progress) {
-  ModelOptions options{
-      .max_context = max_context, .cache_bytes = cache_bytes, .progress = progress};
+std::unique_ptr<Session> load(const std::filesystem::path& folder, std::optional<int> device,
+                              const std::optional<std::string>& dtype,
+                              std::optional<int64_t> max_context, std::optional<size_t> cache_bytes,
+                              nb::handle progress) {
+  ModelOptions options{.max_context = max_context, .cache_bytes = cache_bytes};
   if (device) options.device = device_at(*device);
   if (dtype) options.dtype = dtype_named(*dtype);
-  const nb::gil_scoped_release unlocked;
-  return std::make_unique<SharedModel>(Model::load(folder, options));
+  const WithoutGil unlocked;
+  options.progress = [&](size_t done, size_t total) {
+    unlocked.with_gil([&] { progress(done, total); });
+  };
+  return std::make_unique<Session>(folder, options);
 }
 
-nb::dict info_of(const SharedModel& model) {
+nb::dict info_of(const Session& model) {
   const ModelInfo& info = model.info();
   nb::dict facts;
   facts["architecture"] = info.architecture;
@@ -58,71 +50,82 @@ nb::dict info_of(const SharedModel& model) {
   return facts;
 }
 
-int64_t sequences_held(const SharedModel& model, int64_t length) {
+int64_t sequences_held(const Session& model, int64_t length) {
   return Scheduler::sequences_held(model.info().cache_tokens / kPageSize, length);
 }
 
-// Runs `call(model, progress)`, which reads so many tokens, and lets Ctrl-C stop it between steps.
-// Python's signal handlers may use the model, so a second thread holds its lock.
-void run_interruptibly(SharedModel& shared, int64_t tokens,
-                       const std::function<void(Model&, const Progress&)>& call) {
-  std::atomic<bool> interrupted = false;
-  const Progress progress = [&](size_t /*done*/, size_t /*total*/) {
-    if (interrupted) fail("interrupted");
-  };
-  const auto run = [&] { shared.locked([&](Model& model) { call(model, progress); }); };
-  {
-    const nb::gil_scoped_release unlocked;
-    if (tokens <= shared.info().step_tokens) return run();
-    std::future<void> result = std::async(std::launch::async, run);
-    constexpr std::chrono::milliseconds kPatience(10);
-    while (!interrupted && result.wait_for(kPatience) == std::future_status::timeout) {
-      const nb::gil_scoped_acquire held;
-      interrupted = PyErr_CheckSignals() != 0;
-    }
-    if (!interrupted) return result.get();
-    result.wait();
-  }
-  throw nb::python_error();
-}
-
 // `out` is a fresh f32 NumPy array.
-void fill_logits(SharedModel& shared, const std::vector<int32_t>& tokens, nb::handle out) {
+void fill_logits(Session& model, const std::vector<int32_t>& tokens, nb::handle out) {
   const Tensor view = from_numpy(out, "Model.logits", "out");
   const std::span values(static_cast<float*>(view.data()), view.elements());
-  run_interruptibly(shared, std::ssize(tokens), [&](Model& model, const Progress& progress) {
-    model.logits(tokens, values, progress);
-  });
+  const WithoutGil unlocked;
+  model.logits(tokens, values, [&](size_t, size_t) { unlocked.check_signals(); });
 }
 
-std::vector<std::vector<float>> score(SharedModel& shared, const Sequences& sequences) {
-  int64_t tokens = 0;
-  for (const std::vector<int32_t>& sequence : sequences) tokens += std::ssize(sequence);
-  std::vector<std::vector<float>> scores;
-  run_interruptibly(shared, tokens, [&](Model& model, const Progress& progress) {
-    scores = model.score(sequences, progress);
-  });
-  return scores;
+std::vector<std::vector<float>> score(Session& model, const Sequences& sequences) {
+  const WithoutGil unlocked;
+  return model.score(sequences, [&](size_t, size_t) { unlocked.check_signals(); });
 }
 
-std::unique_ptr<Job> start(SharedModel& shared, const Sequences& prompts, int64_t max_tokens,
-                           float temperature, int64_t top_k, float top_p, uint64_t seed,
-                           bool ignore_eos) {
-  const GenerateOptions options{max_tokens, temperature, top_k, top_p, std::nullopt, ignore_eos};
-  const nb::gil_scoped_release unlocked;
-  return std::make_unique<Job>(shared, prompts, options, seed);
+int64_t to_count(const char* name, nb::handle value) {
+  const nb::object index = nb::steal(PyNumber_Index(value.ptr()));
+  if (!index.is_valid()) {
+    PyErr_Clear();
+    refuse_type("Model.generate", name, "an integer", value);
+  }
+  int64_t count = -1;
+  if (!nb::try_cast(index, count) || count < 0) {
+    fail("Model.generate: ", name, " must be from 0 to 2^63 - 1, got ", nb::str(index).c_str());
+  }
+  return count;
+}
+
+float to_number(const char* name, nb::handle value) {
+  double number = 0;
+  if (!nb::try_cast(value, number)) refuse_type("Model.generate", name, "a number", value);
+  return static_cast<float>(number);
+}
+
+// An option that `given` lacks keeps its default, and other keys are ignored.
+GenerateOptions options_in(const nb::dict& given) {
+  GenerateOptions options;
+  for_each_option(options, [&](const char* name, auto& field) {
+    if (!given.contains(name)) return;
+    const nb::object value = given[name];
+    Overloaded{[&](int64_t& count) { count = to_count(name, value); },
+               [&](float& number) { number = to_number(name, value); },
+               [&](bool& flag) { flag = static_cast<bool>(nb::bool_(value)); },
+               [&](std::optional<uint64_t>& seed) {
+                 if (!value.is_none()) seed = to_count(name, value);
+               }}(field);
+  });
+  return options;
+}
+
+std::unique_ptr<Job> start(Session& model, Sequences prompts, const nb::dict& options) {
+  auto job = std::make_unique<Job>(model, Job::Owner::kLastThreadToUseIt);
+  job->add(std::move(prompts), options_in(options));
+  return job;
+}
+
+const char* name_of(FinishReason reason) {
+  switch (reason) {
+    case FinishReason::kStop: return "stop";
+    case FinishReason::kLength: break;
+  }
+  return "length";
 }
 
 nb::list poll(Job& job) {
   std::vector<Event> events;
   {
-    const nb::gil_scoped_release unlocked;
-    events = job.poll();
+    const WithoutGil unlocked;
+    events = job.poll([&] { unlocked.check_signals(); });
   }
   nb::list tuples;
   for (const Event& event : events) {
     std::optional<std::string> finish;
-    if (event.finish) finish = *event.finish == FinishReason::kStop ? "stop" : "length";
+    if (event.finish) finish = name_of(*event.finish);
     tuples.append(nb::make_tuple(event.request, event.token, finish));
   }
   return tuples;
@@ -131,21 +134,17 @@ nb::list poll(Job& job) {
 }  // namespace
 
 void bind_model(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Job>(module, "Job")
       .def("poll", poll)
-      .def("cancel", &Job::cancel, Unlocked())
-      .def("close", &Job::close, Unlocked());
-  nb::class_<SharedModel>(module, "Model")
+      .def("cancel", &Job::cancel)
+      .def("close", &Job::close);
+  nb::class_<Session>(module, "Model")
       .def("info", info_of)
       .def("sequences_held", sequences_held)
       .def("logits", fill_logits)
       .def("score", score)
       .def("start", start, nb::keep_alive<0, 1>());
   define(module, "load_model", load);
-  module.def("check_config",
-             [](const std::filesystem::path& folder) { read_spec(*open_tensor_source(folder)); });
-  module.def("list_shards", list_shards);
 }
 
 }  // namespace trine::python

@@ -58,6 +58,7 @@ void bind(nb::module_& module) {
   // Fused functions at module level outlive the interpreter's last collection.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  stop_threads_at_exit();
   module.def("cuda_device_count", cuda_device_count);
   module.def("describe", [](int device) { return context_for(device_at(device)).description(); });
   module.def("describe_libraries", cuda::describe_libraries);
@@ -69,6 +70,7 @@ void bind(nb::module_& module) {
   bind_fused(module);
   bind_decoder_ops(module);
   bind_model(module);
+  bind_files(module);
   bind_bench(module);
 }
 

@@ -105,7 +105,7 @@ void bind_ternary(nb::module_& module) {
       .def("dequantize_rows", dequantize_rows)
       .def("to", [](const TernaryWeight& self, int device) {
         const Context& context = context_for(device_at(device));
-        const nb::gil_scoped_release unlocked;
+        const WithoutGil unlocked;
         return self.to(context);
       });
   define(module, "from_trits", from_trits);

@@ -1,8 +1,9 @@
-// The cache's pages: who holds each, and which tokens a full one holds the keys and values of.
+// Allocates the pages of the KV cache, with prefix caching: a full page is kept, and reused by any
+// later sequence that starts with the same tokens.
 //
-// Full pages form a tree: a page is found by the page before it and its own tokens. Whoever holds a
-// page holds those before it, and lets go of the last first. So the page unused for longest, which
-// is the one to overwrite, is always a leaf.
+// Full pages form a tree, in which a page is found by the page before it and its own tokens.
+// Whoever holds a page also holds those before it, and releases the last one first. So the least
+// recently used page, which is the one to evict, is always a leaf.
 #pragma once
 
 #include <array>
@@ -30,17 +31,22 @@ class PagePool {
 
     const std::vector<int32_t>& pages() const { return pages_; }
 
-    // An empty lease takes the full pages that `tokens` start with. Returns how many tokens they
-    // hold.
+    // Gives an empty lease the cached pages that `tokens` start with, and returns how many tokens
+    // they hold.
     int64_t reuse(std::span<const int32_t> tokens);
-    // The pages that it lacks to hold `length` tokens.
+    // How many more pages it needs to hold `length` tokens.
     int64_t missing(int64_t length) const;
-    // Takes them. They must be available.
+    // Takes those pages, which must be available.
     void grow(int64_t length);
-    // Offers the full pages for reuse, once `tokens` are written. One that the pool has already is
-    // exchanged for that one.
+    // Adds its full pages to the prefix cache, once the keys and values of `tokens` are written. If
+    // the cache already has such a page, the lease takes that one and frees its own.
     void publish(std::span<const int32_t> tokens);
     void clear();
+    // Both must be of one pool. Views of pages() stay valid, and follow their pages.
+    void swap(Lease& other) noexcept {
+      pages_.swap(other.pages_);
+      std::swap(published_, other.published_);
+    }
 
    private:
     PagePool& pool_;
@@ -50,7 +56,7 @@ class PagePool {
 
   explicit PagePool(int64_t pages);
 
-  // The pages that nobody holds, reusable or not.
+  // The number of pages that nobody holds, whether they are cached or blank.
   int64_t available() const { return std::ssize(blank_) + std::ssize(unused_); }
 
  private:
@@ -68,9 +74,9 @@ class PagePool {
   void release(int32_t id);
 
   std::vector<Page> pages_;
-  // The last returned go out first, so that on the CPU pages never needed are never touched.
+  // This is a stack, so that on the CPU a page that is never needed is never touched.
   std::vector<int32_t> blank_;
-  std::list<int32_t> unused_;  // Reusable pages with no holder, oldest first.
+  std::list<int32_t> unused_;  // Cached pages with no holder, least recently used first.
   Tree tree_;
 };
 

@@ -1,13 +1,13 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
-#include <random>
 #include <utility>
 
 namespace trine {
 namespace {
 
-// SplitMix64's output for this position. It keeps no state, so a discarded draw changes nothing.
+// SplitMix64's output for a position. It keeps no state, so preemption and discarded draws do not
+// change a request's random numbers.
 uint64_t random_bits(uint64_t seed, uint64_t position) {
   uint64_t bits = seed + (position + 1) * 0x9E3779B97F4A7C15U;
   bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
@@ -25,19 +25,17 @@ Draw draw_at(int64_t row, const GenerateOptions& options, uint64_t seed, int64_t
 Scheduler::Scheduler(PagePool& pool, Runner runner, SchedulerOptions options)
     : pool_(pool), runner_(std::move(runner)), options_(std::move(options)) {}
 
-RequestId Scheduler::add(std::span<const int32_t> prompt, const GenerateOptions& options) {
-  const RequestId id = next_id_++;
+void Scheduler::add(RequestId id, std::span<const int32_t> prompt, const GenerateOptions& options) {
   const int64_t room = std::min(options.max_tokens, options_.max_context - std::ssize(prompt));
   if (room == 0) {
     events_.push_back({.request = id, .finish = FinishReason::kLength});
-    return id;
+    return;
   }
   Request& request = waiting_.try_emplace(id, pool_).first->second;
   request.options = options;
-  request.seed = random_bits(options.seed ? *options.seed : std::random_device()(), 0);
+  request.seed = random_bits(options.seed.value_or(0), 0);
   request.tokens.assign(prompt.begin(), prompt.end());
   request.max_length = std::ssize(prompt) + room;
-  return id;
 }
 
 std::vector<Event> Scheduler::step() {
@@ -54,12 +52,17 @@ void Scheduler::cancel(RequestId id) {
   std::erase_if(events_, [id](const Event& event) { return event.request == id; });
 }
 
-void Scheduler::make_room(int64_t pages) {
+void Scheduler::collect_all() {
   while (!flights_.empty()) collect();
-  while (pool_.available() < pages) preempt_youngest();
 }
 
-// No earlier than the next batch has rows for it, so that it can reuse what those before it read.
+void Scheduler::make_room(int64_t pages) {
+  collect_all();
+  while (pool_.available() < pages && !running_.empty()) preempt_youngest();
+}
+
+// A request is admitted only when the next batch has room for its tokens. By then the prefix cache
+// holds what the requests before it have prefilled.
 void Scheduler::admit() {
   int64_t rows = 0;
   for (const auto& [id, request] : running_) {
@@ -70,7 +73,7 @@ void Scheduler::admit() {
     const int64_t length = std::ssize(request.tokens);
     // The last token always runs, for its logits.
     request.submitted = request.lease.reuse(std::span(request.tokens).first(length - 1));
-    // A page to spare for each of the others, or it would be preempted at once.
+    // Each running request must keep a page to grow into, or this one would be preempted at once.
     if (request.lease.missing(length) + std::ssize(running_) > pool_.available()) {
       return request.lease.clear();
     }
@@ -91,7 +94,8 @@ void Scheduler::preempt_youngest() {
   waiting_.insert(std::move(node));
 }
 
-// At the cost of younger requests. False if there are none left, and this one has to wait.
+// Preempts younger requests if it must. Returns false if there are none left, and this one has to
+// wait.
 bool Scheduler::grow(RequestId id, int64_t length) {
   PagePool::Lease& lease = running_.at(id).lease;
   while (lease.missing(length) > pool_.available()) {
@@ -102,7 +106,9 @@ bool Scheduler::grow(RequestId id, int64_t length) {
   return true;
 }
 
-// Whether the next batch is the one in flight again, a token further on, unless a request stops.
+// Whether the next batch can be built before the one in flight is collected. That needs the same
+// requests, all decoding, and free pages for their next tokens. If one of them stops, its extra
+// token is discarded.
 bool Scheduler::can_follow() const {
   if (flights_.empty() || !flights_.back().decodes) return false;
   const std::vector<RequestId>& draws = flights_.back().draws;
@@ -116,7 +122,7 @@ bool Scheduler::can_follow() const {
   return pages <= pool_.available();
 }
 
-// Older requests come first, so those that are decoding never wait behind a prompt.
+// Older requests come first, so those that are decoding never wait behind a prefill.
 void Scheduler::submit(bool follows) {
   Batch batch{.chunks = {}, .draws = {}, .follows = follows};
   Flight flight;
@@ -133,7 +139,8 @@ void Scheduler::submit(bool follows) {
         draw_at(rows - 1, request.options, request.seed, request.submitted + count));
     flight.draws.push_back(id);
   }
-  runner_.submit(batch);  // If it throws, no request has moved on.
+  if (rows == 0) return;  // Other work holds the pages that the oldest request needs.
+  runner_.submit(batch);  // If this throws, no request has advanced.
   auto entry = running_.begin();
   for (const Chunk& chunk : batch.chunks) entry++->second.submitted += std::ssize(chunk.tokens);
   flight.decodes = std::ssize(flight.draws) == rows;

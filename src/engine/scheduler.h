@@ -1,10 +1,13 @@
-// Which tokens run in each step.
+// Chooses the tokens of each step: continuous batching with chunked prefill, first come first
+// served.
 //
-// Requests start in order, each once the pool can hold its prompt, and take more pages as they
-// grow. When pages run out the youngest goes back to waiting; later it reads its own tokens as a
-// prompt, less the pages that are still there. The oldest can have the whole pool, so it ends.
+// A request is admitted once the pool can hold its prompt, and takes more pages as it grows. When
+// pages run out, the youngest request is preempted. It later recomputes its own tokens as a prompt,
+// apart from those that the prefix cache still has. The oldest request can have the whole pool, so
+// it always ends.
 //
-// Batches run in the order submitted, so pages may change hands while a batch is in flight.
+// Batches run in the order that they are submitted, so pages may change hands while one is in
+// flight.
 #pragma once
 
 #include <cstdint>
@@ -24,13 +27,13 @@ struct SchedulerOptions {
   int64_t max_context = 0;  // At most what the pool holds.
   int64_t step_tokens = 0;
   std::vector<int64_t> stop_tokens{};
-  // Submits a decode step before the one that it follows is collected.
+  // Whether to submit a decode step before the previous one's tokens have been collected.
   bool overlap = false;
 };
 
 class Scheduler {
  public:
-  // As Decoder's functions of these names.
+  // The Decoder's functions of these names. Tests put their own here.
   struct Runner {
     std::function<void(const Batch&)> submit;
     std::function<std::vector<int32_t>()> collect;
@@ -38,16 +41,19 @@ class Scheduler {
 
   Scheduler(PagePool& pool, Runner runner, SchedulerOptions options);
 
-  // How many sequences of this length a pool holds with none waiting for pages.
+  // How many sequences of this length can run at once in a pool of so many pages.
   static int64_t sequences_held(int64_t pages, int64_t length);
 
-  // The prompt and the options have been checked.
-  RequestId add(std::span<const int32_t> prompt, const GenerateOptions& options);
+  // The prompt and the options have been checked. Each id must be higher than those before it.
+  void add(RequestId id, std::span<const int32_t> prompt, const GenerateOptions& options);
   std::vector<Event> step();
   void cancel(RequestId id);
   bool idle() const { return waiting_.empty() && running_.empty() && events_.empty(); }
 
-  // Leaves no batch uncollected and this many pages available, for other work between steps.
+  // These two let other work use the decoder and the pool between steps. The first waits for the
+  // batches in flight. The second also preempts requests until so many pages are available, or none
+  // is running.
+  void collect_all();
   void make_room(int64_t pages);
 
  private:
@@ -62,10 +68,10 @@ class Scheduler {
     PagePool::Lease lease;
   };
 
-  // A batch that has not been collected.
+  // A batch in flight, which has been submitted but not collected.
   struct Flight {
     std::vector<RequestId> draws;
-    bool decodes = false;  // Each of its tokens has a draw.
+    bool decodes = false;  // Whether it holds only decode tokens.
   };
 
   void admit();
@@ -79,7 +85,6 @@ class Scheduler {
   PagePool& pool_;
   Runner runner_;
   SchedulerOptions options_;
-  RequestId next_id_ = 0;
   // Every running request is older than every waiting one.
   std::map<RequestId, Request> running_;
   std::map<RequestId, Request> waiting_;

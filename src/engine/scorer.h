@@ -1,34 +1,32 @@
-// Logits and log-probabilities of given sequences, between the scheduler's steps.
+// Turns logits into the log-probability of each token that came next, on the device.
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <vector>
 
-#include "engine/decoder.h"
-#include "engine/scheduler.h"
+#include "runtime/array.h"
 
 namespace trine {
 
-// Its functions are Model's, on tokens that have been checked.
-struct Scorer {
-  using Sequences = std::vector<std::span<const int32_t>>;
+class Scorer {
+ public:
+  Scorer(const Context& context, std::span<const std::vector<int32_t>> sequences);
 
-  void logits(std::span<const int32_t> tokens, std::span<float> out,
-              const Progress& progress) const;
-  std::vector<std::vector<float>> score(std::span<const std::vector<int32_t>> sequences,
-                                        const Progress& progress) const;
-  // Runs the sequences in full batches. `use` gets the logits of a few rows at a time, on the
-  // device, and the number of the first among the tokens of all the sequences.
-  void read(const Sequences& sequences, const Progress& progress,
-            const std::function<void(int64_t first, const Tensor& logits)>& use) const;
+  // The sequences without their last tokens, which predict nothing.
+  const std::vector<std::span<const int32_t>>& inputs() const { return inputs_; }
+  // Takes the logits of those tokens, in order, as a Prefill gives them. Only this uses the device.
+  void take(int64_t first, const Tensor& logits);
+  std::vector<std::vector<float>> results() const;
 
-  const Context& context;
-  const ModelInfo& info;
-  Decoder& decoder;
-  PagePool& pool;
-  Scheduler& scheduler;
+ private:
+  void allocate(int64_t vocab);
+
+  const Context& context_;
+  std::vector<std::span<const int32_t>> inputs_;
+  std::vector<int32_t> targets_;
+  std::vector<float> host_scores_;
+  Array scores_, places_, picked_, scratch_;
 };
 
 }  // namespace trine

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,27 +32,11 @@ def _integer(name: str, value: Any, *, least: int = 0) -> int:
     return number
 
 
-def _number(name: str, value: Any) -> float:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    return float(value)
-
-
-@dataclass(frozen=True)
-class _Sampling:
-    """The options of `generate` and `stream`, as the caller gave them."""
-
-    max_tokens: int
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int | None = None
-    stop: str | Iterable[str] = ()
-    ignore_eos: bool = False
-
-
 class Model:
-    """A BitNet, Llama or Qwen3 model. Threads may share one; their requests are batched."""
+    """A BitNet, Llama, Mistral, Qwen2 or Qwen3 model.
+
+    Threads may share one, and their requests are batched together.
+    """
 
     def __init__(self, native: _core.Model, tokenizer: Tokenizer | None) -> None:
         if not isinstance(native, _core.Model):
@@ -93,7 +74,7 @@ class Model:
         if cache_bytes is not None:
             cache_bytes = _integer("cache_bytes", cache_bytes)
         folder = find_folder(folder_or_hub_id, revision)
-        tokenizer = Tokenizer.of(folder)  # A bad one fails before the slow part.
+        tokenizer = Tokenizer.of(folder)  # A bad tokenizer fails before the weights are read.
         with loading_bar() as progress:
             native = _core.load_model(
                 folder, index, _DTYPES[dtype], max_context, cache_bytes, progress
@@ -103,7 +84,7 @@ class Model:
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token, `[len, vocab]`, through the same kernels as generation."""
         ids = self._token_ids(token_ids)
-        # Too many tokens are refused below, and must not be allocated for first.
+        # The native call refuses too many tokens, so no memory is allocated for those.
         out = np.empty((min(len(ids), self._info["max_context"]), self._info["vocab"]), np.float32)
         self._native.logits(ids, out)
         return out
@@ -114,16 +95,8 @@ class Model:
         Args:
             sequences: A list. Each is a string, a list of chat messages or a list of token ids.
         """
-        # A few steps at a time, so that other threads get a turn.
-        groups: list[list[list[int]]] = []
-        room = 0
-        for ids in self._encode_all("sequence", sequences, reply=False):
-            if room <= 0:
-                groups.append([])
-                room = 4 * self._info["step_tokens"]
-            groups[-1].append(ids)
-            room -= len(ids)
-        return [np.array(row, np.float32) for group in groups for row in self._native.score(group)]
+        encoded = self._encode_all("sequence", sequences, reply=False)
+        return [np.array(row, np.float32) for row in self._native.score(encoded)]
 
     def generate(
         self,
@@ -147,8 +120,7 @@ class Model:
             stop: Strings that end the text, and are left out of it.
             ignore_eos: Go on past the model's stop tokens.
         """
-        sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
-        with self._start(prompts, sampling) as job:
+        with self._start(prompts, locals()) as job:
             return list(job.completions())
 
     def stream(
@@ -164,11 +136,11 @@ class Model:
         ignore_eos: bool = False,
     ) -> Iterator[str]:
         """Yields one prompt's continuation as text, in whole characters. See `generate`."""
+        options = dict(locals())
         self._needed_tokenizer("stream")
-        sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
 
         def pieces() -> Iterator[str]:
-            with self._start([prompt], sampling) as job:
+            with self._start([prompt], options) as job:
                 yield ""
                 yield from filter(None, job.pieces())
 
@@ -176,26 +148,23 @@ class Model:
         next(iterator)  # Bad arguments raise here, not at the first piece.
         return iterator
 
-    def _start(self, prompts: Iterable[Prompt], sampling: _Sampling) -> Job:
-        stop = [sampling.stop] if isinstance(sampling.stop, str) else list(sampling.stop)
+    def _start(self, prompts: Iterable[Prompt], options: Mapping[str, Any]) -> Job:
+        """Queues the prompts. `options` holds those of `generate` by name, and may hold other keys.
+
+        Only `stop` needs text. The native module reads and checks the rest.
+        """
+        given = options.get("stop", ())
+        stop = [given] if isinstance(given, str) else list(given)
         if not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must hold strings that are not empty, got {stop!r}")
         if stop:
             self._needed_tokenizer("stop")
-        seed = secrets.randbits(62) if sampling.seed is None else _integer("seed", sampling.seed)
-        settings = (
-            _integer("max_tokens", sampling.max_tokens),
-            _number("temperature", sampling.temperature),
-            _integer("top_k", sampling.top_k),
-            _number("top_p", sampling.top_p),
-        )
         encoded = self._encode_all("prompt", prompts, reply=True)
         requests = [
             Request(None if self._tokenizer is None else Detokenizer(self._tokenizer, ids), stop)
             for ids in encoded
         ]
-        native = self._native.start(encoded, *settings, seed, bool(sampling.ignore_eos))
-        return Job(native, requests)
+        return Job(self._native.start(encoded, dict(options)), requests)
 
     def _needed_tokenizer(self, what: str) -> Tokenizer:
         if self._tokenizer is None:

@@ -14,6 +14,8 @@ FinishReason = Literal["stop", "length"]
 class Completion:
     """What a model added to one prompt."""
 
+    __module__ = "trine"  # The name that pickles keep.
+
     text: str | None
     """Up to any stop string. None if the model has no tokenizer."""
     token_ids: list[int]
@@ -46,7 +48,7 @@ class Request:
             self.completion = Completion(text, self.token_ids, finish)
 
     def take_text(self) -> str:
-        """The text since the last call, less an ending that may yet become a stop string."""
+        """The text since the last call, holding back an ending that may become a stop string."""
         end = len(self._text)
         if self.completion is None:
             starts = (stop[:size] for stop in self._stop for size in range(1, len(stop)))
@@ -69,16 +71,13 @@ class Job:
         self._native.close()
 
     def poll(self) -> None:
-        """Takes in what other jobs' steps have given these requests, or else runs a step."""
-        stopped: list[int] = []
+        """Takes the tokens that other threads' steps have produced, or else runs a step."""
         for index, token, finish in self._native.poll():
             request = self.requests[index]
             if request.completion is None:
                 request.advance(token, finish)
-                if finish is None and request.completion is not None:
-                    stopped.append(index)
-        if stopped:
-            self._native.cancel(stopped)
+                if finish is None and request.completion is not None:  # It met a stop string.
+                    self._native.cancel(index)
 
     def completions(self) -> Iterator[Completion]:
         for request in self.requests:
@@ -87,7 +86,7 @@ class Job:
             yield request.completion
 
     def pieces(self) -> Iterator[str]:
-        """The new text of a lone request, often empty, after each step until it ends."""
+        """Yields the new text of the job's only request after each step. It is often empty."""
         (request,) = self.requests
         while request.completion is None:
             self.poll()

@@ -1,20 +1,19 @@
-"""Reading and quoting files that strangers wrote. The limits match those of the native readers."""
+"""Reading and quoting files that are not trusted, within the limits of the native readers."""
 
 import json
 import os
-import stat
 from pathlib import Path
 from typing import Any
 
-_MAX_TEXT_BYTES = 4 << 20
-_MAX_DEPTH = 32
+from trine import _core
+
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"
 }
 
 
 def printable(text: str) -> str:
-    """With control characters, other than tabs and newlines, spelled out for a terminal."""
+    """Spells out control characters other than tabs and newlines, which could drive a terminal."""
     return text.translate(_CONTROLS)
 
 
@@ -31,15 +30,8 @@ def is_listed(path: Path) -> bool:
     return os.path.lexists(path)
 
 
-def read_text(path: Path, max_bytes: int = _MAX_TEXT_BYTES) -> str:
-    status = path.stat()
-    # Opening a pipe or a device could wait for ever.
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(f"cannot read {path}: it is not a regular file")
-    if status.st_size > max_bytes:
-        raise ValueError(f"{path}: {status.st_size} bytes is past the limit of {max_bytes}")
-    with path.open("rb") as file:
-        data = file.read(status.st_size)
+def read_text(path: Path, max_bytes: int = _core.MAX_JSON_BYTES) -> str:
+    data = _core.read_file(path, max_bytes)
     if b"\0" in data:
         raise ValueError(f"{path} is not text in UTF-8: it has a zero byte")
     try:
@@ -49,9 +41,9 @@ def read_text(path: Path, max_bytes: int = _MAX_TEXT_BYTES) -> str:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """The object in a JSON file."""
+    """The object in a JSON file. Python parses it, since tokenizer settings may hold Infinity."""
     text = read_text(path)
-    too_deep = ValueError(f"{path}: JSON nests past the limit of {_MAX_DEPTH} levels")
+    too_deep = ValueError(f"{path}: JSON nests past the limit of {_core.MAX_JSON_DEPTH} levels")
     try:
         value = json.loads(text)
     except RecursionError:
@@ -61,7 +53,7 @@ def read_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{path}: expected a JSON object, got {type(value).__name__}")
     level: list[Any] = [value]
-    for _ in range(_MAX_DEPTH):
+    for _ in range(_core.MAX_JSON_DEPTH):
         members = (outer.values() if isinstance(outer, dict) else outer for outer in level if outer)
         level = [inner for group in members for inner in group if isinstance(inner, (dict, list))]
     if level:

@@ -95,7 +95,7 @@ struct Outcome {
 Outcome run_alone(const Tokens& prompt, const GenerateOptions& options, int64_t max_context) {
   Engine engine(ceil_div(max_context, kPageSize), {max_context, max_context, {0}});
   Outcome outcome{prompt};
-  engine.scheduler.add(prompt, options);
+  engine.scheduler.add(0, prompt, options);
   while (!engine.scheduler.idle()) {
     for (const Event& event : engine.scheduler.step()) outcome.take(event);
   }
@@ -126,7 +126,7 @@ void check_random_work(uint64_t seed) {
       prompt.resize(std::clamp<int64_t>(std::ssize(prompt), 1, max_context));
       const GenerateOptions options{
           .max_tokens = below(80), .seed = below(2), .ignore_eos = below(2) == 0};
-      engine.scheduler.add(prompt, options);
+      engine.scheduler.add(std::ssize(actual), prompt, options);
       actual.push_back({prompt});
       expected.push_back(run_alone(prompt, options, max_context));
     } else if (action == 3) {

@@ -28,7 +28,8 @@ class Scheduling : public testing::Test {
   RequestId add(int64_t length, const GenerateOptions& options, int32_t first = 100) {
     std::vector<int32_t> prompt(length);
     std::iota(prompt.begin(), prompt.end(), first);
-    return scheduler_.add(prompt, options);
+    scheduler_.add(next_id_, prompt, options);
+    return next_id_++;
   }
 
   // Runs a step in which every draw gives `token`, and returns its events as text.
@@ -62,6 +63,7 @@ class Scheduling : public testing::Test {
 
   PagePool pool_;
   Scheduler scheduler_;
+  RequestId next_id_ = 0;
   int32_t token_ = 0;
   Lines chunks_;
   std::vector<Draw> draws_;

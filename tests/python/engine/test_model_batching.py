@@ -71,7 +71,7 @@ def test_a_cached_prompt_is_not_read_again(folder, device):
     model = load(folder, device)
     steps = []
     for _ in range(2):
-        with model._start([random_ids(1500)], trine._engine.model._Sampling(1)) as job:
+        with model._start([random_ids(1500)], {"max_tokens": 1}) as job:
             steps.append(len(list(job.pieces())))
     assert steps == [-(-1500 // model._info["step_tokens"]), 1]
 
@@ -99,7 +99,7 @@ def test_an_abandoned_stream_keeps_nobody_waiting(closed, folder, device):
         stream.close()
     else:
         del stream
-    with model._start([[2] * 63], trine._engine.model._Sampling(1)) as job:
+    with model._start([[2] * 63], {"max_tokens": 1}) as job:
         assert len(list(job.pieces())) <= 2
 
 

@@ -48,7 +48,7 @@ def run_round(model, number):
             prompt = shared_start[: plan.choice([0, 20, 40])]
             prompt += tokens.integers(VOCAB, size=length).tolist()
             wanted = 1 + plan.integers(plan.choice([4, 60]))
-            job = model._start([prompt], trine._engine.model._Sampling(wanted))
+            job = model._start([prompt], {"max_tokens": wanted})
             live.append((job, prompt, wanted))
             started += 1
         # A cancelled request may be waiting, reading its prompt, decoding or preempted.
@@ -91,7 +91,7 @@ def test_soak(overlap, tmp_path, device, monkeypatch, record_property):
     for number in range(ROUNDS):
         (tmp_path / f"round-{number}").write_text(json.dumps(run_round(model, number)))
         # This prompt starts only if every page has come back.
-        with model._start([[number] * (CACHE_TOKENS - 1)], trine._engine.model._Sampling(1)) as job:
+        with model._start([[number] * (CACHE_TOKENS - 1)], {"max_tokens": 1}) as job:
             job.poll()
             job.poll()
             assert job.requests[0].completion

@@ -1,0 +1,26 @@
+// A loaded model with everything that runs it. It has no locks; a Session decides who uses it.
+#pragma once
+
+#include "engine/decoder.h"
+#include "engine/page_pool.h"
+#include "engine/scheduler.h"
+
+namespace trine {
+
+struct Engine {
+  Engine(TensorSource& source, const ModelOptions& options);
+
+  ModelSpec spec;
+  Context context;
+  DecoderSizes sizes;
+  ModelInfo info;
+  Decoder decoder;
+  PagePool pool;
+  Scheduler scheduler;
+
+ private:
+  // Also completes `sizes` and fills `info`.
+  Decoder load_decoder(TensorSource& source, const ModelOptions& options);
+};
+
+}  // namespace trine
