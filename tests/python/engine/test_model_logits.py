@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from transformers.integrations.bitnet import AutoBitLinear, BitLinear
 
 import checkpoints
 import torch
@@ -79,19 +80,44 @@ def check_floats(device, record_property):
     return check
 
 
+def logits_and_margins(oracle, prompts):
+    """Also returns how near any int8 rounding came to a tie, at each token or an earlier one."""
+    margins = []
+
+    def measure(layer, inputs):
+        x = inputs[0] if layer.rms_norm is None else layer.rms_norm(inputs[0])
+        steps = x * 127 / x.abs().amax(-1, keepdim=True).clamp(min=1e-5)
+        margins.append((steps % 1 - 0.5).abs().amin(-1))
+
+    for layer in oracle.modules():
+        if isinstance(layer, BitLinear | AutoBitLinear):
+            layer.register_forward_pre_hook(measure)
+    logits = oracle_logits(oracle, prompts)
+    return logits, torch.stack(margins).amin(0).cummin(-1).values.numpy()
+
+
 @pytest.fixture
 def check_int8(device, record_property):
-    """One flipped rounding moves all later logits, so this judges the median of short prompts."""
+    """Logits must agree as closely as floats do, unless an activation lay on a rounding tie.
+
+    There a last-bit difference flips the int8 value, which moves that token's logits and all later
+    ones by a few percent. Short prompts keep this rare: it happens to about one token in thirty.
+    """
 
     def check(folder):
         prompts = random_ids(64, 4)
         model = trine.Model.load(folder, device=device, dtype="f32")
         logits = np.stack([model.logits(prompt) for prompt in prompts])
-        errors = relative_error(logits, oracle_logits(load_oracle(folder), prompts), axis=-1)
-        record_property("median_relative_error", float(np.median(errors)))
+        expected, margins = logits_and_margins(load_oracle(folder), prompts)
+        errors = relative_error(logits, expected, axis=-1)
+        differs = errors >= 1e-5
+        widest_margin = margins[differs].max(initial=0)
+        record_property("share_that_differs", float(differs.mean()))
+        record_property("widest_margin_of_a_flip", float(widest_margin))
         record_property("worst_relative_error", float(errors.max()))
-        assert np.median(errors) < 1e-5
-        assert errors.max() < 0.1
+        assert widest_margin < 1e-4, "a token differs though no rounding was near a tie"
+        assert differs.mean(0).max() < 0.5, "most tokens differ at one position"
+        assert errors.max() < 0.07  # The worst flip measured costs 0.047.
 
     return check
 
@@ -161,19 +187,36 @@ def test_modules_to_not_convert(family, layout, listed, floats, tmp_path, check_
     check_int8(tmp_path)
 
 
+def narrow_oracle_logits(folder, ids, dtype):
+    """The logits of transformers when it computes in `dtype`. RoPE's frequencies stay in f32."""
+    oracle = load_oracle(folder)
+    for tensor in oracle.state_dict(keep_vars=True).values():
+        tensor.data = tensor.data.to(dtype)
+    return oracle(torch.tensor([ids]), use_cache=False).logits[0].float().numpy()
+
+
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "auto"])
 @pytest.mark.parametrize("ternary", [False, True], ids=["dense", "ternary"])
 def test_narrow_dtypes(ternary, dtype, tmp_path, device, record_property):
-    tolerance = 4e-3 if dtype == "f16" else 3e-2
+    """trine must lose no more to a narrow dtype than transformers does.
+
+    A narrow dtype flips int8 roundings at every token, so the worst logit says little about a
+    ternary model. The root mean square of all the errors is steady enough for a tight bound.
+    """
     checkpoints.write_dense(tmp_path, "bitnet" if ternary else "llama", storage=torch.bfloat16)
     if ternary:
         checkpoints.ternarise(tmp_path, "packed")
-        tolerance += 5e-2  # For flipped int8 roundings.
     ids = random_ids(200)
     logits = trine.Model.load(tmp_path, device=device, dtype=dtype).logits(ids)
-    error = relative_error(logits, oracle_logits(load_oracle(tmp_path), [ids])[0])
+    expected = oracle_logits(load_oracle(tmp_path), [ids])[0]
+    theirs = narrow_oracle_logits(tmp_path, ids, torch.half if dtype == "f16" else torch.bfloat16)
+    ratio = np.linalg.norm(logits - expected) / np.linalg.norm(theirs - expected)
+    error = relative_error(logits, expected)
+    record_property("rms_error_over_that_of_transformers", float(ratio))
     record_property("relative_error", float(error))
-    assert error < tolerance
+    assert ratio < 1.1
+    f16_bound, bf16_bound = (5e-2, 6.5e-2) if ternary else (4e-3, 3e-2)
+    assert error < (f16_bound if dtype == "f16" else bf16_bound)
 
 
 @pytest.mark.parametrize(("layout", "expected"), [("bitlinear", 2), ("packed", 8), ("unpacked", 8)])
