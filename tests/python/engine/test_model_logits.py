@@ -35,8 +35,25 @@ DENSE = {
     "qwen3": {"family": "qwen3"},
     "qwen3-tied-bias": {"family": "qwen3", "head_dim": 48, "attention_bias": True}
     | {"tie_word_embeddings": True, "rms_norm_eps": 0.01},
-    "qwen3-window-on-no-layer": {"family": "qwen3", "use_sliding_window": True}
-    | {"sliding_window": 8},
+    "qwen2": {"family": "qwen2"},
+    "qwen2-tied": {"family": "qwen2", "tie_word_embeddings": True, "storage": torch.bfloat16},
+    "qwen2-head-dim": {"family": "qwen2", "head_dim": 48},
+    # Qwen2 has biases on q, k and v alone, and Mistral has none, whatever these keys say.
+    "qwen2-ignores-bias-keys": {"family": "qwen2"} | BIASES,
+    "mistral-ignores-bias-keys": {"family": "mistral"} | BIASES,
+    "mistral-head-dim-tied": {"family": "mistral", "head_dim": 48, "tie_word_embeddings": True},
+}
+FULL, SLIDING = "full_attention", "sliding_attention"
+# A window of 20 tokens ends inside a page. Qwen's is on the layers from max_window_layers up.
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+# Changes to QWEN_WINDOW in the config.json of a model with three layers. None removes a key.
+QWEN_WINDOWS = {
+    "later-layers": {},
+    "every-layer": {"max_window_layers": 0},
+    "no-layer": {"max_window_layers": 3},
+    "switched-off": {"use_sliding_window": False},
+    "off-by-default": {"use_sliding_window": None},
+    "layer-types-come-first": {"layer_types": [SLIDING, FULL, SLIDING]},
 }
 ROPE = {
     "default": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
@@ -142,16 +159,92 @@ def test_rope(variant, tmp_path, check_floats):
     check_floats(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["llama", "bitnet", "qwen3"])
-def test_absent_keys_take_the_defaults_of_transformers(family, tmp_path, check_floats):
-    heads = {"llama": (4, 4), "bitnet": (10, 5), "qwen3": (64, 32)}[family]
-    sizes = dict(zip(["num_attention_heads", "num_key_value_heads"], heads, strict=True))
-    checkpoints.write_dense(tmp_path, family, hidden_size=80, **sizes)
+@pytest.mark.parametrize(
+    ("family", "hidden", "heads", "kv_heads"),
+    [
+        ("llama", 80, 4, 4),
+        ("bitnet", 80, 10, 5),
+        ("qwen2", 256, 64, 32),
+        ("qwen3", 80, 64, 32),
+        ("mistral", 128, 16, 8),
+    ],
+)
+def test_absent_keys_take_the_defaults_of_transformers(
+    family, hidden, heads, kv_heads, tmp_path, check_floats
+):
+    sizes = {"hidden_size": hidden, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    checkpoints.write_dense(tmp_path, family, **sizes)
     absent = ["architectures", "rope_parameters", "rms_norm_eps", "hidden_act", "head_dim"]
     absent += ["tie_word_embeddings", "attention_bias", "max_position_embeddings", "layer_types"]
-    absent += ["num_key_value_heads"]
+    absent += ["num_key_value_heads", "use_sliding_window", "sliding_window", "max_window_layers"]
     checkpoints.edit_json(tmp_path / "config.json", **dict.fromkeys(absent))
     check_floats(tmp_path)
+
+
+def write_qwen(folder, family, changes, **settings):
+    """transformers always saves `layer_types`, which published files mostly lack."""
+    checkpoints.write_dense(folder, family, **{"num_hidden_layers": 3} | settings)
+    checkpoints.edit_json(folder / "config.json", **{"layer_types": None} | QWEN_WINDOW | changes)
+    return folder
+
+
+class TestSlidingWindow:
+    @pytest.mark.parametrize("variant", QWEN_WINDOWS)
+    @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+    def test_qwen(self, family, variant, tmp_path, check_floats):
+        check_floats(write_qwen(tmp_path, family, QWEN_WINDOWS[variant]))
+
+    @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+    def test_qwen_starts_at_layer_28_by_default(self, family, tmp_path, check_floats):
+        sizes = {"num_hidden_layers": 29, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
+        check_floats(write_qwen(tmp_path, family, {"max_window_layers": None}, **sizes))
+
+    @pytest.mark.parametrize("window", [1, 20, 199, 200])
+    def test_mistral(self, window, tmp_path, check_floats):
+        check_floats(checkpoints.write_dense(tmp_path, "mistral", sliding_window=window))
+
+    def test_mistral_with_layer_types(self, tmp_path, check_floats):
+        # transformers runs such a file as Ministral, which has the window on the listed layers.
+        checkpoints.write_dense(tmp_path, "mistral", sliding_window=20)
+        checkpoints.edit_json(tmp_path / "config.json", layer_types=[FULL, SLIDING])
+        check_floats(tmp_path)
+
+    @pytest.mark.parametrize("key", ["null", "absent"])
+    @pytest.mark.parametrize("family", ["mistral", "qwen2"])
+    def test_null_means_none_and_absent_means_4096(self, family, key, tmp_path, check_floats):
+        # This many tokens also take more than one step, on either device.
+        settings = {"num_hidden_layers": 1, "hidden_size": 64, "max_position_embeddings": 8192}
+        checkpoints.write_dense(tmp_path, family, sliding_window=None, **settings)
+        path = tmp_path / "config.json"
+        assert '"sliding_window": null' in path.read_text()
+        if family == "qwen2":
+            checkpoints.edit_json(path, use_sliding_window=True, max_window_layers=0)
+        checkpoints.edit_json(path, layer_types=None)
+        if key == "absent":
+            checkpoints.edit_json(path, sliding_window=None)
+        check_floats(tmp_path, length=4200)
+
+    @pytest.mark.parametrize(("family", "layout"), [("qwen2", "packed"), ("mistral", "bitlinear")])
+    def test_ternary(self, family, layout, tmp_path, check_int8):
+        # The prompts have four tokens.
+        window = (QWEN_WINDOW if family == "qwen2" else {}) | {"sliding_window": 2}
+        checkpoints.write_dense(tmp_path, family, storage=torch.bfloat16, **window)
+        check_int8(checkpoints.ternarise(tmp_path, layout))
+
+    @pytest.mark.parametrize("family", ["mistral", "qwen2"])
+    def test_greedy_decoding(self, family, tmp_path, device):
+        window = QWEN_WINDOW if family == "qwen2" else {"sliding_window": 20}
+        checkpoints.write_dense(tmp_path, family, **window)
+        model = trine.Model.load(tmp_path, device=device, dtype="f32")
+        oracle = load_oracle(tmp_path)
+        # One request grows past the window while it decodes, and the others start at or beyond it.
+        prompts = [random_ids(length) for length in (3, 20, 70)]
+        for _ in range(2):  # The second turn reuses the cached pages of the first.
+            for prompt, result in zip(prompts, model.generate(prompts, max_tokens=40), strict=True):
+                prompt += result.token_ids
+                logits = oracle_logits(oracle, [prompt[:-1]])[0, -40:]
+                chosen = logits[range(40), result.token_ids]
+                np.testing.assert_allclose(chosen, logits.max(-1), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
