@@ -1,30 +1,33 @@
-"""Finding a model's folder, on disk or on the Hugging Face hub."""
+"""Finding a model's folder, on disk or on the Hugging Face hub.
+
+Some mirrors of the hub serve files but no listing of a repository, so each file is fetched by
+name. All come from the commit that config.json resolved to, since a branch may move meanwhile.
+"""
 
 import contextlib
-import glob
 import os
 import re
+import sys
+import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from trine import _core
+from trine._streams import is_writable
 from trine._text.untrusted import quote
 
-# Data only: no pickles and no code. Shards are fetched by the names in the index.
-_FILES = [
-    "chat_template.jinja",
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-]
+# Only data is fetched, never pickles or code. A model need not have any of these files.
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_OTHER_SETTINGS = ("chat_template.jinja", "generation_config.json", "special_tokens_map.json")
+# The first of these that exists is used. The index names the shards.
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+_PARALLEL_DOWNLOADS = 8
 
 
 def find_folder(model: str | os.PathLike[str], revision: str | None) -> Path:
-    """A local folder as it is, or else the hub's model of that name, downloaded once."""
+    """Returns a local folder as it is, or else downloads the hub's model of that name."""
     folder = Path(model)
     if folder.is_dir():
         if revision is not None:
@@ -40,24 +43,157 @@ def find_folder(model: str | os.PathLike[str], revision: str | None) -> Path:
 def _download(name: str, revision: str | None) -> Path:
     import huggingface_hub as hub
 
-    with _downloading(name):
-        config = Path(hub.hf_hub_download(name, "config.json", revision=revision))
+    _spare_broken_streams()
+    with _downloading(name, "config.json"):
+        folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
     # A model that we cannot run is refused before its weights are fetched.
-    _core.check_config(config.parent)
-    with _downloading(name):
-        folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=_FILES))
-    if missing := [shard for shard in _core.list_shards(folder) if not (folder / shard).exists()]:
-        # A snapshot's folder is named after its commit, which the branch may have left by now.
-        patterns = list(map(glob.escape, missing))
-        with _downloading(name):
-            hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns)
+    _core.check_config(folder)
+    snapshot = _Snapshot(name, folder)
+    snapshot.fetch_settings()
+    snapshot.fetch_weights()
     return folder
 
 
+class _Snapshot:
+    """One commit of a repository in the hub's cache, which may hold any subset of its files.
+
+    A file that the cache lacks counts as absent only if a server has said so. Otherwise a network
+    failure would give a model with no tokenizer, chat template or stop tokens.
+    """
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self._name = name
+        self._folder = folder
+        self._commit = folder.name
+        self._listing = _cached_listing(name, self._commit)
+        # huggingface_hub remembers the hub's own 404, but not a mirror's, which lacks its headers.
+        # We keep those apart and ask again when we can, because a mirror's 404 may be temporary.
+        self._not_found = folder.parents[1] / ".trine_not_found" / self._commit
+
+    def fetch_settings(self) -> None:
+        # Older versions of huggingface_hub keep no record of what a whole download left out. Such
+        # a cache must still load offline, so it is accepted, with a warning, if it looks complete.
+        looks_complete = self._has_weights() and all(map(self._has, _TOKENIZER_FILES))
+        unchecked = []
+        for file in (*_TOKENIZER_FILES, *_OTHER_SETTINGS):
+            if not self._fetch_optional(file, may_stay_unknown=looks_complete):
+                unchecked.append(file)
+        if unchecked and is_writable(sys.stderr):
+            warnings.warn(
+                f"{self._name} is loaded without {', '.join(unchecked)}: the cache has no copy, "
+                "and the hub cannot be reached to ask whether the model has one",
+                stacklevel=5,  # The caller of Model.load.
+            )
+
+    def fetch_weights(self) -> None:
+        if self._has_weights():
+            return
+        for file in _WEIGHT_FILES:
+            self._fetch_optional(file)
+            if self._has(file):
+                break
+        missing = [shard for shard in _core.list_shards(self._folder) if not self._has(shard)]
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(self._fetch, sorted(missing)))
+
+    def _has(self, file: str) -> bool:
+        return (self._folder / file).exists()
+
+    def _has_weights(self) -> bool:
+        if not any(map(self._has, _WEIGHT_FILES)):
+            return False
+        return all(map(self._has, _core.list_shards(self._folder)))
+
+    def _fetch_optional(self, file: str, *, may_stay_unknown: bool = False) -> bool:
+        """Fetches a file if the commit has it. Returns whether that question was settled."""
+        import huggingface_hub as hub
+
+        if self._listing is not None:
+            if file in self._listing:
+                self._fetch(file)
+            return True
+        # This gives a path or the hub's own mark of absence, and None if it knows of neither.
+        if hub.try_to_load_from_cache(self._name, file, revision=self._commit) is not None:
+            return True
+        was_not_found = (self._not_found / file).exists()
+        if was_not_found or may_stay_unknown:
+            # A download would retry for half a minute with no network, so we ask just once.
+            url = hub.hf_hub_url(self._name, file, revision=self._commit)
+            try:
+                hub.get_hf_file_metadata(url)
+            except Exception as error:
+                if self._note_if_not_found(file, error) or was_not_found:
+                    return True
+                if _response_of(error) is None:
+                    return False
+        self._fetch(file, optional=True)
+        return True
+
+    def _fetch(self, file: str, *, optional: bool = False) -> None:
+        import huggingface_hub as hub
+
+        with _downloading(self._name, file):
+            try:
+                path = hub.hf_hub_download(self._name, file, revision=self._commit)
+            except Exception as error:
+                if optional and self._note_if_not_found(file, error):
+                    return
+                raise
+            if (commit := Path(path).parent.name) != self._commit:
+                raise OSError(f"the server gave commit {commit} in place of {self._commit}")
+
+    def _note_if_not_found(self, file: str, error: Exception) -> bool:
+        """Returns whether the error is a server's answer that the file does not exist."""
+        response = _response_of(error)
+        if (
+            response is None
+            or (response.request.method, response.status_code) != ("HEAD", 404)
+            or response.headers.get("X-Error-Code", "EntryNotFound") != "EntryNotFound"
+        ):
+            return False
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            self._not_found.mkdir(parents=True, exist_ok=True)
+            (self._not_found / file).touch()
+        return True
+
+
+def _response_of(error: Exception) -> Any:
+    """The HTTP response behind an error, or None if no server answered.
+
+    A mirror's 404 and a network failure both raise LocalEntryNotFoundError. Only the cause differs.
+    """
+    return getattr(error, "response", getattr(error.__cause__, "response", None))
+
+
+def _cached_listing(name: str, commit: str) -> set[str] | None:
+    """The commit's files, if an earlier `snapshot_download` has left their listing in the cache."""
+    import huggingface_hub as hub
+
+    if not hasattr(hub, "get_cached_repo_tree"):  # Older versions keep no listings.
+        return None
+    try:
+        return {file.path for file in hub.get_cached_repo_tree(name, revision=commit)}
+    except hub.errors.CachedRepoTreeNotFoundError:
+        return None
+
+
+def _spare_broken_streams() -> None:
+    """Turns off huggingface_hub's progress bars and warnings if showing them would raise."""
+    from huggingface_hub.utils import logging
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if not (is_writable(sys.stderr) and is_writable(sys.stdout)):  # tqdm flushes both.
+        disable_progress_bars()
+    if not is_writable(sys.stderr):
+        logging.set_verbosity(logging.CRITICAL)
+
+
 @contextlib.contextmanager
-def _downloading(name: str) -> Iterator[None]:
+def _downloading(name: str, file: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # The hub's errors share no narrower class.
+    except Exception as error:  # The hub's errors share no narrower base class.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise OSError(f"{name} is not a folder, and cannot be downloaded: {quote(cause)}") from None
+        raise OSError(
+            f"{name} is not a folder, and its {quote(file)} cannot be downloaded: {quote(cause)}"
+        ) from None

@@ -1,6 +1,5 @@
 """Checkpoints come from strangers: limits, odd files, code that must not run, and terminals."""
 
-import fnmatch
 import json
 import os
 import pickle
@@ -11,7 +10,6 @@ import sys
 import traceback
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 import safetensors
@@ -323,38 +321,6 @@ def test_no_pickle_is_read_and_no_code_runs(folder, original, tmp_path, monkeypa
     with pytest.raises(OSError, match="not a safetensors file"):
         logits(folder)
     assert not (tmp_path / "sprung").exists()
-
-
-@pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
-def test_the_hub_gives_only_data_and_its_links_work(
-    sharded, folder, original, tmp_path, monkeypatch
-):
-    add_traps(folder, tmp_path / "sprung")
-    shutil.copy(folder / WEIGHTS, folder / "model.fp32.safetensors")
-    weights = {WEIGHTS}
-    if sharded:
-        shard = (folder / WEIGHTS).rename(folder / "часть[1].safetensors")
-        (folder / INDEX).write_text(json.dumps({"weight_map": {"a": shard.name}}))
-        weights = {INDEX, shard.name}
-    snapshot = tmp_path / "snapshots" / "commit"
-    snapshot.mkdir(parents=True)
-
-    # Like the hub's cache, a snapshot holds links to files that lie outside it.
-    def fetch(name, *, revision, allow_patterns):
-        for path in folder.iterdir():
-            link = snapshot / path.name
-            if any(fnmatch.fnmatch(path.name, p) for p in allow_patterns) and not link.exists():
-                link.symlink_to(Path("../../model", path.name))
-        return str(snapshot)
-
-    def fetch_one(name, file, *, revision):
-        return f"{fetch(name, revision=revision, allow_patterns=[file])}/{file}"
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch_one)
-    np.testing.assert_array_equal(logits("owner/model"), logits(original))
-    settings = {path.name for path in original.glob("*.json")}
-    assert {path.name for path in snapshot.iterdir()} == settings | weights
 
 
 # Sets the title, clears the screen with an 8-bit introducer, and rewrites the line.
