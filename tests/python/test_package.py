@@ -1,9 +1,13 @@
 """What the package shows, and what importing it loads."""
 
+import ast
+import graphlib
+import importlib.util
 import inspect
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +53,43 @@ def test_importing_loads_no_heavy_package():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
     assert {name for name in packages if name[0] != "_"} == {"numpy", "trine"}
+
+
+def import_graph():
+    """From each module to the package's modules that it imports, inside functions too."""
+    root = Path(trine.__file__).parent
+    paths = {
+        ".".join(path.relative_to(root.parent).with_suffix("").parts): path
+        for path in root.rglob("*.py")
+    }
+    graph = {name.removesuffix(".__init__"): set() for name in paths} | {"trine._core": set()}
+    for name, path in paths.items():
+        module, package = name.removesuffix(".__init__"), name.rpartition(".")[0]
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                targets = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                members = [f"{base}.{alias.name}" for alias in node.names]
+                targets = [member if member in graph else base for member in members]
+            else:
+                continue
+            for target in graph.keys() & targets:
+                graph[module].add(target)
+                # Importing a module of another subpackage runs that one's __init__.py first.
+                parent = target.rpartition(".")[0]
+                if parent and not name.startswith(f"{parent}."):
+                    graph[module].add(parent)
+    return graph
+
+
+def test_imports_point_one_way_but_for_the_route_to_pytorch():
+    graph = import_graph()
+    route = graph.pop("trine._ops.routing")
+    assert route == {"trine.torch", "trine.torch._ops"}
+    graphlib.TopologicalSorter(graph).prepare()  # It raises if there is a cycle.
+    importers = {name for name in graph if "trine.torch" in graph[name]}
+    assert all(name.startswith("trine.transformers.") for name in importers)
 
 
 def test_starting_nvrtc_leaves_the_signal_handlers_as_they_were():

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from trine import _core
-from trine._ops.frameworks import Array, needs_torch_op
+from trine._ops.frameworks import Array
+from trine._ops.routing import needs_torch_op, torch_ops
 
 
 def _each(arrays: object) -> Sequence[object]:
@@ -12,12 +13,10 @@ def _each(arrays: object) -> Sequence[object]:
 
 
 def _kernels(out: object, *floats: object) -> Any:
-    """The native module, or the same functions as PyTorch ops."""
-    if not needs_torch_op(*floats, *(() if out is None else _each(out))):
-        return _core
-    from trine.torch import _attention
-
-    return _attention
+    """The module to call. For attention, the two have functions with the same signatures."""
+    if needs_torch_op(*floats, *(() if out is None else _each(out))):
+        return torch_ops()
+    return _core
 
 
 def cache_write(

@@ -141,32 +141,3 @@ def framework_for(array_type: type) -> Framework | None:
         return None
     packages = [base.__module__.partition(".")[0] for base in array_type.__mro__]
     return _framework_of(next((name for name in packages if name in _KNOWN), packages[0]))
-
-
-def torch_is_loaded() -> bool:
-    return "torch" in sys.modules
-
-
-# What torch.compiler.assume_constant_result does, without importing it. PyTorch 2.11 would trace
-# through all of sys.modules, and fail whenever that loads another module.
-torch_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def needs_torch_op(*values: object) -> bool:
-    """Whether PyTorch must see a call: it is tracing tensors, or wants the gradient of one."""
-    if not torch_is_loaded():
-        return False
-    import torch
-
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()  # make_fx, fake tensors and the like
-        or torch._C._is_tracing()  # torch.jit.trace
-        or torch.autograd.forward_ad._current_level >= 0  # A tangent needs no requires_grad.
-    ):
-        return any(isinstance(value, torch.Tensor) for value in values)
-    if torch.is_grad_enabled():
-        for value in values:
-            if getattr(value, "requires_grad", False):
-                return True
-    return False

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from trine import _core
-from trine._ops.frameworks import Array, needs_torch_op, torch_is_loaded
+from trine._ops.frameworks import Array
+from trine._ops.routing import assume_constant_result, needs_torch_op, torch_is_loaded, torch_ops
 from trine._ops.traced import Traced, expression_of, tanh
 
 Trace: TypeAlias = tuple[_core.Fused, bool, str]
@@ -60,11 +61,10 @@ class FusedFunction:
                     raise
         if _any_traced(values):
             return self._function(*args, **kwargs)
-        from trine.torch import _fused
-
-        if in_dynamo and not all(isinstance(value, _fused.ARGUMENT_TYPES) for value in values):
-            return _fused.call_outside_graph(self, *args, out=out, **kwargs)
-        return _fused.call(self, values, names, out)
+        if in_dynamo and not torch_ops().fused_accepts(values):
+            return torch_ops().call_outside_graph(self, *args, out=out, **kwargs)
+        formula, several = _formula_of(self._key, len(values), names)
+        return torch_ops().fused(self._name, formula, values, out, several)
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The kernels that this call would run, and their source."""
@@ -99,6 +99,13 @@ class FusedFunction:
             native = _core.Fused(self._name, count, results)
             self._traces[key] = native, several, native.text()
         return self._traces[key]
+
+
+@assume_constant_result
+def _formula_of(key: str, count: int, names: tuple[str, ...]) -> tuple[str, bool]:
+    """The graph as text, and whether it returns a tuple. Dynamo could not trace our tracer."""
+    _, several, formula = FusedFunction._by_key[key]._trace(count, names)
+    return formula, several
 
 
 def _any_traced(values: tuple[Any, ...]) -> bool:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from trine import _core
 from trine._ops.device import CPU, device_index, device_name
-from trine._ops.frameworks import Array, needs_torch_op
+from trine._ops.frameworks import Array
+from trine._ops.routing import needs_torch_op, torch_ops
 
 Format = Literal["row2", "hf"]
 Activations = Literal["float", "int8"]
@@ -145,7 +146,5 @@ def ternary_linear(
         raise TypeError(f"ternary_linear: w must be a TernaryWeight, got {type(w).__name__}")
     int8 = is_int8("ternary_linear", activations)
     if needs_torch_op(x, bias, out):
-        from trine.torch import _ternary
-
-        return _ternary.ternary_linear(x, w._torch_tiles(), bias, int8, out)
+        return torch_ops().ternary_linear(x, w._torch_tiles(), bias, int8, out)
     return _core.ternary_linear(x, w._weight, bias, int8, out)

@@ -3,7 +3,7 @@
 trine's own functions call these ops whenever PyTorch is tracing or wants a gradient.
 """
 
-from trine.torch import _attention, _fused, _ternary  # noqa: F401
+from trine.torch import _ops  # noqa: F401 (it registers the ops)
 from trine.torch._linear import TernaryLinear
 
 __all__ = ["TernaryLinear"]

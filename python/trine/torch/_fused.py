@@ -7,7 +7,7 @@ nothing in this process. A gradient is another formula, run by the same op.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value
@@ -15,10 +15,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_val
 import torch
 from torch import Tensor
 from trine import _core
-from trine._ops.fuse import FusedFunction
 from trine.torch._calls import tensors_in, wants_gradient
 
-ARGUMENT_TYPES = (Tensor, int, float, torch.SymInt, torch.SymFloat)
+_ARGUMENT_TYPES = (Tensor, int, float, torch.SymInt, torch.SymFloat)
 
 _TENSOR = "t"
 _NUMBER = "n"
@@ -32,23 +31,28 @@ _library.define(
 )
 
 
-def call(
-    function: FusedFunction,
+def fused_accepts(values: Sequence[Any]) -> bool:
+    """Whether every value is a tensor or a number, which is all that the op can take."""
+    return all(isinstance(value, _ARGUMENT_TYPES) for value in values)
+
+
+def fused(
+    name: str,
+    formula: str,
     values: Sequence[Any],
-    names: tuple[str, ...],
     out: Tensor | Sequence[Tensor] | None,
+    several: bool,
 ) -> Any:
-    """Calls the function through an op. torch.compile traces this."""
-    formula, several = _formula_of(function._key, len(values), names)
+    """Runs a formula through the op, and returns a tuple if `several`. Dynamo traces this."""
     first = next((value for value in values if isinstance(value, Tensor)), None)
     kinds, tensors, numbers = "", [], []
     for index, value in enumerate(values):
         if isinstance(value, Tensor):
             kinds += _TENSOR
             tensors.append(value)
-        elif not isinstance(value, ARGUMENT_TYPES):
+        elif not isinstance(value, _ARGUMENT_TYPES):
             raise TypeError(
-                f"{function._name}: for a gradient or a trace, argument {index} must be a "
+                f"{name}: for a gradient or a trace, argument {index} must be a "
                 f"PyTorch tensor or a number, got {type(value).__name__}"
             )
         elif first is None or has_static_value(value):
@@ -60,8 +64,8 @@ def call(
             kinds += _NUMBER_IN_TENSOR
             tensors.append(first.new_ones((), dtype=torch.float32) * value)
     if first is None:
-        raise TypeError(f"{function._name}: at least one argument must be an array")
-    tensors_in(function._name, tensors, out)
+        raise TypeError(f"{name}: at least one argument must be an array")
+    tensors_in(name, tensors, out)
     if out is None:
         out = torch.ops.trine.fused(formula, kinds, tensors, numbers)
     else:
@@ -71,14 +75,8 @@ def call(
 
 
 @torch.compiler.disable(reason="an argument is not a PyTorch tensor or a number")
-def call_outside_graph(function: FusedFunction, /, *args: Any, **kwargs: Any) -> Any:
+def call_outside_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
-
-
-@torch.compiler.assume_constant_result
-def _formula_of(key: str, count: int, names: tuple[str, ...]) -> tuple[str, bool]:
-    _, several, formula = FusedFunction._by_key[key]._trace(count, names)
-    return formula, several
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from trine import _core
-from trine._ops.frameworks import needs_torch_op
+from trine._ops.routing import needs_torch_op
 from trine._ops.ternary import Activations, TernaryWeight, is_int8
 from trine.torch._ternary import Tiled, borrow, ternary_linear
 

@@ -291,7 +291,9 @@ def test_what_a_module_may_hold_can_be_copied(device, route):
 def test_compiling_needs_no_import_but_trine(compiling):
     program = """
 import torch, trine
-q = torch.randn(1, 1, 1, 8)
-assert torch.equal(torch.compile(trine.attention, fullgraph=True, backend="eager")(q, q, q), q)
+q, w = torch.randn(1, 1, 1, 8), trine.TernaryWeight.from_dense(torch.eye(8))
+def every_family(q):
+    return trine.ternary_linear(trine.attention(q, q, trine.add(q, q)), w)
+assert torch.equal(torch.compile(every_family, fullgraph=True, backend="eager")(q), 2 * q)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
