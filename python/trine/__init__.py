@@ -15,20 +15,18 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> type:
-        """The engine is imported at first use, which a program of kernels alone never pays for."""
+        """Imports the engine at first use, so that a program that uses only kernels never does."""
         if name not in ("Model", "Completion"):
             raise AttributeError(f"module 'trine' has no attribute {name!r}")
-        from trine._engine import model
+        from trine._engine.model import Model
+        from trine._engine.request import Completion
 
-        return getattr(model, name)
+        Model.__module__ = Completion.__module__ = __name__  # See the end of this file.
+        return Model if name == "Model" else Completion
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
-
-# Pickles from version 0.1 look for public names in these modules, and the package has them all.
-for _module in ("_attention", "_device", "_fuse", "_model", "_request", "_ternary", "_traced"):
-    _sys.modules[f"trine.{_module}"] = _sys.modules[__name__]
 
 __version__ = "0.1.0"
 
@@ -57,3 +55,11 @@ __all__ = [
     "ternary_linear",
     "where",
 ]
+
+# A pickle finds a function or class by its __module__, so that must be a name that never changes.
+for _name in globals().keys() & __all__:
+    globals()[_name].__module__ = __name__
+
+# Pickles from version 0.1 look for public names in these modules, and the package has them all.
+for _name in ("_attention", "_device", "_fuse", "_model", "_request", "_ternary", "_traced"):
+    _sys.modules[f"trine.{_name}"] = _sys.modules[__name__]

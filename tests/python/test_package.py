@@ -4,11 +4,15 @@ import ast
 import graphlib
 import importlib.util
 import inspect
+import operator
 import os
+import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import trine
@@ -46,6 +50,40 @@ def test_no_other_name_looks_public(module):
 )
 def test_an_op_states_its_shapes(name):
     assert "`[" in getattr(trine, name).__doc__
+
+
+@pytest.mark.parametrize("name", trine.__all__)
+def test_a_public_name_is_pickled_as_that_name(name):
+    value = getattr(trine, name)
+    assert pickle.dumps(value, 0).startswith(f"ctrine\n{name}\n".encode())
+    assert pickle.loads(pickle.dumps(value)) is value
+
+
+@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
+def test_a_pickled_weight_names_no_private_module(device, protocol):
+    weight = trine.TernaryWeight.from_trits(np.eye(4, dtype=np.int8), 0.5).to(device)
+    stored = pickle.dumps(weight, protocol)
+    assert not re.search(rb"trine[.\w]*\._", stored)
+    opened = pickle.loads(stored)
+    assert opened.device == weight.device
+    np.testing.assert_array_equal(opened.trits() * opened.scale(), np.eye(4) / 2)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("_attention", "attention"),
+        ("_device", "check"),
+        ("_fuse", "add"),
+        ("_model", "Model"),
+        ("_request", "Completion"),
+        ("_ternary", "TernaryWeight.to"),
+        ("_traced", "exp"),
+    ],
+)
+def test_the_private_names_in_pickles_of_the_first_release_are_found(module, name):
+    stored = b"\x80\x04" + f"ctrine.{module}\n{name}\n.".encode()
+    assert pickle.loads(stored) is operator.attrgetter(name)(trine)
 
 
 def test_importing_loads_no_heavy_package():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from numbers import Real
 from typing import Literal
@@ -34,8 +35,6 @@ class TernaryWeight:
     It lives on the device of the array it is made from. A scale always multiplies: it is a number,
     `[N]`, or `[N, K / group]` with a group that is a multiple of 64.
     """
-
-    __module__ = "trine"  # The name that pickles keep.
 
     def __init__(self, weight: _core.Weight) -> None:
         if not isinstance(weight, _core.Weight):
@@ -121,7 +120,8 @@ class TernaryWeight:
     def __reduce__(self) -> tuple[object, ...]:
         if self.device == "cpu":
             return TernaryWeight.from_trits, (self.trits(), self.scale())
-        return TernaryWeight.to, (self.to("cpu"), self.device)
+        # Pickling the function TernaryWeight.to would store the name of this private module.
+        return operator.methodcaller("to", self.device), (self.to("cpu"),)
 
     def __repr__(self) -> str:
         return f"TernaryWeight(shape={self.shape}, device={self.device!r})"
