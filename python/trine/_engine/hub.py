@@ -41,17 +41,28 @@ def find_folder(model: str | os.PathLike[str], revision: str | None) -> Path:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    import huggingface_hub as hub
-
     _spare_broken_streams()
-    with _downloading(name, "config.json"):
-        folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
+    folder = _fetch_config(name, revision).parent
     # A model that we cannot run is refused before its weights are fetched.
     _core.check_config(folder)
     snapshot = _Snapshot(name, folder)
     snapshot.fetch_settings()
     snapshot.fetch_weights()
     return folder
+
+
+def _fetch_config(name: str, revision: str | None) -> Path:
+    import huggingface_hub as hub
+
+    with _downloading(name, "config.json"):
+        try:
+            return Path(hub.hf_hub_download(name, "config.json", revision=revision))
+        except Exception as error:
+            # huggingface_hub falls back on its cache for only some kinds of network failure.
+            cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+            if _response_of(error) is None and isinstance(cached, str):
+                return Path(cached)
+            raise
 
 
 class _Snapshot:
@@ -162,7 +173,8 @@ def _response_of(error: Exception) -> Any:
 
     A mirror's 404 and a network failure both raise LocalEntryNotFoundError. Only the cause differs.
     """
-    return getattr(error, "response", getattr(error.__cause__, "response", None))
+    response = getattr(error, "response", None)
+    return getattr(error.__cause__, "response", None) if response is None else response
 
 
 def _cached_listing(name: str, commit: str) -> set[str] | None:
