@@ -1,19 +1,76 @@
-"""Progress bars."""
+"""A progress bar on stderr that shares the terminal with the rest of the program.
+
+The usual libraries either replace `sys.stdout` or redraw by erasing the whole line, and both lose
+what other threads print. This bar is drawn to the right of the cursor, which it then puts back, and
+it erases only from the cursor on. Whatever the program has printed lies before the cursor.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias, TypeVar
+
+from trine._streams import STREAM_ERRORS, is_terminal
+
+Progress: TypeAlias = Callable[[int, int], None]
+"""Takes the amount of work that is done, and the total."""
+
+_Item = TypeVar("_Item")
+
+_WIDTH = 30
+_SECONDS_BETWEEN_DRAWS = 0.1
+# Erase to the end of the line, save the cursor and stop wrapping; after the text, undo the last two.
+_FRAME = "\x1b[K\x1b7\x1b[?7l{}\x1b[?7h\x1b8"
+
+
+def loading_bar() -> contextlib.AbstractContextManager[Progress]:
+    return _bar("Loading")
+
+
+def tracked(items: Sequence[_Item], label: str) -> Iterator[_Item]:
+    """Yields the items. The bar is drawn only between them, so it disturbs no timing."""
+    with _bar(label) as progress:
+        for done, item in enumerate(items):
+            progress(done, len(items))
+            yield item
 
 
 @contextlib.contextmanager
-def loading_bar() -> Iterator[Callable[[int, int], None]]:
-    """A progress bar on stderr, if that is a terminal."""
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress
+def _bar(label: str) -> Iterator[Progress]:
+    if not _is_wanted():
+        yield lambda done, total: None
+        return
+    started, last_drawn = time.monotonic(), -_SECONDS_BETWEEN_DRAWS
 
-    console = Console(stderr=True)
-    columns = ("Loading", BarColumn(), DownloadColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("load", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    def progress(done: int, total: int) -> None:
+        nonlocal last_drawn
+        elapsed = time.monotonic() - started
+        if elapsed - last_drawn < _SECONDS_BETWEEN_DRAWS:
+            return
+        last_drawn = elapsed
+        share = done / max(total, 1)
+        left = f", {elapsed * (1 - share) / share:.0f} s left" if share else ""
+        _draw(f"{label} [{'#' * int(share * _WIDTH):{_WIDTH}}] {share:.0%}{left}")
+
+    try:
+        yield progress
+    finally:
+        _draw("")
+
+
+def _is_wanted() -> bool:
+    # Another thread's short line would be printed over the bar and keep the rest of it as a tail.
+    # Daemon threads do not count, because libraries leave silent ones running.
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    alone = all(thread.daemon for thread in others)
+    return alone and is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb"
+
+
+def _draw(text: str) -> None:
+    # One system call, so that no other output comes in between and a failure leaves nothing buffered.
+    with contextlib.suppress(*STREAM_ERRORS):
+        if is_terminal(sys.stderr):
+            os.write(sys.stderr.fileno(), _FRAME.format(text).encode())

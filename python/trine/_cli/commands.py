@@ -16,8 +16,10 @@ import typer
 import trine
 from trine import _core
 from trine._cli import kernel_bench, measure
+from trine._cli.streams import decoded, guard_streams, read_line
 from trine._engine.model import Model, Prompt, _Sampling
 from trine._ops.device import CPU, device_index
+from trine._streams import is_terminal
 from trine._text.untrusted import printable
 
 app = typer.Typer(
@@ -25,6 +27,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _text(argument: str) -> str:
+    try:
+        return decoded(argument, "it")
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
 
 _MODEL_HELP = "A folder, or a name on the Hugging Face hub."
 ModelName = Annotated[str, typer.Argument(help=_MODEL_HELP)]
@@ -38,7 +48,10 @@ Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token.")
 TopK = Annotated[int, typer.Option(help="Draw among this many tokens; 0 keeps all.")]
 TopP = Annotated[float, typer.Option(help="Draw among this much probability.")]
 Seed = Annotated[int | None, typer.Option(help="Makes the draws repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option(help="Ends the text. Repeatable.")]
+Stop = Annotated[
+    list[str] | None,
+    typer.Option(parser=_text, metavar="<str>", help="Ends the text. Repeatable."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, one record a line.")]
 
 
@@ -47,8 +60,8 @@ def _show(text: str) -> None:
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def _one_line(message: str) -> str:
-    return f"trine: {printable(' '.join(message.split()))}"
+def _show_error(message: str) -> None:
+    print(f"trine: {printable(' '.join(message.split()))}", file=sys.stderr)
 
 
 def _show_facts(facts: dict[str, Any], as_json: bool = False) -> None:
@@ -100,7 +113,8 @@ def _refuse_given(context: typer.Context, *model_options: str) -> None:
 def generate(
     model: ModelName,
     prompt: Annotated[
-        str | None, typer.Argument(help="The text to continue, or to answer in a chat.")
+        str | None,
+        typer.Argument(parser=_text, help="The text to continue, or to answer in a chat."),
     ] = None,
     file: Annotated[Path | None, typer.Option(help="Prompts to run together, one a line.")] = None,
     as_json: Json = False,
@@ -165,18 +179,27 @@ def _recent(loaded: Model, chat: list[dict[str, str]], max_tokens: int) -> list[
 def _messages() -> Iterator[str]:
     """The lines of stdin that are not blank."""
     while True:
-        if sys.stdin.isatty():
+        if is_terminal(sys.stdin):
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := read_line()):
             return
-        if message := line.removeprefix("\ufeff").strip():
+        try:
+            message = decoded(line, "a line of stdin").removeprefix("\ufeff").strip()
+        except ValueError as error:
+            if not is_terminal(sys.stdin):
+                raise
+            _show_error(str(error))
+            continue
+        if message:
             yield message
 
 
 @app.command()
 def chat(
     model: ModelName,
-    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    system: Annotated[
+        str | None, typer.Option(parser=_text, metavar="<str>", help="The system message.")
+    ] = None,
     max_tokens: MaxTokens = 1024,
     temperature: Temperature = 0.0,
     top_k: TopK = 0,
@@ -203,10 +226,10 @@ def chat(
             _stream(loaded, asked, sampling, answer)
         except (KeyboardInterrupt, ValueError) as error:
             # Only a person at a terminal can carry on from these.
-            if not sys.stdin.isatty():
+            if not is_terminal(sys.stdin):
                 raise
             if isinstance(error, ValueError):
-                print(_one_line(str(error)), file=sys.stderr)
+                _show_error(str(error))
                 continue
             _show("\n")
         history = [*asked, {"role": "assistant", "content": "".join(answer)}]
@@ -302,6 +325,7 @@ def info(
 
 
 def main() -> None:
+    guard_streams()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
@@ -313,4 +337,5 @@ def main() -> None:
         if not hasattr(error, "format_message"):
             raise
         message = error.format_message()
-    sys.exit(_one_line(message))
+    _show_error(message)
+    sys.exit(1)

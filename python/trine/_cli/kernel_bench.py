@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trine import _core
-from trine._cli.measure import tracked
 from trine._ops.device import CPU
+from trine._progress import tracked
 
 # The names of the native workloads, and the probe of each one's arithmetic.
 _KERNELS = {

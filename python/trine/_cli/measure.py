@@ -2,23 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from trine._engine.model import Model, _Sampling
-
-_Item = TypeVar("_Item")
-
-
-def tracked(items: Sequence[_Item], label: str) -> Iterable[_Item]:
-    """With a progress bar on stderr, if that is a terminal. It is drawn between items only."""
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    return track(items, label, auto_refresh=False, console=console, transient=True, disable=hidden)
+from trine._progress import tracked
 
 
 def perplexity(

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -9,7 +10,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,32 +22,48 @@ _MAX_BYTES = 512 << 20
 _MAX_EXTRA_CHARACTERS = 1 << 20
 
 
+def _pipe() -> tuple[BinaryIO, BinaryIO]:
+    """A pipe's reader and writer, on descriptors above 2.
+
+    If the program has closed a standard stream, a new pipe takes its descriptor. What the program
+    then prints would be mixed into the pipe.
+    """
+    ends = os.pipe()
+    try:
+        reader, writer = (fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in ends)
+    finally:
+        for end in ends:
+            os.close(end)
+    return open(reader, "rb"), open(writer, "wb")
+
+
 class _Worker:
     def __init__(self) -> None:
         program = Path(__file__).with_name("template_worker.py")
-        self.process = subprocess.Popen(
-            [sys.executable, program, str(_MAX_SECONDS), str(_MAX_BYTES)],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            start_new_session=True,  # Out of reach of Ctrl-C.
-        )
+        its_stdin, self._requests = _pipe()
+        self._answers, its_stdout = _pipe()
+        with its_stdin, its_stdout:
+            self.process = subprocess.Popen(
+                [sys.executable, program, str(_MAX_SECONDS), str(_MAX_BYTES)],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                stdin=its_stdin,
+                stdout=its_stdout,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C in the terminal must not reach it.
+            )
 
     def ask(self, request: str) -> dict[str, str]:
-        assert self.process.stdin
-        assert self.process.stdout
         with contextlib.suppress(BrokenPipeError):
-            print(request, file=self.process.stdin, flush=True)
-        if (line := self.process.stdout.readline()).endswith("\n"):
+            self._requests.write(f"{request}\n".encode())
+            self._requests.flush()
+        if (line := self._answers.readline()).endswith(b"\n"):
             return dict(json.loads(line))
         if self.process.wait() == -signal.SIGPROF:
             return {"error": f"it ran past the limit of {_MAX_SECONDS} seconds"}
         return {"error": f"its process ended with status {self.process.returncode}"}
 
     def stop(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self.process:
+        with contextlib.suppress(BrokenPipeError), self.process, self._requests, self._answers:
             self.process.kill()
 
 

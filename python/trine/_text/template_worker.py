@@ -73,7 +73,7 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(_GENERATION_TAG.sub(r"\1\2with", source))
 
 
-def _answer(request: str, max_bytes: int) -> dict[str, str]:
+def _answer(request: bytes, max_bytes: int) -> dict[str, str]:
     try:
         source, variables, longest = json.loads(request)
         text = _compile(source).render(variables)
@@ -94,9 +94,11 @@ def main(max_seconds: int, max_bytes: int) -> None:
     # The timer counts CPU time, and its signal ends the process even inside one long operation.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    for request in sys.stdin:
+    # Bytes, since the encoding that the environment sets for these streams may not extend ASCII.
+    for request in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, max_seconds)
-        print(json.dumps(_answer(request, max_bytes)), flush=True)
+        sys.stdout.buffer.write(f"{json.dumps(_answer(request, max_bytes))}\n".encode())
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

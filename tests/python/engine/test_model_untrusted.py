@@ -31,7 +31,7 @@ EMPTY = {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}
 # Loads each folder that it is sent, in 1 GB of address space.
 CAPPED_LOADER = """
 import json, resource, signal, sys, time
-import rich.progress, tokenizers, trine
+import tokenizers, trine
 
 resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9))
 for folder in sys.stdin:
