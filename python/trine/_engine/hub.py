@@ -5,6 +5,7 @@ name. All come from the commit that config.json resolved to, since a branch may 
 """
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -191,13 +192,12 @@ def _cached_listing(name: str, commit: str) -> set[str] | None:
 
 def _spare_broken_streams() -> None:
     """Turns off huggingface_hub's progress bars and warnings if showing them would raise."""
-    from huggingface_hub.utils import logging
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not (is_writable(sys.stderr) and is_writable(sys.stdout)):  # tqdm flushes both.
         disable_progress_bars()
     if not is_writable(sys.stderr):
-        logging.set_verbosity(logging.CRITICAL)
+        logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
 
 
 @contextlib.contextmanager

@@ -8,9 +8,7 @@ import shutil
 import subprocess
 import sys
 import traceback
-from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors
 
