@@ -22,11 +22,13 @@ _Item = TypeVar("_Item")
 
 _WIDTH = 30
 _SECONDS_BETWEEN_DRAWS = 0.1
-# Erase to the end of the line, save the cursor and stop wrapping; after the text, undo the last two.
+# This erases to the end of the line, saves the cursor and turns off wrapping. After the text, it
+# turns wrapping back on and restores the cursor.
 _FRAME = "\x1b[K\x1b7\x1b[?7l{}\x1b[?7h\x1b8"
 
 
 def loading_bar() -> contextlib.AbstractContextManager[Progress]:
+    """Yields the function that updates the bar, which is shown only on a terminal."""
     return _bar("Loading")
 
 
@@ -70,7 +72,7 @@ def _is_wanted() -> bool:
 
 
 def _draw(text: str) -> None:
-    # One system call, so that no other output comes in between and a failure leaves nothing buffered.
+    # With one system call, no other output comes in between and a failure leaves nothing buffered.
     with contextlib.suppress(*STREAM_ERRORS):
         if is_terminal(sys.stderr):
             os.write(sys.stderr.fileno(), _FRAME.format(text).encode())

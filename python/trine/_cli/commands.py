@@ -23,7 +23,7 @@ from trine._streams import is_terminal
 from trine._text.untrusted import printable
 
 app = typer.Typer(
-    help="Run BitNet, Llama and Qwen3 models on trine's kernels.",
+    help="Run BitNet, Llama, Mistral, Qwen2 and Qwen3 models on trine's kernels.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -42,15 +42,15 @@ OptionalModel = Annotated[str | None, typer.Argument(help=_MODEL_HELP)]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 DType = Annotated[str, typer.Option(help="auto, f32, bf16 or f16.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
-CacheBytes = Annotated[int | None, typer.Option(help="The size of the KV cache.")]
-MaxTokens = Annotated[int, typer.Option(help="The most new tokens.")]
-Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token.")]
-TopK = Annotated[int, typer.Option(help="Draw among this many tokens; 0 keeps all.")]
-TopP = Annotated[float, typer.Option(help="Draw among this much probability.")]
-Seed = Annotated[int | None, typer.Option(help="Makes the draws repeatable.")]
+CacheBytes = Annotated[int | None, typer.Option(help="The size of the KV cache, in bytes.")]
+MaxTokens = Annotated[int, typer.Option(help="The maximum number of new tokens.")]
+Temperature = Annotated[float, typer.Option(help="The sampling temperature; 0 is greedy.")]
+TopK = Annotated[int, typer.Option(help="Sample from this many top tokens; 0 keeps all.")]
+TopP = Annotated[float, typer.Option(help="Sample from top tokens with this total probability.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[
     list[str] | None,
-    typer.Option(parser=_text, metavar="<str>", help="Ends the text. Repeatable."),
+    typer.Option(parser=_text, metavar="<str>", help="A string that ends the text. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, one record a line.")]
 
@@ -74,7 +74,7 @@ def _show_facts(facts: dict[str, Any], as_json: bool = False) -> None:
 
 
 def _read_text(path: Path) -> str:
-    """The same text, whatever its byte-order mark, line endings and spelling of accents."""
+    """Reads a text file, and normalises its byte-order mark, line endings and accents (NFC)."""
     data = path.read_bytes()
     try:
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().strip()
@@ -86,7 +86,7 @@ def _read_text(path: Path) -> str:
 
 
 def _stream(model: Model, prompt: Prompt, sampling: _Sampling, shown: list[str]) -> None:
-    """Shows the continuation as it comes, adding it to `shown`, and then its speed."""
+    """Prints the continuation as it comes, appending each piece to `shown`, and then its speed."""
     started = first_token = time.perf_counter()
     with model._start([prompt], sampling) as job:
         tokens = job.requests[0].token_ids
@@ -164,7 +164,7 @@ def generate(
 
 
 def _recent(loaded: Model, chat: list[dict[str, str]], max_tokens: int) -> list[dict[str, str]]:
-    """The chat without its oldest exchanges, as far as it takes to leave room for an answer."""
+    """Drops the chat's oldest exchanges until the context has room for an answer."""
     context = loaded._info["max_context"]
     room = context - min(max_tokens, context // 2)
     first = 1 if chat[0]["role"] == "system" else 0
@@ -177,7 +177,7 @@ def _recent(loaded: Model, chat: list[dict[str, str]], max_tokens: int) -> list[
 
 
 def _messages() -> Iterator[str]:
-    """The lines of stdin that are not blank."""
+    """Yields the lines of stdin that are not blank, with a prompt if it is a terminal."""
     while True:
         if is_terminal(sys.stdin):
             print("> ", end="", file=sys.stderr, flush=True)
@@ -225,7 +225,7 @@ def chat(
         try:
             _stream(loaded, asked, sampling, answer)
         except (KeyboardInterrupt, ValueError) as error:
-            # Only a person at a terminal can carry on from these.
+            # A person at a terminal can try again. A script should stop.
             if not is_terminal(sys.stdin):
                 raise
             if isinstance(error, ValueError):
@@ -290,7 +290,7 @@ def bench(
     revision: Revision = None,
     cache_bytes: CacheBytes = None,
 ) -> None:
-    """Time each kernel beside this machine's ceilings, or a model's prefill and decode."""
+    """Time each kernel against this machine's peak rates, or a model's prefill and decode."""
     if model is None:
         _refuse_given(
             context, "batch", "prompt_tokens", "new_tokens", "dtype", "revision", "cache_bytes"
@@ -333,7 +333,8 @@ def main() -> None:
     except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
         message = str(error)
     except Exception as error:
-        # A usage error. Its class lives in click or in typer, depending on their versions.
+        # We know a usage error by its method, since its class is in click or in typer, depending on
+        # their versions.
         if not hasattr(error, "format_message"):
             raise
         message = error.format_message()

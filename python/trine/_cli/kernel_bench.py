@@ -1,4 +1,8 @@
-"""Each kernel's speed beside the ceiling that limits it. docs/benchmarks.md gives the method."""
+"""Times each kernel against its roofline. docs/benchmarks.md gives the method.
+
+A probe is a workload that measures one peak rate of the machine, either memory bandwidth or
+arithmetic. A kernel's ceiling is the peak rate that limits it.
+"""
 
 import os
 import statistics
@@ -11,7 +15,7 @@ from trine import _core
 from trine._ops.device import CPU
 from trine._progress import tracked
 
-# The names of the native workloads, and the probe of each one's arithmetic.
+# This maps each native workload to the probe that does the same kind of arithmetic.
 _KERNELS = {
     "cache write": "float",
     "paged decode": "float",
@@ -35,9 +39,9 @@ class Record:
     dtype: str
     microseconds: float
     bound: str
-    """The ceiling that would take longest over the kernel's work: memory, f32, bf16 or int8."""
+    """What limits the kernel: memory, or arithmetic in f32, bf16 or int8."""
     rate: float
-    """Like the ceiling, in bytes a second if the bound is memory, else in operations a second."""
+    """In bytes per second if the bound is memory, and else in operations, as is `ceiling`."""
     ceiling: float
     share: float
 
@@ -48,8 +52,8 @@ class Record:
 
 
 def _timer(workload: _core.Workload) -> Callable[[], float]:
-    """Gives the seconds of one call, in the mean over enough of them to hide the clock's cost."""
-    one_pass = workload.seconds(1) * workload.calls  # The warm-up.
+    """Returns a function that times one call, averaged over enough to hide the clock's cost."""
+    one_pass = workload.seconds(1) * workload.calls  # This is also the warm-up.
     if one_pass < 10 * _SAMPLE_SECONDS:
         one_pass = workload.seconds(1) * workload.calls
     passes = max(1, round(_SAMPLE_SECONDS / one_pass))
@@ -64,7 +68,7 @@ def _runnable_kernels(device: int) -> list[str]:
 
 
 def measure(device: int, repeats: int) -> list[Record]:
-    """Kernels give their median and probes their best. They take turns, as machines drift."""
+    """Takes each kernel's median and each probe's best. They alternate, because speeds drift."""
     probes = {name: _core.Workload(name, device) for name in ("read", "copy", "float", "int8")}
     timers = {name: _timer(probe) for name, probe in probes.items()}
     best = dict.fromkeys(probes, 0.0)
@@ -112,7 +116,7 @@ def table(records: list[Record]) -> str:
 
 
 def plotter(path: Path) -> Callable[[list[Record]], None]:
-    """Raises now, before anything is timed, if the plot could not be drawn or saved."""
+    """Returns the function that draws the plot. A bad path raises now, before any timing."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:

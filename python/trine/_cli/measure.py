@@ -13,7 +13,7 @@ from trine._progress import tracked
 def perplexity(
     model: Model, ids: list[int], window: int | None, stride: int | None
 ) -> dict[str, Any]:
-    """Each token counts once, in the first window that predicts it."""
+    """Measures with a sliding window. Each token counts in the first window that predicts it."""
     context = model._info["max_context"]
     window = min(2048, context) if window is None else window
     if not 2 <= window <= context:
@@ -25,7 +25,7 @@ def perplexity(
         raise ValueError(f"perplexity needs a text of at least 2 tokens, got {len(ids)}")
 
     starts = range(0, max(len(ids) - window, 0) + stride, stride)
-    seen = max(window - stride - 1, 0)  # The scores of a window that the one before gave too.
+    seen = max(window - stride - 1, 0)  # The previous window gave this many of the scores too.
     together = max(4 * model._info["step_tokens"] // window, 1)
     total, count = 0.0, 0
     for first in tracked(range(0, len(starts), together), "Scoring"):
@@ -45,12 +45,13 @@ def perplexity(
 
 
 def _time_once(model: Model, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
-    """Tokens a second in prefill and in decode."""
+    """Returns the tokens per second of prefill and of decode."""
     started = time.perf_counter()
     firsts = model.generate(prompts, max_tokens=1, ignore_eos=True)
     prefill = sum(map(len, prompts)) / (time.perf_counter() - started)
 
-    # These are cached, so they all start at once, and the clock starts after their first step.
+    # The prefix cache now holds the prompts, so all the sequences start to decode together. The
+    # clock starts after their first step.
     longer = [prompt + first.token_ids for prompt, first in zip(prompts, firsts, strict=True)]
     with model._start(longer, _Sampling(1 + new_tokens, ignore_eos=True)) as job:
         while not (untimed := sum(len(request.token_ids) for request in job.requests)):
@@ -63,7 +64,7 @@ def _time_once(model: Model, prompts: list[list[int]], new_tokens: int) -> tuple
 def speed(
     model: Model, batch: int, prompt_tokens: int, new_tokens: int, repeats: int
 ) -> dict[str, Any]:
-    """The median of the runs. Each has new random prompts, so that none is found in the cache."""
+    """Reports the median run. Each has new random prompts, so that none hits the prefix cache."""
     info = model._info
     length = prompt_tokens + new_tokens + 2
     if length > info["max_context"]:

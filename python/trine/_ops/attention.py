@@ -62,19 +62,19 @@ def paged_attention(
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Array:
-    """Attention over a paged cache, for decode and chunks of prefill. Returns the shape of `q`.
+    """Attention over a paged KV cache, for decode and chunked prefill.
 
-    The other options are those of `attention`.
+    The result has the shape of `q`. The options that are not listed here are those of `attention`.
 
     Args:
         q: `[tokens, heads, dim]`. Head `h` reads KV head `h // (heads // kv_heads)`.
         k_cache, v_cache: `[pages, page_size, kv_heads, dim]`, with any strides.
         page_table: `[seqs, max_pages]`. Entries past a sequence's length, or wholly before its
             window, are never read.
-        seq_lens: `[seqs]`, with the new tokens counted.
+        seq_lens: `[seqs]`: the length of each sequence, including its new tokens.
         q_starts: `[seqs + 1]` offsets into `q`; without it each sequence has one query. Rows past
             the last offset give 0.
-        k_scale, v_scale: Those that `cache_write` was given for an fp8 cache.
+        k_scale, v_scale: For an fp8 cache, the scales that were given to `cache_write`.
     """
     softmax = causal, scale, window, softcap, sinks, batch_invariant
     return _kernels(out, q, k_cache, v_cache, k_scale, v_scale, sinks).paged_attention(
@@ -108,19 +108,22 @@ def attention(
     return_lse: bool = False,
     out: Array | tuple[Array, Array] | None = None,
 ) -> Array:
-    """Attention over an unpaged batch, in memory linear in its length. Returns the shape of `q`.
+    """Attention over contiguous keys and values, using memory linear in the sequence length.
+
+    The result has the shape of `q`.
 
     Args:
         q: `[batch, queries, heads, dim]`. Head `h` reads KV head `h // (heads // kv_heads)`.
         k, v: `[batch, keys, kv_heads, dim]`.
-        causal: Aligned bottom-right, so the last query sees every key. A query that sees no key
-            gives 0.
+        causal: Applies a causal mask that is aligned bottom-right, so the last query sees every
+            key. A query that sees no key gives 0.
         q_starts, kv_starts: For a packed batch, which has no batch axis: `[seqs + 1]` offsets into
             the rows of `q`, and into those of `k` and `v`.
         scale: Multiplies `q·k`; `1 / sqrt(dim)` by default.
-        window: Each query sees this many keys, its own included. Needs `causal`.
+        window: A sliding window: each query sees this many keys, including its own. It needs
+            `causal`.
         softcap: Turns each scaled score `s` into `softcap * tanh(s / softcap)`.
-        sinks: `[heads]`: one more logit in each softmax, with no value.
+        sinks: `[heads]`: attention sinks. Each adds a logit to its head's softmax, but no value.
         batch_invariant: Gives a sequence the same bits whatever else is in the batch, as the CPU
             always does.
         return_lse: Returns `(out, lse)`, and `out` is then such a pair too. The LSE is the natural
@@ -134,7 +137,7 @@ def attention(
 def merge_attention(
     outs: Sequence[Array], lses: Sequence[Array], *, out: tuple[Array, Array] | None = None
 ) -> tuple[Array, Array]:
-    """Joins results over disjoint keys into the `(out, lse)` over all of them.
+    """Merges attention results over disjoint sets of keys into the `(out, lse)` over all keys.
 
     Args:
         outs: A list or tuple of 1 to 32 results `[..., dim]`. The first decides the dtype.

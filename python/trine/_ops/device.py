@@ -1,4 +1,4 @@
-"""Names of devices."""
+"""Conversion between device names and the native module's indices, and `check`."""
 
 import re
 
@@ -8,7 +8,7 @@ CPU = -1
 
 
 def device_index(device: object) -> int:
-    """The CUDA index of "cuda" or "cuda:1", or CPU. PyTorch's devices print as these names."""
+    """Returns the index of "cuda:N", or `CPU`. A torch.device works, as it prints as its name."""
     match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", str(device))
     if match is None:
         raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {device!r}')

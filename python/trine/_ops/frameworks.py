@@ -1,7 +1,7 @@
 """How each array library exports its arrays, names its stream and allocates.
 
-The native module asks once for each type of array. A library is imported only after one of its
-arrays has been passed in, so trine depends on none of them.
+The native module calls `framework_for` once for each type of array. A library is imported only
+after one of its arrays has been passed in, so trine depends on none of them.
 """
 
 import functools
@@ -16,14 +16,14 @@ from trine import _core
 from trine._ops.device import CPU
 
 Array: TypeAlias = Any
-"""Anything with DLPack: NumPy, PyTorch, CuPy, JAX."""
+"""Any array that supports DLPack, such as those of NumPy, PyTorch, CuPy and JAX."""
 
-_DLPACK_ON_GPU = (2, 13)  # Device memory, and managed memory.
+_DLPACK_ON_GPU = (2, 13)  # These are kDLCUDA and kDLCUDAManaged.
 _DLPACK_DEFAULT_STREAM = 1
 
 
 def is_scalar(value: object) -> bool:
-    """Whether the native module takes it as a number or a flag."""
+    """Whether the native module treats the value as a number or a flag, and not as an array."""
     if isinstance(value, np.generic) and value.dtype.name == "bfloat16":
         return True
     return isinstance(value, Real | np.bool_)
@@ -32,7 +32,7 @@ def is_scalar(value: object) -> bool:
 def _numpy_dtype(name: str) -> Any:
     if name not in ("bfloat16", "float8_e4m3fn"):
         return name
-    import ml_dtypes  # It can take longer to import than all the rest.
+    import ml_dtypes  # This is done late because it can take longer than importing trine.
 
     return getattr(ml_dtypes, name)
 
@@ -40,12 +40,12 @@ def _numpy_dtype(name: str) -> Any:
 def _dlpack(array: Array, stream: int | None = None) -> object:
     try:
         return array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:  # DLPack's own rule for producers from before 1.0.
+    except TypeError:  # DLPack prescribes this retry for producers older than version 1.0.
         return array.__dlpack__(stream=stream)
 
 
 class Framework:
-    """A library that we know only through DLPack. Ops run on the default stream, and wait."""
+    """A library known only through DLPack. Ops on its arrays wait, on the default stream."""
 
     def __init__(self, package: str) -> None:
         self.package = package
@@ -55,7 +55,7 @@ class Framework:
         self.is_negated: Callable[[Array], bool] | None = None
 
     def export_to(self, array: Array, stream: int) -> object:
-        """A capsule whose contents are ready for work queued on another library's stream."""
+        """Exports a DLPack capsule, and makes `stream` wait until the array's data is ready."""
         on_gpu = array.__dlpack_device__()[0] in _DLPACK_ON_GPU
         return _dlpack(array, (stream or _DLPACK_DEFAULT_STREAM) if on_gpu else None)
 
@@ -66,7 +66,7 @@ class Framework:
         return _core.Buffer(shape, dtype, device)
 
     def adopt(self, buffer: _core.Buffer) -> Array:
-        """A finished buffer as the library's own array. The buffer has DLPack if it has none."""
+        """Converts a result to the library's array type, if the library has `from_dlpack`."""
         from_dlpack = getattr(sys.modules.get(self.package), "from_dlpack", None)
         return buffer if from_dlpack is None else from_dlpack(buffer)
 
@@ -87,11 +87,13 @@ class _PyTorch(Framework):
         super().__init__("torch")
         self.torch = torch
         self.cpu = torch.device("cpu")
-        # Ten times faster than __dlpack__, and our work goes on PyTorch's own stream anyway.
+        # This is ten times faster than __dlpack__. It skips the synchronisation of streams, which
+        # is not needed because our kernels run on PyTorch's current stream.
         self.export = torch.utils.dlpack.to_dlpack
-        # A backward pass that needed the old contents then raises.
+        # Raising a tensor's version makes a backward pass that needs its old contents fail.
         self.mark_written = torch._C._increment_version
-        self.is_negated = torch.Tensor.is_neg  # As in z.conj().imag. DLPack loses the sign.
+        # A view such as z.conj().imag is negated lazily, and DLPack would lose its sign.
+        self.is_negated = torch.Tensor.is_neg
 
     def current_stream(self, device: int) -> int:
         stream: int = self.torch._C._cuda_getCurrentRawStream(device)
@@ -99,7 +101,7 @@ class _PyTorch(Framework):
 
     def empty(self, shape: list[int], dtype: str, device: int) -> Array:
         place = self.cpu if device == CPU else device
-        # By keyword, PyTorch finds the overload in two thirds of the time.
+        # PyTorch resolves the overload in two thirds of the time if `size` is a keyword.
         return self.torch.empty(size=shape, dtype=getattr(self.torch, dtype), device=place)
 
 
@@ -134,7 +136,7 @@ def _framework_of(package: str) -> Framework:
 
 
 def framework_for(array_type: type) -> Framework | None:
-    """The framework of a type of array, or None if it is not one."""
+    """Returns the framework of a type of array, or None if the type is not an array."""
     if issubclass(array_type, np.ndarray | np.generic):
         return _framework_of("numpy")
     if not hasattr(array_type, "__dlpack__"):

@@ -17,16 +17,17 @@ Trace: TypeAlias = tuple[_core.Fused, bool, str]
 
 
 class FusedFunction:
-    """What `fuse` returns. One trace of the body serves every shape, dtype and number."""
+    """What `fuse` returns. Its body is traced once, for all shapes, dtypes and scalar values."""
 
-    # PyTorch 2.11 lets a compiler's helper take a string, but no object.
+    # In PyTorch 2.11 a function marked assume_constant_result can take a string but not an object,
+    # so `_formula_of` finds the function here by its key.
     _by_key: ClassVar[weakref.WeakValueDictionary[str, "FusedFunction"]] = (
         weakref.WeakValueDictionary()
     )
     _serials = itertools.count()
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        # First, since it copies the function's attributes.
+        # This comes first because it copies the function's attributes, and could overwrite ours.
         functools.update_wrapper(self, function)
         self._key = str(next(self._serials))
         self._by_key[self._key] = self
@@ -38,7 +39,7 @@ class FusedFunction:
             raise TypeError(f"{self._name}: the name out is kept for the results")
         positional = all(one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters.values())
         self._plain_count = len(parameters) if positional else None
-        # By the number of positional arguments, and the names of the others if there are any.
+        # The key is the number of arguments, with the names of any keyword-only ones.
         self._traces: dict[object, Trace] = {}
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -56,7 +57,8 @@ class FusedFunction:
                 if results is not None:
                     return results
             except TypeError:
-                # Looked for only now, to keep small calls quick.
+                # A call from another fused function has traced arguments, which the native module
+                # refuses. Checking for them only after that keeps small calls fast.
                 if not _any_traced(values):
                     raise
         if _any_traced(values):
@@ -67,18 +69,18 @@ class FusedFunction:
         return torch_ops().fused(self._name, formula, values, out, several)
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
-        """The kernels that this call would run, and their source."""
+        """Describes the kernels that a call with these arguments would run, with their source."""
         values, names = self._bind(args, kwargs)
         return self._trace(len(values), names)[0].explain(values)
 
     def __reduce__(self) -> str:
-        """Like any function, it is pickled by name and is its own copy."""
+        """Like a plain function, it is pickled by name, and copying it returns the same object."""
         return getattr(self, "__qualname__", self._name)
 
     def _bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], tuple[str, ...]]:
-        """Every argument, and the names of the last ones, which must be passed by keyword."""
+        """Returns all arguments in order, and the names of the trailing keyword-only ones."""
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -103,7 +105,7 @@ class FusedFunction:
 
 @assume_constant_result
 def _formula_of(key: str, count: int, names: tuple[str, ...]) -> tuple[str, bool]:
-    """The graph as text, and whether it returns a tuple. Dynamo could not trace our tracer."""
+    """Returns the graph as text, and whether it gives a tuple. Dynamo cannot trace the tracer."""
     _, several, formula = FusedFunction._by_key[key]._trace(count, names)
     return formula, several
 

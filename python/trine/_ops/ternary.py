@@ -32,8 +32,8 @@ def _scale_argument(scale: float | Array) -> float | Array:
 class TernaryWeight:
     """An immutable `[N, K]` matrix of -1, 0 and 1 with its scales, at 2 bits a weight.
 
-    It lives on the device of the array it is made from. A scale always multiplies: it is a number,
-    `[N]`, or `[N, K / group]` with a group that is a multiple of 64.
+    It lives on the device of the array it is made from. Its values are `trits * scale`. The scale is
+    a number, `[N]`, or `[N, K / group]` with a group that is a multiple of 64.
     """
 
     def __init__(self, weight: _core.Weight) -> None:
@@ -45,76 +45,79 @@ class TernaryWeight:
         self._tiles: tuple[Array, int, int, list[int]] | None = None
         torch = sys.modules.get("torch")
         if torch is not None and (weight.device() == CPU or torch.cuda.is_initialized()):
-            self._torch_tiles()  # Now, since torch.compile cannot follow the export.
+            self._torch_tiles()  # torch.compile cannot trace a DLPack export, so do it now.
 
     def _torch_tiles(self) -> tuple[Array, int, int, list[int]]:
-        """The weight as PyTorch's ops take it: its own memory, N, K and the shape of its scale."""
+        """Returns what PyTorch's ops take: a view of the tiles, N, K and the scale's shape."""
         if self._tiles is None:
             import torch
 
-            with torch.inference_mode(False):  # Or no backward pass could use them.
+            with torch.inference_mode(False):  # Autograd cannot save an inference tensor.
                 tiles = torch.from_dlpack(self._weight.tiles())
-                # Each kind of device has its own tiling, and the dtype tells which this is.
+                # The CPU and the GPU lay out tiles differently, so the dtype records the layout.
                 tiles = tiles.view(torch.int8) if tiles.is_cuda else tiles
             self._tiles = (tiles, *self.shape, self._weight.scale_shape())
         return self._tiles
 
     @classmethod
     def from_trits(cls, trits: Array, scale: float | Array = 1.0) -> TernaryWeight:
-        """From int8 `[N, K]` of -1, 0 and 1."""
+        """Makes a weight from an int8 `[N, K]` array of -1, 0 and 1."""
         return cls(_core.from_trits(trits, _scale_argument(scale)))
 
     @classmethod
     def from_packed(cls, data: Array, format: Format, scale: float | Array = 1.0) -> TernaryWeight:
-        """From uint8, four trits a byte: `[N, K / 4]` in "row2", or transformers' `[N / 4, K]`."""
+        """Makes a weight from a uint8 array with four trits in each byte.
+
+        Its shape is `[N, K / 4]` for "row2", and `[N / 4, K]` for "hf", which transformers uses.
+        """
         return cls(_core.from_packed(data, str(format), _scale_argument(scale)))
 
     @classmethod
     def from_dense(cls, matrix: Array) -> TernaryWeight:
-        """From floats `[N, K]` that are already ternary: lossless, or a ValueError."""
+        """Packs floats `[N, K]` that are already ternary. Others raise ValueError."""
         return cls(_core.from_dense(matrix))
 
     @classmethod
     def quantize(cls, matrix: Array) -> TernaryWeight:
-        """From any floats `[N, K]`, by BitNet's rule: the scale is the mean magnitude."""
+        """Rounds floats `[N, K]` by BitNet's absmean rule: the scale is their mean magnitude."""
         return cls(_core.quantize(matrix))
 
     @property
     def shape(self) -> tuple[int, int]:
-        """`(N, K)`: outputs, then inputs."""
+        """`(N, K)`: the numbers of output and input features."""
         rows, columns = self._weight.shape()
         return rows, columns
 
     @property
     def nbytes(self) -> int:
-        """The memory that it holds on its device, with scales and padding."""
+        """The bytes that it occupies on its device, including scales and padding."""
         return self._weight.nbytes()
 
     @property
     def device(self) -> str:
-        """As in "cpu" or "cuda:0"."""
+        """The name of its device, such as "cpu" or "cuda:0"."""
         return device_name(self._weight.device())
 
     def trits(self) -> NDArray[np.int8]:
-        """A NumPy copy, `[N, K]`."""
+        """Returns a copy of the trits as a NumPy array, `[N, K]`."""
         out = np.empty(self.shape, np.int8)
         self._weight.trits(out)
         return out
 
     def scale(self) -> NDArray[np.float32]:
-        """A NumPy copy: `[]`, `[N]` or `[N, K / group]`."""
+        """Returns a copy of the scale as a NumPy array: `[]`, `[N]` or `[N, K / group]`."""
         out = np.empty(self._weight.scale_shape(), np.float32)
         self._weight.scale(out)
         return out
 
     def to_packed(self, format: Format) -> NDArray[np.uint8]:
-        """The trits in a portable packing, which `from_packed` reads."""
+        """Returns the trits in a device-independent packing, which `from_packed` reads."""
         out = np.empty(self._weight.packed_shape(str(format)), np.uint8)
         self._weight.to_packed(format, out)
         return out
 
     def to(self, device: object) -> TernaryWeight:
-        """The same weight on "cpu" or "cuda:N". "cuda" is "cuda:0"."""
+        """Returns the same weight on "cpu" or "cuda:N". "cuda" means "cuda:0"."""
         return TernaryWeight(self._weight.to(device_index(device)))
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -42,7 +42,7 @@ def _operator(op: str, *, swapped: bool = False) -> Callable[[Traced, Value], Tr
 class Traced:
     """An array or a number inside a fused function. It has no shape or value until a call."""
 
-    __array_ufunc__ = None  # NumPy's scalars then leave their operators to ours.
+    __array_ufunc__ = None  # This makes NumPy's scalars defer to our reflected operators.
 
     def __init__(self, expr: _core.Expr) -> None:
         self._expr = expr
@@ -84,19 +84,19 @@ class Traced:
         return Traced(self._expr.astype(name))
 
     def sum(self, axis: Axis = None, keepdims: bool = False) -> Traced:
-        """In f32, whatever the input's type."""
+        """Sums over the axes, in f32 whatever the input's dtype."""
         return self._reduce("sum", axis, keepdims)
 
     def mean(self, axis: Axis = None, keepdims: bool = False) -> Traced:
-        """In f32, whatever the input's type."""
+        """Averages over the axes, in f32 whatever the input's dtype."""
         return self._reduce("mean", axis, keepdims)
 
     def max(self, axis: Axis = None, keepdims: bool = False) -> Traced:
-        """NaN if any element is."""
+        """The largest element over the axes, or NaN if any of them is NaN."""
         return self._reduce("max", axis, keepdims)
 
     def min(self, axis: Axis = None, keepdims: bool = False) -> Traced:
-        """NaN if any element is."""
+        """The smallest element over the axes, or NaN if any of them is NaN."""
         return self._reduce("min", axis, keepdims)
 
     def _reduce(self, op: str, axis: Axis, keepdims: bool) -> Traced:
@@ -105,7 +105,7 @@ class Traced:
         if axis is None:
             return Traced(self._expr.reduce(op, [], bool(keepdims)))
         axes = [operator.index(one) for one in (axis if isinstance(axis, Iterable) else [axis])]
-        if not axes:  # NumPy reduces nothing.
+        if not axes:  # As in NumPy, an empty tuple of axes reduces nothing.
             return self.astype("f32") if op in ("sum", "mean") else self
         return Traced(self._expr.reduce(op, axes, bool(keepdims)))
 
@@ -146,12 +146,12 @@ def erf(x: Value) -> Traced:
 
 
 def maximum(a: Value, b: Value) -> Traced:
-    """NaN if either is."""
+    """The elementwise maximum, which is NaN if either argument is."""
     return _apply("maximum", a, b)
 
 
 def minimum(a: Value, b: Value) -> Traced:
-    """NaN if either is."""
+    """The elementwise minimum, which is NaN if either argument is."""
     return _apply("minimum", a, b)
 
 

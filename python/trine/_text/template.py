@@ -1,4 +1,4 @@
-"""Chat templates. Each is a stranger's program, so it runs in a process with limits."""
+"""Renders chat templates. A template is untrusted code, so it runs in a process with limits."""
 
 import atexit
 import contextlib
@@ -18,7 +18,7 @@ from trine._text.untrusted import quote
 
 _MAX_SECONDS = 2
 _MAX_BYTES = 512 << 20
-# Beyond four times its input.
+# A template's output may be four times as long as its input, plus this many characters.
 _MAX_EXTRA_CHARACTERS = 1 << 20
 
 
@@ -67,7 +67,8 @@ class _Worker:
             self.process.kill()
 
 
-# Starting a worker takes far longer than a chat does, so they are kept. A thread takes one out.
+# Starting a worker takes far longer than rendering a chat, so idle workers are kept for reuse. A
+# thread removes one from the list while it uses it, so no lock is needed.
 _idle: list[_Worker] = []
 os.register_at_fork(after_in_child=_idle.clear)
 

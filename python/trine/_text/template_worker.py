@@ -1,8 +1,9 @@
 """The program that renders chat templates. It imports nothing of trine, so that it starts quickly.
 
 Jinja's sandbox keeps a template from Python's internals, but not from endless loops or huge values.
-The limits of this process do. A line of stdin is [template, variables, the longest text allowed],
-and a line of stdout is {"text": ...} or {"error": ...}.
+This process's limits on CPU time and memory stop those. Each line of stdin is a request in JSON,
+[template, variables, maximum length of the text]. Each line of stdout answers one, with
+{"text": ...} or {"error": ...}.
 """
 
 import functools
@@ -19,7 +20,7 @@ from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-# transformers' own tag, which marks the assistant's words for training and changes no text.
+# transformers adds this tag to mark the assistant's words for training. It changes no text.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
@@ -30,7 +31,7 @@ def _public(name: Any) -> Any:
 
 
 class _Namespace(Namespace):
-    """Python looks up some of its hooks by attribute, so a template may not set those."""
+    """A namespace that refuses names such as `__html__`, which libraries would call as hooks."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__({_public(name): value for name, value in dict(*args, **kwargs).items()})
@@ -40,7 +41,7 @@ class _Namespace(Namespace):
 
 
 class _Dict:
-    """`dict`, without handing a template the class itself."""
+    """Stands in for `dict`, whose unbound methods would let a template change its input."""
 
     fromkeys = staticmethod(dict.fromkeys)
 
@@ -53,13 +54,13 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replaces Jinja's `tojson` filter, which escapes HTML characters."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-    """With the settings and functions that transformers gives a template."""
+    """Compiles a template with the same settings and functions as transformers does."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -94,7 +95,7 @@ def main(max_seconds: int, max_bytes: int) -> None:
     # The timer counts CPU time, and its signal ends the process even inside one long operation.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    # Bytes, since the encoding that the environment sets for these streams may not extend ASCII.
+    # We use bytes, because PYTHONIOENCODING may name an encoding such as UTF-16.
     for request in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, max_seconds)
         sys.stdout.buffer.write(f"{json.dumps(_answer(request, max_bytes))}\n".encode())

@@ -17,7 +17,10 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @contextlib.contextmanager
 def _blaming(what: str) -> Iterator[None]:
-    """tokenizers raises a bare Exception, or for a panic a BaseException."""
+    """Turns an error of the tokenizers library into a ValueError that starts with `what`.
+
+    The library raises a bare Exception, or a BaseException if its Rust code panics.
+    """
     try:
         yield
     except (KeyboardInterrupt, MemoryError, SystemExit):
@@ -27,7 +30,7 @@ def _blaming(what: str) -> Iterator[None]:
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, under the older file that transformers lets override it."""
+    """Reads tokenizer_config.json. As in transformers, special_tokens_map.json may override it."""
     path, older = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
     settings = read_object(path) if is_listed(path) else {}
     if "added_tokens_decoder" not in settings and is_listed(older):
@@ -42,7 +45,7 @@ def _text_of(token: Any) -> str | None:
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, Any]:
-    """bos_token and its like, which a chat template may use."""
+    """Returns the special tokens that a chat template may use by name, such as `bos_token`."""
     named = {name: value for name, value in settings.items() if name.endswith("_token")}
     if isinstance(extra := settings.get("extra_special_tokens"), dict):
         named |= extra
@@ -50,7 +53,7 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _add_tokens(tokenizer: Any, settings: dict[str, Any]) -> None:
-    """The settings may list tokens that tokenizer.json lacks, and their flags count for more."""
+    """Adds the tokens that the settings list. Their flags override those in tokenizer.json."""
     from tokenizers import AddedToken
 
     def parse(token: Any, **forced: bool) -> Any:
@@ -106,7 +109,7 @@ class Tokenizer:
         with _blaming(f"{source} has a bad list of tokens"):
             _add_tokens(self._tokenizer, settings)
         self._tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
-        # Some files keep these from training, and would cut or pad prompts in silence.
+        # Some files keep these settings from training, which would silently cut or pad prompts.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
@@ -115,12 +118,12 @@ class Tokenizer:
         return cls(folder) if is_listed(folder / "tokenizer.json") else None
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        text.encode()  # Names a lone surrogate, which tokenizers only calls a wrong type.
+        text.encode()  # This reports a lone surrogate, for which tokenizers only says "wrong type".
         with _blaming("the tokenizer failed"):
             return list(self._tokenizer.encode(text, add_special_tokens=special_tokens).ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], *, reply: bool) -> list[int]:
-        """The chat as its template writes it; with `reply`, ready for the assistant's turn."""
+        """Encodes a chat through its template. With `reply`, it ends with the generation prompt."""
         if self.chat_template is None:
             raise ValueError("this model has no chat template; give the prompt as a string")
         chat = {"messages": messages, "add_generation_prompt": reply}
@@ -133,19 +136,20 @@ class Tokenizer:
 
 
 class Detokenizer:
-    """Decodes token by token. A token's text depends on its neighbours, so a few are kept."""
+    """Decodes incrementally. A token's text depends on those before it, so a few are kept."""
 
     _PROMPT_TOKENS = 4
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        # With byte fallback, a start inside a character spoils every byte token that follows.
+        # With byte fallback, decoding from the middle of a character corrupts every byte token that
+        # follows. So we go back up to three more tokens to find the start of one.
         endings = (list(prompt[-self._PROMPT_TOKENS - extra :]) for extra in range(4))
         self._shown = min(endings, key=lambda ids: tokenizer.decode(ids).startswith("\ufffd"))
         self._held: list[int] = []
 
     def push(self, token: int | None, *, last: bool) -> str:
-        """The new text. Part of a character is held back, unless nothing more is to come."""
+        """Returns the new text. An incomplete character is held back, unless `last` is set."""
         if token is not None:
             self._held.append(token)
         text = self._tokenizer.decode(self._shown + self._held)

@@ -1,4 +1,7 @@
-"""The cache and attention as PyTorch ops. The plain functions mirror those of the native module."""
+"""The KV cache and attention as PyTorch custom ops.
+
+The functions at the end call those ops, and take the same arguments as the native module's.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +13,7 @@ from trine.torch._calls import call_op, refuse_gradients, tensors_in, wants_grad
 
 
 def _split(*scales: float | Tensor) -> list[Any]:
-    """A schema has no unions, so each scale becomes a number and an optional tensor."""
+    """An op's schema has no union types, so each scale becomes a number and an optional tensor."""
     pairs = [(1.0, scale) if isinstance(scale, Tensor) else (scale, None) for scale in scales]
     return [part for pair in pairs for part in pair]
 
@@ -20,7 +23,10 @@ def _joined(number: float, tensor: Tensor | None) -> float | Tensor:
 
 
 def _empty_results(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """The last two arguments are `return_lse` and `dtype`. An LSE that is not wanted is empty."""
+    """Allocates the output and the LSE. The last two arguments are `return_lse` and `dtype`.
+
+    An op always has the same number of results, so an LSE that is not wanted has no elements.
+    """
     return_lse, dtype = arguments[-2:]
     lse = q.new_empty(q.shape[:-1] if return_lse else 0, dtype=torch.float32)
     return q.new_empty(q.shape, dtype=dtype), lse
@@ -113,7 +119,7 @@ refuse_gradients(_merge_attention, "merge_attention")
 def cache_write(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *scales: float | Tensor
 ) -> None:
-    # No result could carry the refusal to the backward pass.
+    # The other ops raise in the backward pass, but this one has no result to attach that to.
     if wants_gradient(tensors_in("cache_write", k, v, k_cache, v_cache, slots, *scales)):
         raise RuntimeError(
             "cache_write has no backward, and an argument requires a gradient; "
@@ -135,5 +141,5 @@ def attention(*arguments: Any) -> Any:
 
 def merge_attention(outs: Any, lses: Any, out: Any) -> Any:
     if not (isinstance(outs, (list, tuple)) and isinstance(lses, (list, tuple)) and outs):
-        return _core.merge_attention(outs, lses, out)  # It raises, and names the fault.
+        return _core.merge_attention(outs, lses, out)  # It raises an error that names the cause.
     return call_op("merge_attention", _merge_attention, [*outs], [*lses], out=out, pair=True)

@@ -1,4 +1,4 @@
-"""What PyTorch's ops do not give by themselves: checks, `out=`, and a gradient that is refused."""
+"""What custom ops lack: argument checks, `out=`, and a clear error for a missing backward pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def tensors_in(name: str, *arguments: Any) -> list[Tensor]:
-    """The tensors among some arguments and lists of them, once they are fit for an op."""
+    """Returns the tensors among the arguments and in their lists, and checks that an op can run."""
     values = [one for a in arguments for one in (a if isinstance(a, (list, tuple)) else [a])]
     for value in values:
         # PyTorch 2.11 cannot compile hasattr of None.
@@ -18,7 +18,7 @@ def tensors_in(name: str, *arguments: Any) -> list[Tensor]:
         if not plain and hasattr(value, "__dlpack__"):
             _refuse_type(name, value)
     tensors = [value for value in values if isinstance(value, Tensor)]
-    # The fake kernel would run, and leave a real result unwritten.
+    # With any meta tensor PyTorch runs the fake kernel, which would leave a real result unwritten.
     if len({tensor.is_meta for tensor in tensors}) > 1:
         raise ValueError(f"{name}: some of its tensors or weights are on meta, and hold no data")
     return tensors
@@ -41,14 +41,18 @@ def _has_tangent(tensors: Sequence[Tensor]) -> bool:
 
 
 def call_op(name: str, op: Any, first: Any, *others: Any, out: Any, pair: bool = False) -> Any:
-    """Calls an op whose last argument is its first result's dtype. Returns that, or a pair."""
+    """Calls an op, and copies its results into `out` if that is given.
+
+    The dtype of the first result is appended to the op's arguments. Returns the first result, or
+    the first two if `pair` is set.
+    """
     tensors = tensors_in(name, first, *others, out)
     outs = [] if out is None else out if isinstance(out, (list, tuple)) else [out]
     like = first[0] if isinstance(first, list) else first
     for value in like, *outs:
         if not isinstance(value, Tensor):
             _refuse_type(name, value)
-    if _has_tangent(tensors):  # A custom op would drop it in silence.
+    if _has_tangent(tensors):  # A custom op would silently drop the tangent.
         raise RuntimeError(f"{name} has no forward-mode derivative")
     if outs and wants_gradient(tensors):
         raise RuntimeError(
@@ -65,7 +69,8 @@ def call_op(name: str, op: Any, first: Any, *others: Any, out: Any, pair: bool =
     return tuple(results) if pair else results[0]
 
 
-# An op, because torch.compile traces a backward pass that may never be run.
+# torch.compile traces the backward pass even if it is never run. Raising inside an op puts the
+# error off until it does run.
 @torch.library.custom_op("trine::refuse_gradient", mutates_args=())
 def _refuse_gradient(gradient: Tensor, op: str) -> Tensor:
     raise RuntimeError(
@@ -78,7 +83,7 @@ _refuse_gradient.register_fake(lambda gradient, op: gradient.new_empty(()))
 
 
 def refuse_gradients(op: Any, name: str) -> None:
-    """Keeps an op's results in the autograd graph, where a backward pass through them raises."""
+    """Registers a backward pass that raises, so that a gradient is never silently lost."""
 
     def form(value: Any) -> Any:
         if isinstance(value, list) and value and isinstance(value[0], Tensor):

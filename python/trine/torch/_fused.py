@@ -1,9 +1,11 @@
 """Fused functions as PyTorch ops.
 
-One op runs them all. Its formula is the graph as text, so compiled and exported programs depend on
-nothing in this process. A gradient is another formula, run by the same op.
+One op runs every fused function. Its `formula` argument is the expression graph as text, so
+compiled and exported programs depend on nothing in this process. A gradient is another formula,
+which the same op runs.
 
-`kinds` has a letter for each argument of the formula, which is the next of `tensors` or `numbers`.
+An op cannot take a list that mixes tensors and numbers, so it takes one list of each. The string
+`kinds` has a letter for each argument of the formula, which says which list it comes from.
 """
 
 import functools
@@ -21,7 +23,8 @@ _ARGUMENT_TYPES = (Tensor, int, float, torch.SymInt, torch.SymFloat)
 
 _TENSOR = "t"
 _NUMBER = "n"
-_NUMBER_IN_TENSOR = "w"  # Of shape [] and f32, but it promotes no result.
+# A number passed as an f32 tensor of shape []. It is weakly typed, so it promotes no dtype.
+_NUMBER_IN_TENSOR = "w"
 
 _library = torch.library.Library("trine", "FRAGMENT")
 _INPUTS = "str formula, str kinds, Tensor[] tensors, float[] numbers"
@@ -59,8 +62,8 @@ def fused(
             kinds += _NUMBER
             numbers.append(float(value))
         else:
-            # PyTorch would compile again for each value that an op took as a float. On the device,
-            # the number is also read anew by each replay of a CUDA graph.
+            # If this symbolic number were passed as a float, PyTorch would recompile for each of
+            # its values. As a tensor, it is also read again by each replay of a CUDA graph.
             kinds += _NUMBER_IN_TENSOR
             tensors.append(first.new_ones((), dtype=torch.float32) * value)
     if first is None:
@@ -110,6 +113,7 @@ def _run_into(
 
 
 def _fake(formula: str, kinds: str, tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
+    """Infers the results' shapes. The native module sees each symbolic size as a negative label."""
     symbols: list[torch.SymInt] = []
 
     def label(size: Any) -> int:
@@ -136,7 +140,7 @@ def _fake(formula: str, kinds: str, tensors: list[Tensor], numbers: list[float])
 
 
 class _Differentiable(torch.autograd.Function):
-    """Written out, since custom_op takes several times as long over lists of tensors."""
+    """The op's autograd rule. That of `custom_op` is several times slower on lists of tensors."""
 
     @staticmethod
     def forward(

@@ -27,7 +27,7 @@ class TernaryLinear(torch.nn.Linear):
     and `bias`, `[N]`. A new layer has zero weights, until a state is loaded into it.
     """
 
-    __module__ = "trine.torch"  # The name that pickles keep.
+    __module__ = "trine.torch"  # Pickles then name the public module.
     _tiles: Tensor
 
     def __init__(
@@ -52,7 +52,7 @@ class TernaryLinear(torch.nn.Linear):
         *,
         activations: Activations = "float",
     ) -> "TernaryLinear":
-        """A layer with a copy of `weight`, `[N, K]`, and of `bias`, `[N]`, on the same device."""
+        """Makes a layer on the weight's device, with copies of `weight` and of `bias`, `[N]`."""
         if not isinstance(weight, TernaryWeight):
             raise TypeError(
                 f"TernaryLinear: weight must be a TernaryWeight, got {type(weight).__name__}"
@@ -66,7 +66,8 @@ class TernaryLinear(torch.nn.Linear):
     def _build(
         self, weight: TernaryWeight, bias: Tensor | None, activations: Activations, device: object
     ) -> None:
-        # Being an nn.Linear lets adapter libraries find the layer. Its float weight is not wanted.
+        # The layer is an nn.Linear so that adapter libraries such as PEFT find it. We skip that
+        # class's constructor, which would allocate a float weight.
         torch.nn.Module.__init__(self)
         is_int8("TernaryLinear", activations)
         self.out_features, self.in_features = weight.shape
@@ -81,17 +82,18 @@ class TernaryLinear(torch.nn.Linear):
         self._hold(weight, torch.device(device))
 
     def _hold(self, weight: TernaryWeight, device: torch.device) -> None:
-        """Copies the tiles to PyTorch's allocator. As bytes, they are safe from `.half()`."""
+        """Copies the weight's tiles into a buffer. It holds bytes, so `.half()` leaves it alone."""
         if device.type != "meta":
             weight = weight.to(device)
         tiles, _, _, self._scale_shape = weight._torch_tiles()
         old = self._buffers.get("_tiles")
-        with torch.inference_mode(False):  # Or no backward pass could use them.
+        with torch.inference_mode(False):  # Autograd cannot save an inference tensor.
             if old is not None and (old.device, old.shape) == (tiles.device, tiles.shape):
                 old.copy_(tiles)  # A CUDA graph or an exported program may point to them.
             else:
                 self.register_buffer("_tiles", tiles.to(device, copy=True), persistent=False)
-        # A kernel reads its weights without waiting for the one before it.
+        # With programmatic dependent launch, a kernel reads its weights before the previous kernel
+        # has finished. So the copy must be complete before the layer is used.
         if device.type == "cuda":
             torch.cuda.synchronize(device)
 
@@ -105,11 +107,11 @@ class TernaryLinear(torch.nn.Linear):
 
     @property
     def weight(self) -> Tensor:
-        """Opaque bytes, for code that asks a layer's device. `state_dict` has the trits."""
+        """Opaque bytes, for code that reads `weight.device`. The trits are in `state_dict`."""
         return self._tiles
 
     def forward(self, x: Tensor) -> Tensor:
-        """From `[..., K]` to `[..., N]`, in the dtype of `x`."""
+        """Maps `[..., K]` to `[..., N]`, in the dtype of `x`."""
         tiled, bias, int8 = self._tiled(), self.bias, self.activations == "int8"
         if needs_torch_op(x, bias) or tiled[0].is_meta:
             return ternary_linear(x, tiled, bias, int8)
@@ -119,20 +121,20 @@ class TernaryLinear(torch.nn.Linear):
         return f"{super().extra_repr()}, activations={self.activations}"
 
     def reset_parameters(self) -> None:
-        """Does nothing: there is no float weight to draw."""
+        """Does nothing, because there is no float weight to initialise."""
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """What `.to()` and its like call. Each kind of device has its own tiling."""
+        """Implements `.to()` and `.cuda()`. A move repacks the tiles in the new device's layout."""
         device = convert(self._tiles[:0]).device
         if device != self._tiles.device:
             self._hold(self._borrowed(), device)
-        tiles, self._tiles = self._tiles, None  # They are neither converted nor emptied.
+        tiles, self._tiles = self._tiles, None  # This hides them from `convert`.
         try:
             return super()._apply(convert, recurse)
         finally:
             self._tiles = tiles
 
-    # The portable form, in which a layer is saved and pickled.
+    # A layer is saved and pickled in a device-independent packing, and not as its tiles.
 
     def _export(self) -> State:
         weight = self._borrowed()
@@ -179,7 +181,7 @@ class TernaryLinear(torch.nn.Linear):
         super()._load_from_state_dict(rest, prefix, *arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The empty tensor follows torch.load's map_location.
+        # torch.load moves the empty tensor to its map_location, which tells us the device to use.
         buffers = self._buffers | {"_tiles": self._tiles.new_empty(0)}
         portable = TernaryLinear._export(self)
         return {**super().__getstate__(), "_buffers": buffers, "_portable": portable}

@@ -1,4 +1,8 @@
-"""The ternary layer as a PyTorch op. Its weight is a tensor of bytes, in its device's tiling."""
+"""The ternary layer as a PyTorch custom op.
+
+An op can take only tensors, so the weight is passed as its tiles: a tensor of bytes that holds the
+packed weight in the layout that its device's kernels read.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -13,7 +17,7 @@ Tiled: TypeAlias = tuple[Tensor, int, int, Sequence[int]]
 
 
 def borrow(tiles: Tensor, rows: int, columns: int, scale_shape: Sequence[int]) -> _core.Weight:
-    """A weight that is valid while the tiles live."""
+    """Views the tiles as a native weight, without a copy. The caller must keep them alive."""
     if tiles.is_cuda != (tiles.dtype == torch.int8):
         raise ValueError(
             f"a ternary weight that was tiled for another kind of device is now on {tiles.device}; "
@@ -57,7 +61,7 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """Rounding to int8 counts as the identity. The float matrix lives only for this product."""
+    """Rounding to int8 has a straight-through gradient. The dequantised weight is not kept."""
     of_x = of_bias = None
     if ctx.needs_input_grad[0]:
         of_x = gradient @ _dequantize(*ctx.saved_tensors, *ctx.form, gradient.dtype)

@@ -1,4 +1,4 @@
-"""transformers' attention interface."""
+"""trine's attention as an implementation of transformers' attention interface."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from torch import Tensor
 from trine._ops.attention import attention, paged_attention
 from trine.transformers._masks import USE_SDPA, Visible
 
-# Options that change the result. Models also pass on many that attention has no use for.
+# These options would change the result, so they are refused. Models also pass on many options that
+# do not concern attention, and those are ignored.
 _UNSUPPORTED = "position_bias", "indices", "block_indices", "sinks"
 
 
@@ -21,7 +22,7 @@ def attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """From `[batch, heads, seq, dim]` to `[batch, seq, heads, dim]`."""
+    """Takes tensors `[batch, heads, seq, dim]`, and returns `[batch, seq, heads, dim]`."""
     if dropout:
         raise ValueError(f"trine's attention has no dropout, got {dropout}; call model.eval()")
     for name in _UNSUPPORTED:
@@ -31,7 +32,7 @@ def attend(
     if visible is None:
         causal = options.get("is_causal")
         causal = getattr(module, "is_causal", None) if causal is None else causal
-        if causal is None:  # transformers' own attentions disagree on what this means.
+        if causal is None:  # transformers' own implementations disagree on the default.
             raise ValueError(
                 f"{type(module).__name__} gives trine's attention neither a mask nor is_causal"
             )
@@ -59,7 +60,10 @@ def attend(
 
 
 def _as_pages(states: Tensor) -> Tensor:
-    """Pages of one token, with no copy of a cache. Token t of row b is b * heads * tokens + t."""
+    """Views keys or values as a paged cache with one token in each page, without copying a cache.
+
+    Token `t` of batch row `b` is page `b * heads * tokens + t`.
+    """
     batch, heads, tokens, dim = states.shape
     pages = ((batch - 1) * heads + 1) * tokens
     return states.contiguous().view(-1, dim).unfold(0, pages, tokens).permute(2, 0, 1).unsqueeze(1)

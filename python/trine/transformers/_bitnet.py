@@ -1,4 +1,4 @@
-"""transformers' BitNet layers as ternary ones."""
+"""The layer that replaces transformers' BitLinear and AutoBitLinear."""
 
 from typing import Any
 
@@ -11,12 +11,13 @@ from trine.torch._linear import State, TernaryLinear
 
 
 class BitNetLayer(TernaryLinear):
-    """Keeps the state of the layer that it replaces: the "hf" packing, and the scale's meaning.
+    """A TernaryLinear that saves and loads its state in the format of the layer that it replaces.
 
-    A BitLinear's scale divides. An AutoBitLinear's multiplies, and covers the bias too.
+    Both kinds use the "hf" packing. A BitLinear divides its product by the scale. An AutoBitLinear
+    multiplies by the scale, after it has added the bias.
     """
 
-    _is_hf_initialized = True  # Or init_weights would try to draw a float weight.
+    _is_hf_initialized = True  # Otherwise init_weights would try to initialise a float weight.
 
     @classmethod
     def replacing(cls, name: str, old: Any) -> "BitNetLayer":

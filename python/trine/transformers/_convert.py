@@ -37,11 +37,13 @@ def convert(model: transformers.PreTrainedModel) -> transformers.PreTrainedModel
 
 
 def _save_as_packed(model: transformers.PreTrainedModel) -> None:
-    # The master weights are gone. Only from_pretrained makes the settings an object.
+    # The float master weights are gone, so the checkpoint must say that it is quantised offline.
+    # The settings are an object if the model came from from_pretrained, and otherwise a dict.
     if settings := getattr(model.config, "quantization_config", None):
         fields = settings if isinstance(settings, dict) else vars(settings)
         fields["quantization_mode"] = "offline"
-    # Saving reverses the steps of loading. Unpacking has no reverse, and now needs none.
+    # save_pretrained reverses each conversion that loading applied. Unpacking has no reverse, and
+    # our layers save packed weights themselves, so that step is dropped.
     model._weight_conversions = [
         step
         for step in getattr(model, "_weight_conversions", None) or []

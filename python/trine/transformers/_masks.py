@@ -1,7 +1,8 @@
-"""transformers' masks in the terms of trine's attention, once for each forward pass.
+"""Translates transformers' attention masks for trine's kernels, once for each forward pass.
 
-The kernels take no mask. Each row of the batch gets the list of the keys that it uses, and its
-padded queries move to the front, so that the real ones line up with the end of that list.
+The kernels take no mask. Instead, each row of the batch gets a list of the keys that it uses, which
+serves as its page table. The causal mask is aligned bottom-right, so a row's padding queries are
+moved to the front, and its real queries then line up with the end of that list.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ _NOT_A_TENSOR = f"this model computes with its mask, and trine's attention makes
 
 @dataclass
 class Visible:
-    """What each query sees. It travels through the model in the place of a mask."""
+    """The keys that each query sees. The model passes this to its layers in place of a mask."""
 
     causal: bool
     window: int | None = None
@@ -27,9 +28,9 @@ class Visible:
     lengths: Tensor | None = None  # [batch]
     query_order: Tensor | None = None  # [batch, queries]
 
-    ndim = 4  # transformers passes a mask of this rank on as it is.
+    ndim = 4  # transformers passes on a mask with four axes unchanged.
 
-    # Some models compute with their mask.
+    # Some models do arithmetic on their mask. These methods give them a clear error.
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_NOT_A_TENSOR)
@@ -53,7 +54,7 @@ def visible_keys(
     device: torch.device | str = "cpu",
     **options: Any,
 ) -> Visible:
-    if isinstance(attention_mask, Visible):  # generate makes it ahead for a static cache.
+    if isinstance(attention_mask, Visible):  # With a static cache, generate makes it in advance.
         return attention_mask
     causal = mask_function is not masking_utils.bidirectional_mask_function
     plain = not causal or mask_function is masking_utils.causal_mask_function
@@ -76,7 +77,9 @@ def visible_keys(
         mask = masking_utils.sdpa_mask(*sizes, mask_function, real, device=device, **options)[:, 0]
         used = _keys_of(mask, real_queries, window)
 
-    # Reading the mask pays, except where the same shapes are to serve the next step too.
+    # If no row has padding, the unpaged kernel can run. Finding that out reads the mask on the
+    # host, so we skip it when compiling, and in a static cache's decode steps, whose shapes must
+    # not change.
     if not torch.compiler.is_compiling() and (q_length > 1 or ends_align):
         count = int(used.sum()) // max(batch_size, 1)
         if (
@@ -90,7 +93,7 @@ def visible_keys(
 
 
 def _keys_of(mask: Tensor, real_queries: Tensor, window: int | None) -> Tensor:
-    """The keys that a mask `[batch, queries, keys]` uses. It must be causal over those."""
+    """Returns the keys that a mask `[batch, queries, keys]` uses. It must be causal over them."""
     mask = mask & real_queries[:, :, None]
     used = mask.any(1)
     keys_after = used.sum(1, keepdim=True) - used.cumsum(1)
