@@ -17,7 +17,7 @@ import trine
 from trine import _core
 from trine._cli import kernel_bench, measure
 from trine._cli.streams import decoded, guard_streams, read_line
-from trine._engine.model import Model, Prompt, _Sampling
+from trine._engine.model import Model, Prompt
 from trine._ops.device import CPU, device_index
 from trine._streams import is_terminal
 from trine._text.untrusted import printable
@@ -43,6 +43,7 @@ Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 DType = Annotated[str, typer.Option(help="auto, f32, bf16 or f16.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 CacheBytes = Annotated[int | None, typer.Option(help="The size of the KV cache, in bytes.")]
+# The engine reads these options from a command's parameters, by their names.
 MaxTokens = Annotated[int, typer.Option(help="The maximum number of new tokens.")]
 Temperature = Annotated[float, typer.Option(help="The sampling temperature; 0 is greedy.")]
 TopK = Annotated[int, typer.Option(help="Sample from this many top tokens; 0 keeps all.")]
@@ -85,10 +86,10 @@ def _read_text(path: Path) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _stream(model: Model, prompt: Prompt, sampling: _Sampling, shown: list[str]) -> None:
+def _stream(model: Model, prompt: Prompt, options: dict[str, Any], shown: list[str]) -> None:
     """Prints the continuation as it comes, appending each piece to `shown`, and then its speed."""
     started = first_token = time.perf_counter()
-    with model._start([prompt], sampling) as job:
+    with model._start([prompt], options) as job:
         tokens = job.requests[0].token_ids
         for text in job.pieces():
             if len(tokens) <= 1:
@@ -111,6 +112,7 @@ def _refuse_given(context: typer.Context, *model_options: str) -> None:
 
 @app.command()
 def generate(
+    context: typer.Context,
     model: ModelName,
     prompt: Annotated[
         str | None,
@@ -147,12 +149,11 @@ def generate(
     prompts: list[Prompt] = [
         [{"role": "user", "content": text}] if as_chat else text for text in texts
     ]
-    sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop or ())
     if file is None and not as_json:
-        return _stream(loaded, prompts[0], sampling, [])
+        return _stream(loaded, prompts[0], context.params, [])
 
     started = time.perf_counter()
-    with loaded._start(prompts, sampling) as job:
+    with loaded._start(prompts, context.params) as job:
         for index, completion in enumerate(job.completions()):
             if as_json:
                 _show(json.dumps({"prompt": texts[index], **dataclasses.asdict(completion)}) + "\n")
@@ -196,6 +197,7 @@ def _messages() -> Iterator[str]:
 
 @app.command()
 def chat(
+    context: typer.Context,
     model: ModelName,
     system: Annotated[
         str | None, typer.Option(parser=_text, metavar="<str>", help="The system message.")
@@ -217,13 +219,12 @@ def chat(
     )
     if loaded._needed_tokenizer("trine chat").chat_template is None:
         raise ValueError(f"{model} has no chat template; use trine generate")
-    sampling = _Sampling(max_tokens, temperature, top_k, top_p, seed, stop or ())
     history = [] if system is None else [{"role": "system", "content": system}]
     for message in _messages():
         asked = _recent(loaded, [*history, {"role": "user", "content": message}], max_tokens)
         answer: list[str] = []
         try:
-            _stream(loaded, asked, sampling, answer)
+            _stream(loaded, asked, context.params, answer)
         except (KeyboardInterrupt, ValueError) as error:
             # A person at a terminal can try again. A script should stop.
             if not is_terminal(sys.stdin):

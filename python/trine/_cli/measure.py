@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trine._engine.model import Model, _Sampling
+from trine._engine.model import Model
 from trine._progress import tracked
 
 
@@ -53,7 +53,7 @@ def _time_once(model: Model, prompts: list[list[int]], new_tokens: int) -> tuple
     # The prefix cache now holds the prompts, so all the sequences start to decode together. The
     # clock starts after their first step.
     longer = [prompt + first.token_ids for prompt, first in zip(prompts, firsts, strict=True)]
-    with model._start(longer, _Sampling(1 + new_tokens, ignore_eos=True)) as job:
+    with model._start(longer, {"max_tokens": 1 + new_tokens, "ignore_eos": True}) as job:
         while not (untimed := sum(len(request.token_ids) for request in job.requests)):
             job.poll()
         started = time.perf_counter()

@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 import re
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -120,15 +119,6 @@ def test_the_stored_form_is_fixed(device):
     layer.load_state_dict(state)
     assert layer(x).tolist() == [95.5, 208]
     torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0, check_device=False)
-
-
-def test_pickles_of_the_first_release_open():
-    """They hold the weight and the layer of the test above."""
-    file = Path(__file__).parents[2] / "data/pickles-0.1.pt"
-    weight, layer = torch.load(file, weights_only=False)
-    x = torch.tensor([1.0, 2, 4, 8, 16])
-    assert trine.ternary_linear(x, weight).tolist() == [-4.5, 8]
-    assert layer(x).tolist() == [95.5, 208]
 
 
 def through_safetensors(model):

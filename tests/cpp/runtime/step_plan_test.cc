@@ -1,0 +1,33 @@
+#include "runtime/step_plan.h"
+
+#include "harness/targets.h"
+#include "ops/decoder_ops.h"
+
+namespace trine::test {
+namespace {
+
+using StepPlans = TargetTest;
+TRINE_ON_TARGETS(StepPlans, fast_targets());
+
+TEST_P(StepPlans, RunTheirStagesInOrderOnNewData) {
+  const auto row = [](double a, double b) { return Values{{1, 2}, {a, b}}; };
+  const TestTensor x(context(), DType::kF32, row(1, 2));
+  const TestTensor scales(context(), DType::kF32, Values::list({10, 100}));
+  const TestTensor out(context(), DType::kF32, row(0, 0));
+  StepPlan plan;
+  scale_columns({context(), plan}, x, scales, out);
+  accumulate({context(), plan}, x, out);
+  EXPECT_TRUE(identical(out.read(), row(0, 0))) << "planning runs nothing";
+
+  run(context(), plan);
+  EXPECT_TRUE(identical(out.read(), row(11, 202)));
+
+  const std::function<void()> compiled = compile(context(), plan);
+  EXPECT_EQ(static_cast<bool>(compiled), on_gpu());
+  x.write(row(3, 4));
+  compiled ? compiled() : run(context(), plan);
+  EXPECT_TRUE(identical(out.read(), row(33, 404)));
+}
+
+}  // namespace
+}  // namespace trine::test
