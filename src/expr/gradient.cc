@@ -91,8 +91,21 @@ Expr share_of(const Step& step, int input) {
     case Op::kMinimum: return summed(where(x > other, 0, where(x == other, 0.5F * g, g)));
     case Op::kWhere:
       return summed(input == 1 ? where(step.inputs[0], g, 0) : where(step.inputs[0], 0, g));
-    default: return summed(g);  // An addition, or a cast, whose gradient is straight-through.
+    case Op::kAdd:
+    case Op::kCast: return summed(g);  // A cast's gradient is straight-through.
+    case Op::kConstant:
+    case Op::kArgument:
+    case Op::kLoad:
+    case Op::kLess:
+    case Op::kLessEqual:
+    case Op::kEqual:
+    case Op::kNotEqual:
+    case Op::kSum:
+    case Op::kMean:
+    case Op::kMax:
+    case Op::kMin: break;
   }
+  fail(name_of(step.operation.op), " has no elementwise gradient");
 }
 
 class Backward {

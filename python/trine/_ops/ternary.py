@@ -32,8 +32,8 @@ def _scale_argument(scale: float | Array) -> float | Array:
 class TernaryWeight:
     """An immutable `[N, K]` matrix of -1, 0 and 1 with its scales, at 2 bits a weight.
 
-    It lives on the device of the array it is made from. Its values are `trits * scale`. The scale is
-    a number, `[N]`, or `[N, K / group]` with a group that is a multiple of 64.
+    It lives on the device of the array it is made from. Its values are `trits * scale`. The scale
+    is a number, `[N]`, or `[N, K / group]` with a group that is a multiple of 64.
     """
 
     def __init__(self, weight: _core.Weight) -> None:

@@ -66,9 +66,17 @@ void compute(const Instruction& instruction, int64_t count, float* to, const flo
           count, to,
           [](V x, V y, V z) HWY_ATTR { return hn::IfThenElse(hn::Eq(x, splat(0)), z, y); }, a, b,
           c);
-    default:
-      // This is kPow. It calls the C library, because exp(y * log(x)) in f32 would lose digits.
+    case Op::kPow:
+      // This calls the C library, because exp(y * log(x)) in f32 would lose digits.
       for (int64_t i = 0; i < count; ++i) to[i] = std::pow(a[i], b[i]);
+      return;
+    case Op::kConstant:
+    case Op::kArgument:
+    case Op::kLoad:
+    case Op::kSum:
+    case Op::kMean:
+    case Op::kMax:
+    case Op::kMin: return;  // These are not computed from operands.
   }
 }
 

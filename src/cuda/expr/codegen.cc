@@ -44,8 +44,20 @@ std::string formula(const Instruction& instruction, const std::string& a, const 
     case Op::kEqual: return concat(a, " == ", b);
     case Op::kNotEqual: return concat(a, " != ", b);
     case Op::kWhere: return concat(a, " != 0 ? ", b, " : ", c);
-    default: return concat(name_of(instruction.op), "f(", a, ")");
+    case Op::kExp:
+    case Op::kLog:
+    case Op::kSqrt:
+    case Op::kRsqrt:
+    case Op::kTanh:
+    case Op::kErf: return concat(name_of(instruction.op), "f(", a, ")");
+    case Op::kArgument:
+    case Op::kLoad:
+    case Op::kSum:
+    case Op::kMean:
+    case Op::kMax:
+    case Op::kMin: break;
   }
+  fail(name_of(instruction.op), " is not an elementwise op");
 }
 
 // The compiler may contract a product and a sum into an FMA in one copy of an expression and not in
