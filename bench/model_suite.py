@@ -9,7 +9,7 @@ import trine
 from timing import Bench, Result
 from transformers import AutoModelForCausalLM
 
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = list(range(1000, 1128))
 
 Generate = Callable[[int], object]
@@ -48,6 +48,6 @@ def _decode(bench: Bench, name: str, source: str, peer_dtype: torch.dtype, token
     bench.record(Result(label, mine * 1e6, rate, "transformers", other * 1e6, None))
 
 
-def demo_model(bench: Bench) -> None:
+def smollm2(bench: Bench) -> None:
     for dtype in (torch.bfloat16,) if bench.on_gpu else (torch.float32, torch.bfloat16):
-        _decode(bench, "SmolLM2-135M", DEMO_MODEL, dtype, 64)
+        _decode(bench, "SmolLM2-135M", SMOLLM2, dtype, 64)

@@ -41,7 +41,7 @@ SUITES = {
     "fused-backward": fused_suite.fused_backward,
     "fused-calls": fused_suite.fused_calls,
     "decoder": decoder_suite.decoder,
-    "demo": model_suite.demo_model,
+    "smollm2": model_suite.smollm2,
     "transformers": transformers_suite.before_and_after,
     "engine": engine_suite.throughput,
     "engine-profile": engine_suite.step_profile,
@@ -89,7 +89,7 @@ def main() -> None:
     bench = Bench(arguments.device)
     skipped = {"llama-cpp"} | (set() if bench.on_gpu else FOR_GPU)  # llama.cpp is optional.
     if os.environ.get("HF_HUB_OFFLINE") == "1":
-        skipped.add("demo")
+        skipped.add("smollm2")
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"
     print(machine)
     torch.manual_seed(0)

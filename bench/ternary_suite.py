@@ -64,7 +64,7 @@ class Layer:
         )
 
 
-def _print_means(results: list[Result]) -> None:
+def _print_means(label: str, results: list[Result]) -> None:
     """Prints the geometric mean over the shapes, for each batch size and kind of activations."""
     by_case = defaultdict(list)
     for result in results:
@@ -72,7 +72,9 @@ def _print_means(results: list[Result]) -> None:
     for case, same in by_case.items():
         mine = statistics.geometric_mean(result.microseconds for result in same)
         other = statistics.geometric_mean(result.peer_microseconds for result in same)
-        print(f"geometric mean, {case:<14}{mine:>9.1f} us {other / mine:6.2f}x {same[0].peer}")
+        print(
+            f"geometric mean of {label}, {case:<14}{mine:>9.1f} us {other / mine:6.2f}x {same[0].peer}"
+        )
 
 
 def _run(
@@ -90,7 +92,9 @@ def _run(
         grouped = group and layer.packed(torch.full((rows, columns // group), SCALE))
         results += [layer.compare(tokens, kind, grouped) for kind in kinds for tokens in batches]
     if bench.on_gpu:
-        _print_means(results)
+        own = tuple(f"{rows} x {columns}," for rows, columns in SHAPES[:4])
+        _print_means("2B-4T's", [result for result in results if result.name.startswith(own)])
+        _print_means("all    ", results)
 
 
 def ternary(bench: Bench) -> None:

@@ -7,11 +7,20 @@ from trine import _core
 # transformers' BitNet layers would otherwise compile themselves for every shape.
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
+NO_GPU = "skipped for lack of a GPU or of a CUDA build"
+
+
+def pytest_report_teststatus(report):
+    """Counts these skips apart in the last line, and prints nothing for each."""
+    if report.skipped and NO_GPU in str(report.longrepr):
+        return NO_GPU, "", "NO GPU"
+    return None
+
 
 @pytest.fixture(scope="session")
 def gpu():
     if _core.cuda_device_count() == 0:
-        pytest.skip("no GPU, or a build without CUDA")
+        pytest.skip(NO_GPU)
     return "cuda"
 
 

@@ -49,11 +49,8 @@ std::vector<Target> cpu_targets() {
 
 std::vector<Target> all_targets() {
   std::vector<Target> targets = cpu_targets();
-  if (cuda_device_count() == 0) {
-    targets.push_back({Device::cuda(), ""});
-  } else {
-    for (const char* name : {"sm90", "sm80", "general"}) targets.push_back({Device::cuda(), name});
-  }
+  if (cuda_device_count() == 0) return targets;
+  for (const char* name : {"sm90", "sm80", "general"}) targets.push_back({Device::cuda(), name});
   return targets;
 }
 
@@ -67,8 +64,8 @@ void OnTarget::SetUp() {
   try {
     context_ = target().make_context();
   } catch (const Error& error) {
-    const bool absent = on_gpu() && cuda_device_count() == 0;
-    if (!absent && !std::string_view(error.what()).starts_with("TRINE_CUDA_TARGET")) throw;
+    // An older GPU lacks the newer paths.
+    if (!std::string_view(error.what()).starts_with("TRINE_CUDA_TARGET")) throw;
     GTEST_SKIP() << error.what();
   }
 }

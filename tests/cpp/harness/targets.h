@@ -28,7 +28,7 @@ std::ostream& operator<<(std::ostream& stream, const Target& target);
 
 // Those that this processor runs.
 std::vector<Target> cpu_targets();
-// The CPU's and then the GPU's; with no GPU, one named "cuda" that skips.
+// The CPU's targets, and then the GPU's if there is one.
 std::vector<Target> all_targets();
 // With only the best of the CPU's, for large problems.
 std::vector<Target> fast_targets();

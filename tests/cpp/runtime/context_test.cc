@@ -10,7 +10,8 @@
 namespace trine::test {
 namespace {
 
-TEST(CpuTargets, AllRunOnThisMachine) {
+// This is the one place that reports what the other suites leave out.
+TEST(Targets, AllRunOnThisMachine) {
   const std::vector<Target> targets = cpu_targets();
   ASSERT_EQ(targets.back().forced, "portable");
   std::string missing;
@@ -18,7 +19,8 @@ TEST(CpuTargets, AllRunOnThisMachine) {
        {"avx512_vnni", "avx512", "avx2_vnni", "avx2", "sse4", "neon_dot", "neon"}) {
     if (std::ranges::count(targets, name, &Target::forced) == 0) missing += concat(" cpu_", name);
   }
-  if (!missing.empty()) GTEST_SKIP() << "untested, as this processor lacks them:" << missing;
+  if (cuda_device_count() == 0) missing += ", and every GPU target";
+  if (!missing.empty()) GTEST_SKIP() << "untested, as this machine lacks them:" << missing;
 }
 
 TEST(CpuTargets, TheBestIsChosenUnlessOneIsForced) {
