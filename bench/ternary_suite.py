@@ -72,9 +72,8 @@ def _print_means(label: str, results: list[Result]) -> None:
     for case, same in by_case.items():
         mine = statistics.geometric_mean(result.microseconds for result in same)
         other = statistics.geometric_mean(result.peer_microseconds for result in same)
-        print(
-            f"geometric mean of {label}, {case:<14}{mine:>9.1f} us {other / mine:6.2f}x {same[0].peer}"
-        )
+        name = f"geometric mean of {label}, {case}"
+        print(f"{name:<44}{mine:>9.1f} us {other / mine:6.2f}x {same[0].peer}")
 
 
 def _run(
@@ -94,7 +93,7 @@ def _run(
     if bench.on_gpu:
         own = tuple(f"{rows} x {columns}," for rows, columns in SHAPES[:4])
         _print_means("2B-4T's", [result for result in results if result.name.startswith(own)])
-        _print_means("all    ", results)
+        _print_means("all", results)
 
 
 def ternary(bench: Bench) -> None:

@@ -176,16 +176,20 @@ TEST_P(Limits, TernaryLayersRefuseOneMore) {
   EXPECT_TRUE(throws([&] { scratch(kLimit + 1); }, {"at most 2^30 rows"}));
 }
 
-// These go through billions of elements, which only the GPU does in an instant.
+// These suites go through billions of elements, which only the GPU does in an instant. The CPU runs
+// them if TRINE_SLOW_TESTS is 1.
+std::vector<Target> unless_slow(std::vector<Target> targets) {
+  const char* slow = std::getenv("TRINE_SLOW_TESTS");
+  if (slow != nullptr && *slow == '1') return targets;
+  std::erase_if(targets, [](const Target& target) { return !target.device.is_cuda(); });
+  return targets;
+}
+
 class HugeSizes : public Limits {
  protected:
   void SetUp() override {
     Limits::SetUp();
     if (IsSkipped()) return;
-    const char* slow = std::getenv("TRINE_SLOW_TESTS");
-    if (!on_gpu() && (slow == nullptr || *slow != '1')) {
-      GTEST_SKIP() << "set TRINE_SLOW_TESTS=1";
-    }
     if (free_bytes(context()) < size_t{10} << 30U) GTEST_SKIP() << "needs 10 GB";
   }
 
@@ -206,7 +210,8 @@ class HugeSizes : public Limits {
 
   const Expr x_ = Expr::argument(0), y_ = Expr::argument(1);
 };
-TRINE_ON_ALL_TARGETS(HugeSizes);
+TRINE_ON_TARGETS(HugeSizes, unless_slow(all_targets()));
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HugeSizes);
 
 TEST_P(HugeSizes, RowSumsOverTwoBillionBroadcastElements) {
   const TestTensor ones = filled(DType::kF32, {65536, 1}, 1);
@@ -234,7 +239,8 @@ TEST_P(HugeSizes, MoreKeysThanAnF32Counts) {
 
 // The CPU's targets share the code that counts these, so the best stands for all.
 using HugeCalls = HugeSizes;
-TRINE_ON_TARGETS(HugeCalls, fast_targets());
+TRINE_ON_TARGETS(HugeCalls, unless_slow(fast_targets()));
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HugeCalls);
 
 TEST_P(HugeCalls, AFusedResultAndARowOfOverFourBillionElements) {
   const TestTensor column(context(), DType::kF16, random_.integers({kMany, 1}, 0, 1000));
