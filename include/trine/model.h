@@ -20,6 +20,8 @@ namespace trine {
 // A callback that is told how much of a long call is done. If it throws, the call stops.
 using Progress = std::function<void(size_t done, size_t total)>;
 
+enum class Quantize { kNone, kInt8, kInt4 };
+
 struct ModelOptions {
   // By default the first GPU if there is one, and otherwise the CPU.
   std::optional<Device> device{};
@@ -35,6 +37,8 @@ struct ModelOptions {
   int threads = 0;
   // Reports the progress of loading, in bytes of the checkpoint.
   Progress progress{};
+  // Rounds the dense matrices to integer weights as they load.
+  Quantize quantize = Quantize::kNone;
 };
 
 struct ModelInfo {
@@ -52,6 +56,9 @@ struct ModelInfo {
   int64_t step_tokens = 0;   // The most tokens in one step's batch.
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;
+  // What the user should know about how the model was loaded, one line for each thing. Usually
+  // empty.
+  std::string warnings{};
 };
 
 using RequestId = int64_t;

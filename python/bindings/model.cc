@@ -20,15 +20,17 @@ using Sequences = std::vector<std::vector<int32_t>>;
 std::unique_ptr<Session> load(const std::filesystem::path& folder, std::optional<int> device,
                               const std::optional<std::string>& dtype,
                               std::optional<int64_t> max_context, std::optional<size_t> cache_bytes,
+                              Quantize quantize, const std::vector<int64_t>& stop_tokens,
                               nb::handle progress) {
-  ModelOptions options{.max_context = max_context, .cache_bytes = cache_bytes};
+  ModelOptions options{
+      .max_context = max_context, .cache_bytes = cache_bytes, .quantize = quantize};
   if (device) options.device = device_at(*device);
   if (dtype) options.dtype = dtype_named(*dtype);
   const WithoutGil unlocked;
   options.progress = [&](size_t done, size_t total) {
     unlocked.with_gil([&] { progress(done, total); });
   };
-  return std::make_unique<Session>(folder, options);
+  return std::make_unique<Session>(folder, options, stop_tokens);
 }
 
 nb::dict info_of(const Session& model) {
@@ -134,12 +136,17 @@ nb::list poll(Job& job) {
 }  // namespace
 
 void bind_model(nb::module_& module) {
+  nb::enum_<Quantize>(module, "Quantize")
+      .value("none", Quantize::kNone)
+      .value("int8", Quantize::kInt8)
+      .value("int4", Quantize::kInt4);
   nb::class_<Job>(module, "Job")
       .def("poll", poll)
       .def("cancel", &Job::cancel)
       .def("close", &Job::close);
   nb::class_<Session>(module, "Model")
       .def("info", info_of)
+      .def("warnings", [](const Session& self) { return self.info().warnings; })
       .def("sequences_held", sequences_held)
       .def("logits", fill_logits)
       .def("score", score)

@@ -24,8 +24,8 @@ struct EmbeddingParams {
   Indices ids;
 };
 
-struct TernaryEmbeddingParams {
-  TritPanels table;
+struct PackedEmbeddingParams {
+  WeightPanels table;
   Rows out;
   Indices ids;
 };

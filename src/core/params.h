@@ -2,6 +2,7 @@
 // Ops return early when there is nothing to write, so no output here is empty.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/views.h"
@@ -71,26 +72,55 @@ struct MergeParams {
   int64_t dim = 0;
 };
 
-// Ternary weights are padded with zeros to these multiples, and stored as panels of 16 rows. The
-// order of the bits inside a panel belongs to the back end.
+// Ternary and integer weights are packed: padded with zero codes to these multiples, and stored as
+// panels of 16 rows. The order of the bits inside a panel belongs to the back end.
 inline constexpr int kPanelRows = 16;
-inline constexpr int kTritRowMultiple = 64;
-inline constexpr int kTritColumnMultiple = 128;
+inline constexpr int kPackedRowMultiple = 64;
+inline constexpr int kPackedColumnMultiple = 128;
+// The columns that share a scale are a multiple of the first for trits. For integers they are a
+// power of two from the second up, or else the whole row.
 inline constexpr int kScaleGroupMultiple = 64;
-// Int8 sums over this many columns fit in 32 bits on every path. Longer rows are summed in parts.
-inline constexpr int64_t kMaxExactColumns = int64_t{1} << 18;
+inline constexpr int kLeastIntGroup = 16;
 
-struct TritPanels {
-  TRINE_HOST_DEVICE int64_t panel_bytes() const { return padded_columns * kPanelRows / 4; }
+// A packed matrix. A weight is code * scale + offset, where the code is a signed integer of `bits`
+// bits.
+//
+// The scales follow the codes, as one entry for each panel and group, with a panel's entries side
+// by side. An entry holds the 16 scales of the panel's rows, and then their 16 offsets if there are
+// any.
+struct WeightPanels {
+  TRINE_HOST_DEVICE int64_t panel_bytes() const { return padded_columns * kPanelRows * bits / 8; }
+  TRINE_HOST_DEVICE int scale_bytes() const { return half_scales ? 2 : 4; }
+  TRINE_HOST_DEVICE int entry_bytes() const {
+    return kPanelRows * scale_bytes() * (has_offsets ? 2 : 1);
+  }
+  TRINE_HOST_DEVICE const std::byte* entry(int64_t panel, int64_t group) const {
+    return scales + (panel * groups + group) * entry_bytes();
+  }
+  // With one group and no offsets, the entries are simply an f32 for each row.
+  TRINE_HOST_DEVICE bool has_row_scales() const { return groups == 1 && !has_offsets; }
+  TRINE_HOST_DEVICE const float* row_scales() const {
+    return reinterpret_cast<const float*>(scales);
+  }
+  // Products with int8 activations over this many columns add up within 32 bits on every path.
+  TRINE_HOST_DEVICE int64_t most_exact_columns() const {
+    return int64_t{1} << (bits == 2 ? 18 : 16);
+  }
 
   const uint8_t* data = nullptr;
-  const float* scales = nullptr;  // [groups, padded_rows]
+  const std::byte* scales = nullptr;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t padded_rows = 0;
   int64_t padded_columns = 0;
   int64_t groups = 1;
   int64_t group_columns = 0;  // padded_columns when there is one group.
+  int bits = 2;               // 2 for trits, 4 or 8.
+  bool has_offsets = false;
+  // Entries are f16 if there are several groups, every value is exact in f16, and no weight can
+  // overflow it. Otherwise they are f32.
+  bool half_scales = false;
+  bool exact_in_bf16 = false;  // Whether every scale is.
 };
 
 enum class Gate { kSilu, kRelu2 };
@@ -110,9 +140,9 @@ struct FusionParams {
   bool accumulate = false;
 };
 
-struct TernaryLinearParams {
+struct PackedLinearParams {
   Rows x, out;
-  TritPanels weight;
+  WeightPanels weight;
   Floats bias;
   bool int8 = false;
   FusionParams fusion;

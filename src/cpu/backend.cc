@@ -70,13 +70,13 @@ class CpuLinear final : public LinearKernels {
  public:
   explicit CpuLinear(const Cpu& cpu) : cpu_(cpu) {}
 
-  PanelCodec panel_codec() const override { return cpu::panel_codec(); }
-  bool can_fuse(const TernaryLinearParams& /*params*/) const override { return false; }
-  size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
-    return cpu::ternary_linear_scratch(cpu_, params);
+  PanelCodec panel_codec(int bits) const override { return cpu::panel_codec(bits); }
+  bool can_fuse(const PackedLinearParams& /*params*/) const override { return false; }
+  size_t packed_linear_scratch(const PackedLinearParams& params) const override {
+    return cpu::packed_linear_scratch(cpu_, params);
   }
-  void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) override {
-    cpu::ternary_linear(cpu_, params, scratch);
+  void packed_linear(const PackedLinearParams& params, std::byte* scratch) override {
+    cpu::packed_linear(cpu_, params, scratch);
   }
 
   size_t dense_linear_scratch(const Rows& x) const override { return cpu::dense_linear_scratch(x); }
@@ -87,9 +87,9 @@ class CpuLinear final : public LinearKernels {
     check_indices(params);
     cpu::embedding(cpu_, params);
   }
-  void ternary_embedding(const TernaryEmbeddingParams& params) override {
+  void packed_embedding(const PackedEmbeddingParams& params) override {
     check_indices(params);
-    cpu::ternary_embedding(cpu_, params);
+    cpu::packed_embedding(cpu_, params);
   }
 
  private:

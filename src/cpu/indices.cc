@@ -71,7 +71,7 @@ void check_indices(const EmbeddingParams& params) {
   check_ids(params.ids, params.out.count, params.table.count);
 }
 
-void check_indices(const TernaryEmbeddingParams& params) {
+void check_indices(const PackedEmbeddingParams& params) {
   check_ids(params.ids, params.out.count, params.table.rows);
 }
 

@@ -9,6 +9,6 @@ namespace trine::cpu {
 void check_indices(const CacheWriteParams& params);
 void check_indices(const AttentionParams& params);
 void check_indices(const EmbeddingParams& params);
-void check_indices(const TernaryEmbeddingParams& params);
+void check_indices(const PackedEmbeddingParams& params);
 
 }  // namespace trine::cpu

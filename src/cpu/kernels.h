@@ -28,16 +28,16 @@ size_t attention_scratch(const Cpu& cpu, int dim);
 void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch);
 void merge_attention(const Cpu& cpu, const MergeParams& params);
 
-PanelCodec panel_codec();
-size_t ternary_linear_scratch(const Cpu& cpu, const TernaryLinearParams& params);
-void ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch);
+PanelCodec panel_codec(int bits);
+size_t packed_linear_scratch(const Cpu& cpu, const PackedLinearParams& params);
+void packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::byte* scratch);
 
 void run_fused(const Cpu& cpu, const BlockProgram& program, const FusedBuffers& buffers);
 
 size_t dense_linear_scratch(const Rows& x);
 void dense_linear(const Cpu& cpu, const JoinedDenseParams& params, std::byte* scratch);
 void embedding(const Cpu& cpu, const EmbeddingParams& params);
-void ternary_embedding(const Cpu& cpu, const TernaryEmbeddingParams& params);
+void packed_embedding(const Cpu& cpu, const PackedEmbeddingParams& params);
 void rms_norm(const Cpu& cpu, const RmsNormParams& params);
 void combine(const Cpu& cpu, const CombineParams& params);
 void gated_activation(const Cpu& cpu, const GatedParams& params);

@@ -100,13 +100,13 @@ class CudaLinear final : public LinearKernels, public OnGpu {
  public:
   using OnGpu::OnGpu;
 
-  PanelCodec panel_codec() const override { return {pack_panel, unpack_panel}; }
-  bool can_fuse(const TernaryLinearParams& params) const override { return cuda::can_fuse(params); }
-  size_t ternary_linear_scratch(const TernaryLinearParams& params) const override {
-    return cuda::ternary_linear_scratch(params);
+  PanelCodec panel_codec(int /*bits*/) const override { return {pack_panel, unpack_panel}; }
+  bool can_fuse(const PackedLinearParams& params) const override { return cuda::can_fuse(params); }
+  size_t packed_linear_scratch(const PackedLinearParams& params) const override {
+    return cuda::packed_linear_scratch(params);
   }
-  void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) override {
-    run(cuda::ternary_linear, params, scratch);
+  void packed_linear(const PackedLinearParams& params, std::byte* scratch) override {
+    run(cuda::packed_linear, params, scratch);
   }
 
   size_t dense_linear_scratch(const Rows& /*x*/) const override { return Blas::kScratchBytes; }
@@ -117,8 +117,8 @@ class CudaLinear final : public LinearKernels, public OnGpu {
     }
   }
   void embedding(const EmbeddingParams& params) override { run(cuda::embedding, params); }
-  void ternary_embedding(const TernaryEmbeddingParams& params) override {
-    run(cuda::ternary_embedding, params);
+  void packed_embedding(const PackedEmbeddingParams& params) override {
+    run(cuda::packed_embedding, params);
   }
 
  private:

@@ -11,12 +11,12 @@ namespace trine::cuda {
 void cache_write(const Gpu& gpu, const CacheWriteParams& params);
 void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch);
 void merge_attention(const Gpu& gpu, const MergeParams& params);
-void ternary_linear(const Gpu& gpu, const TernaryLinearParams& params, std::byte* scratch);
+void packed_linear(const Gpu& gpu, const PackedLinearParams& params, std::byte* scratch);
 
 // A GEMV for one token and aligned 16-bit rows. Otherwise it does nothing and returns false.
 bool try_dense_vector(const Gpu& gpu, const DenseLinearParams& params);
 void embedding(const Gpu& gpu, const EmbeddingParams& params);
-void ternary_embedding(const Gpu& gpu, const TernaryEmbeddingParams& params);
+void packed_embedding(const Gpu& gpu, const PackedEmbeddingParams& params);
 void rms_norm(const Gpu& gpu, const RmsNormParams& params);
 void combine(const Gpu& gpu, const CombineParams& params);
 void gated_activation(const Gpu& gpu, const GatedParams& params);

@@ -66,10 +66,16 @@ bool choose_overlap(Device device) {
   return forced == "1";
 }
 
+ModelSpec with_stop_tokens(ModelSpec spec, std::span<const int64_t> more) {
+  spec.stop_tokens.insert(spec.stop_tokens.end(), more.begin(), more.end());
+  return spec;
+}
+
 }  // namespace
 
-Engine::Engine(TensorSource& source, const ModelOptions& options)
-    : spec(read_spec(source)),
+Engine::Engine(TensorSource& source, const ModelOptions& options,
+               std::span<const int64_t> more_stop_tokens)
+    : spec(with_stop_tokens(read_spec(source), more_stop_tokens)),
       context(choose_device(options), {.threads = options.threads}),
       sizes(choose_types(options, context.device())),
       decoder(load_decoder(source, options)),
@@ -84,7 +90,7 @@ Engine::Engine(TensorSource& source, const ModelOptions& options)
 
 Decoder Engine::load_decoder(TensorSource& source, const ModelOptions& options) {
   wanted_context(options, spec);  // A bad value fails before the weights are read.
-  Weights weights = load_weights(context, spec, source, sizes.dtype, options.progress);
+  Weights weights = load_weights(context, spec, source, sizes.dtype, options);
   size_cache(options, spec, free_bytes(context), sizes);
   info = {.architecture = spec.architecture,
           .device = context.device(),
@@ -99,7 +105,8 @@ Decoder Engine::load_decoder(TensorSource& source, const ModelOptions& options) 
           .cache_tokens = sizes.pages * kPageSize,
           .step_tokens = sizes.step_tokens,
           .weight_bytes = weights.size.bytes,
-          .cache_bytes = sizes.pages * page_bytes(spec, sizes.cache_dtype)};
+          .cache_bytes = sizes.pages * page_bytes(spec, sizes.cache_dtype),
+          .warnings = weights.warnings};
   try {
     return {context, spec, std::move(weights), sizes};
   } catch (const Error& error) {

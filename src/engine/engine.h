@@ -8,7 +8,8 @@
 namespace trine {
 
 struct Engine {
-  Engine(TensorSource& source, const ModelOptions& options);
+  Engine(TensorSource& source, const ModelOptions& options,
+         std::span<const int64_t> more_stop_tokens);
 
   ModelSpec spec;
   Context context;

@@ -101,8 +101,9 @@ class Session::ForkHandlers {
   std::set<Session*> sessions_;
 };
 
-Session::Session(const std::filesystem::path& folder, const ModelOptions& options)
-    : engine_(*open_tensor_source(folder), options) {
+Session::Session(const std::filesystem::path& folder, const ModelOptions& options,
+                 std::span<const int64_t> more_stop_tokens)
+    : engine_(*open_tensor_source(folder), options, more_stop_tokens) {
   ForkHandlers::get().add(this);
 }
 

@@ -61,7 +61,9 @@ class Session {
     bool was_lost_ = false;
   };
 
-  Session(const std::filesystem::path& folder, const ModelOptions& options);
+  // `more_stop_tokens` are end tokens that only a tokenizer can name.
+  Session(const std::filesystem::path& folder, const ModelOptions& options,
+          std::span<const int64_t> more_stop_tokens = {});
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();

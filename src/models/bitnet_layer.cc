@@ -15,7 +15,7 @@ bool is_packed(Checkpoint& checkpoint, const std::string& weight) {
   return checkpoint.take(weight).view.dtype() == DType::kU8;
 }
 
-TritMatrix packed_trits(Checkpoint& checkpoint, const std::string& weight, const Dims& shape) {
+CodeMatrix packed_trits(Checkpoint& checkpoint, const std::string& weight, const Dims& shape) {
   const std::string label = checkpoint.label(weight);
   const Tensor stored = checkpoint.take(weight).view;
   if (!is_packed(checkpoint, weight)) {
@@ -26,9 +26,9 @@ TritMatrix packed_trits(Checkpoint& checkpoint, const std::string& weight, const
   return trits_of_packed(label, stored, PackedFormat::kHf);
 }
 
-TritMatrix unpacked_trits(Checkpoint& checkpoint, const std::string& weight, const Dims& shape) {
+CodeMatrix unpacked_trits(Checkpoint& checkpoint, const std::string& weight, const Dims& shape) {
   const std::string label = checkpoint.label(weight);
-  TritMatrix matrix = trits_of_dense(label, checkpoint.take_floats(weight, shape).view);
+  CodeMatrix matrix = trits_of_dense(label, checkpoint.take_floats(weight, shape).view);
   if (matrix.scales.groups() > 1) fail(label, " is not ternary: a row has several magnitudes");
   return matrix;
 }
@@ -48,7 +48,7 @@ float read_scale(Checkpoint& checkpoint, const std::string& module, bool divides
 HostLinear read_bitnet_layer(Checkpoint& checkpoint, const Quantization& quantization,
                              const LinearSpec& spec, const std::string& weight, int64_t columns) {
   const Dims shape{spec.rows, columns};
-  TritMatrix trits;
+  CodeMatrix trits;
   float scale = 1;
   float bias_scale = 1;
   switch (quantization.storage) {

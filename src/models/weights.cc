@@ -171,8 +171,8 @@ class Loader {
 }  // namespace
 
 Weights load_weights(const Context& context, const ModelSpec& spec, TensorSource& source,
-                     DType dtype, const Progress& progress) {
-  Loader loader(context, spec, source, dtype, progress);
+                     DType dtype, const ModelOptions& options) {
+  Loader loader(context, spec, source, dtype, options.progress);
   std::string cause;
   try {
     return loader.load();

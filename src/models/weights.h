@@ -31,11 +31,12 @@ struct Weights {
   Projection head;
   Array rope_frequencies;
   WeightSize size;
+  std::string warnings;  // As in ModelInfo.
 };
 
 // `dtype` is the type of the activations. The pages of the file leave the resident set as soon as
-// their weights are packed or uploaded. `progress` counts the bytes of the file.
+// their weights are packed or uploaded.
 Weights load_weights(const Context& context, const ModelSpec& spec, TensorSource& source,
-                     DType dtype, const Progress& progress);
+                     DType dtype, const ModelOptions& options);
 
 }  // namespace trine

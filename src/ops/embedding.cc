@@ -30,8 +30,8 @@ void embedding(const Launcher& to, const TernaryWeight& table, const Tensor& ids
   }
   check_lookup(check, table.shape()[1], ids, out);
   if (out.elements() == 0) return;
-  to.launch({TernaryEmbeddingParams{detail::PackedWeight::of(table).panels, rows_of(out),
-                                    indices_of(ids)}});
+  to.launch({PackedEmbeddingParams{detail::PackedWeight::of(table).panels, rows_of(out),
+                                   indices_of(ids)}});
 }
 
 }  // namespace trine

@@ -6,8 +6,14 @@
 namespace trine {
 namespace {
 
+bool have_one_format(const HostMatrix& a, const HostMatrix& b) {
+  const auto* left = std::get_if<CodeMatrix>(&a);
+  const auto* right = std::get_if<CodeMatrix>(&b);
+  return left != nullptr && right != nullptr ? left->bits == right->bits : a.index() == b.index();
+}
+
 bool can_share_a_matrix(const HostLinear& a, const HostLinear& b) {
-  return a.matrix.index() == b.matrix.index() && a.activations == b.activations && !a.norm &&
+  return have_one_format(a.matrix, b.matrix) && a.activations == b.activations && !a.norm &&
          !b.norm && a.input_scales == b.input_scales;
 }
 

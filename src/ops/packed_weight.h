@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/params.h"
-#include "quant/trit_matrix.h"
+#include "quant/code_matrix.h"
 #include "runtime/array.h"
 #include "trine/ternary.h"
 
@@ -21,7 +21,7 @@ struct PackedWeight {
   static TernaryWeight borrow(const Tensor& tiles, int64_t rows, int64_t columns,
                               const Dims& scale_shape);
 
-  TritPanels panels;
+  WeightPanels panels;
   Array tiles;       // Bytes: the panels, and then the scales.
   Dims scale_shape;  // As the user gave it. Kernels always find a scale for each row.
 };
@@ -31,6 +31,6 @@ struct PackedWeight {
 namespace trine {
 
 // Packs a matrix into the panels of the context's device.
-TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix);
+TernaryWeight pack_weight(const Context& context, const CodeMatrix& matrix);
 
 }  // namespace trine

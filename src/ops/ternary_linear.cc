@@ -8,13 +8,13 @@ namespace trine {
 namespace {
 
 // Everything that the size of the scratch depends on.
-TernaryLinearParams input_params(const OpCheck& check, const Tensor& x, const TernaryWeight& weight,
-                                 const TernaryLinearOptions& options) {
-  const TritPanels& panels = detail::PackedWeight::of(weight).panels;
+PackedLinearParams input_params(const OpCheck& check, const Tensor& x, const TernaryWeight& weight,
+                                const TernaryLinearOptions& options) {
+  const WeightPanels& panels = detail::PackedWeight::of(weight).panels;
   if (x.rank() == 0 || x.size(x.rank() - 1) != panels.columns) {
     check.fail("x must be [..., K] with K = ", panels.columns, ", got shape ", x.shape());
   }
-  TernaryLinearParams params;
+  PackedLinearParams params;
   params.x = rows_of(x);
   params.weight = panels;
   params.int8 = options.activations == Activations::kInt8;
@@ -25,13 +25,13 @@ TernaryLinearParams input_params(const OpCheck& check, const Tensor& x, const Te
 }
 
 // Checks and declares the arguments that follow x.
-TernaryLinearParams checked_params(OpCheck& check, const Context& context, const Tensor& x,
-                                   const TernaryWeight& weight, const Tensor& out,
-                                   const TernaryLinearOptions& options) {
+PackedLinearParams checked_params(OpCheck& check, const Context& context, const Tensor& x,
+                                  const TernaryWeight& weight, const Tensor& out,
+                                  const TernaryLinearOptions& options) {
   if (weight.device() != context.device()) {
     check.fail("the weight must be on ", context.device(), ", got ", weight.device());
   }
-  TernaryLinearParams params = input_params(check, x, weight, options);
+  PackedLinearParams params = input_params(check, x, weight, options);
   if (options.bias) {
     check.floats("bias", *options.bias);
     check.shape("bias", *options.bias, {params.weight.rows}, "[N]");
@@ -45,9 +45,8 @@ TernaryLinearParams checked_params(OpCheck& check, const Context& context, const
   return params;
 }
 
-void launch(const Launcher& to, OpCheck& check, const TernaryLinearParams& params,
-            Scratch scratch) {
-  const size_t needed = Backend::of(to.context()).linear().ternary_linear_scratch(params);
+void launch(const Launcher& to, OpCheck& check, const PackedLinearParams& params, Scratch scratch) {
+  const size_t needed = Backend::of(to.context()).linear().packed_linear_scratch(params);
   to.launch({params, check.scratch(scratch, needed)});
 }
 
@@ -57,7 +56,7 @@ void plain_ternary_linear(const Launcher& to, const Tensor& x, const TernaryWeig
                           const Tensor& out, Scratch scratch, const TernaryLinearOptions& options) {
   OpCheck check("ternary_linear", to.device());
   check.floats("x", x);
-  const TernaryLinearParams params = checked_params(check, to.context(), x, weight, out, options);
+  const PackedLinearParams params = checked_params(check, to.context(), x, weight, out, options);
   if (out.elements() > 0) launch(to, check, params, scratch);
 }
 
@@ -71,7 +70,7 @@ bool try_fused_linear(const Launcher& to, const Tensor& x, const TernaryWeight& 
   check.shape("x", x, {x.size(0), fusion.gate ? 2 * width : width},
               fusion.gate ? "[M, 2K]" : "[M, K]");
   const NormParams norm = checked_norm(check, "norm", fusion.norm, width);
-  TernaryLinearParams params =
+  PackedLinearParams params =
       checked_params(check, to.context(), x.slice(1, 0, width), weight, out, options);
   params.fusion = {norm, fusion.gate.has_value(), fusion.gate.value_or(Gate::kSilu),
                    fusion.accumulate};
@@ -88,8 +87,8 @@ void ternary_linear(const Context& context, const Tensor& x, const TernaryWeight
 size_t ternary_linear_scratch(const Context& context, const Tensor& x, const TernaryWeight& weight,
                               const TernaryLinearOptions& options) {
   const OpCheck check("ternary_linear", context.device());
-  const TernaryLinearParams params = input_params(check, x, weight, options);
-  return with_alignment_slack(Backend::of(context).linear().ternary_linear_scratch(params));
+  const PackedLinearParams params = input_params(check, x, weight, options);
+  return with_alignment_slack(Backend::of(context).linear().packed_linear_scratch(params));
 }
 
 }  // namespace trine

@@ -7,8 +7,8 @@
 #include "core/check.h"
 #include "core/floats.h"
 #include "ops/packed_weight.h"
+#include "quant/code_matrix.h"
 #include "quant/ternary_floats.h"
-#include "quant/trit_matrix.h"
 #include "runtime/backend.h"
 #include "runtime/parallel.h"
 
@@ -37,8 +37,8 @@ Array float_matrix(const char* op, const Context& context, const Tensor& matrix)
   return on_host(context, matrix);
 }
 
-TritScales read_scale_tensor(const char* op, const Context& context, const Tensor& scale,
-                             const TritMatrix& matrix) {
+GroupScales read_scale_tensor(const char* op, const Context& context, const Tensor& scale,
+                              const CodeMatrix& matrix) {
   OpCheck check = check_for(op, context, scale);
   check.floats("scale", scale);
   const bool single = scale.elements() == 1;
@@ -53,7 +53,7 @@ TritScales read_scale_tensor(const char* op, const Context& context, const Tenso
         " for [N, K] = ", Dims{matrix.rows, matrix.columns});
   }
   const Array host = on_host(context, scale);
-  TritScales scales{single ? Dims() : scale.shape(), std::vector<float>(scale.elements())};
+  GroupScales scales{single ? Dims() : scale.shape(), std::vector<float>(scale.elements())};
   const int64_t groups = scales.groups();
   const int64_t row_stride = single ? 0 : scale.stride(0);
   const int64_t group_stride = groups > 1 ? scale.stride(1) : 0;
@@ -67,11 +67,11 @@ TritScales read_scale_tensor(const char* op, const Context& context, const Tenso
   return scales;
 }
 
-TernaryWeight pack_scaled(const char* op, const Context& context, TritMatrix matrix,
+TernaryWeight pack_scaled(const char* op, const Context& context, CodeMatrix matrix,
                           const TernaryScale& scale) {
   const auto* number = std::get_if<float>(&scale);
   matrix.scales = number != nullptr
-                      ? TritScales{{}, {*number}}
+                      ? GroupScales{{}, {*number}}
                       : read_scale_tensor(op, context, std::get<Tensor>(scale), matrix);
   for (const float value : matrix.scales.values) {
     if (!std::isfinite(value)) fail(op, ": scale must be finite, got ", value);
@@ -80,37 +80,82 @@ TernaryWeight pack_scaled(const char* op, const Context& context, TritMatrix mat
 }
 
 // With no memory yet.
-TritPanels panels_for(int64_t rows, int64_t columns, int64_t groups) {
+WeightPanels panels_for(int64_t rows, int64_t columns, int64_t groups) {
   check_size(rows, columns);
-  TritPanels panels{.rows = rows, .columns = columns};
-  panels.padded_rows = round_up(std::max<int64_t>(rows, 1), kTritRowMultiple);
-  panels.padded_columns = round_up(std::max<int64_t>(columns, 1), kTritColumnMultiple);
+  WeightPanels panels{.rows = rows, .columns = columns};
+  panels.padded_rows = round_up(std::max<int64_t>(rows, 1), kPackedRowMultiple);
+  panels.padded_columns = round_up(std::max<int64_t>(columns, 1), kPackedColumnMultiple);
   panels.groups = groups;
   panels.group_columns = groups > 1 ? columns / groups : panels.padded_columns;
   return panels;
 }
 
-int64_t trit_bytes(const TritPanels& panels) {
+int64_t code_bytes(const WeightPanels& panels) {
   return panels.padded_rows / kPanelRows * panels.panel_bytes();
 }
 
-int64_t tile_bytes(const TritPanels& panels) {
-  return trit_bytes(panels) + panels.groups * panels.padded_rows * size_of(DType::kF32);
+int64_t tile_bytes(const WeightPanels& panels) {
+  return code_bytes(panels) +
+         panels.padded_rows / kPanelRows * panels.groups * panels.entry_bytes();
 }
 
-TernaryWeight weight_in(Array tiles, TritPanels panels, const Dims& scale_shape) {
+WeightPanels panels_for(const CodeMatrix& matrix) {
+  const GroupScales& scales = matrix.scales;
+  WeightPanels panels = panels_for(matrix.rows, matrix.columns, scales.groups());
+  panels.bits = matrix.bits;
+  panels.has_offsets = !scales.offsets.empty();
+  // Half of the range of f16 is left for the codes, and half for the offset.
+  const auto fit_f16 = [](const std::vector<float>& values, float most) {
+    return std::ranges::all_of(values, [most](float value) {
+      return std::abs(value) <= most && static_cast<float>(F16(value)) == value;
+    });
+  };
+  panels.half_scales =
+      panels.groups > 1 && fit_f16(scales.values, 255) && fit_f16(scales.offsets, 255 * 128);
+  panels.exact_in_bf16 = std::ranges::all_of(
+      scales.values, [](float value) { return static_cast<float>(BF16(value)) == value; });
+  return panels;
+}
+
+// Calls body(T()) with the type of the entries.
+template <class Body>
+void visit_scale_type(const WeightPanels& panels, Body body) {
+  panels.half_scales ? body(F16()) : body(float{});
+}
+
+void write_entries(const CodeMatrix& matrix, const WeightPanels& panels, std::byte* entries) {
+  // An empty matrix still remembers its one scale.
+  const int64_t rows = std::max<int64_t>(matrix.rows, matrix.scales.values.empty() ? 0 : 1);
+  const int64_t count = panels.padded_rows / kPanelRows;
+  visit_scale_type(panels, [&]<class T>(T) {
+    parallel_for(
+        threads_for(default_threads(), rows * panels.groups), count, [&](int64_t panel, int) {
+          for (int64_t group = 0; group < panels.groups; ++group) {
+            auto* entry = reinterpret_cast<T*>(entries + (panel * panels.groups + group) *
+                                                             panels.entry_bytes());
+            for (int64_t i = 0, row = panel * kPanelRows; i < kPanelRows; ++i, ++row) {
+              entry[i] = T(row < rows ? matrix.scales.at(row, group) : 0.0F);
+              if (!panels.has_offsets) continue;
+              entry[kPanelRows + i] = T(row < rows ? matrix.scales.offset_at(row, group) : 0.0F);
+            }
+          }
+        });
+  });
+}
+
+TernaryWeight weight_in(Array tiles, WeightPanels panels, const Dims& scale_shape) {
   panels.data = static_cast<const uint8_t*>(tiles.view.data());
-  panels.scales = reinterpret_cast<const float*>(panels.data + trit_bytes(panels));
+  panels.scales = reinterpret_cast<const std::byte*>(panels.data + code_bytes(panels));
   return PackedWeight::share({panels, std::move(tiles), scale_shape});
 }
 
 // Calls body(row, trits) for every row, from many threads.
 template <class Body>
 void for_each_row(const PackedWeight& weight, int threads, Body body) {
-  const TritPanels& panels = weight.panels;
+  const WeightPanels& panels = weight.panels;
   const Context context(weight.tiles.view.device());
   const Array host = on_host(context, weight.tiles.view);
-  const PanelCodec codec = Backend::of(context).linear().panel_codec();
+  const PanelCodec codec = Backend::of(context).linear().panel_codec(panels.bits);
   parallel_for(threads, ceil_div(panels.rows, kPanelRows), [&](int64_t panel, int) {
     std::vector<int8_t> trits(kPanelRows * panels.padded_columns);
     codec.unpack(static_cast<const uint8_t*>(host.view.data()) + panel * panels.panel_bytes(),
@@ -122,17 +167,24 @@ void for_each_row(const PackedWeight& weight, int threads, Body body) {
   });
 }
 
-TritScales scales_of(const PackedWeight& weight) {
+GroupScales scales_of(const PackedWeight& weight) {
   const Tensor& tiles = weight.tiles.view;
   const Array host =
-      on_host(Context(tiles.device()), tiles.slice(0, trit_bytes(weight.panels), tiles.size(0)));
-  const auto* stored = static_cast<const float*>(host.view.data());
-  TritScales scales{weight.scale_shape, {}};
+      on_host(Context(tiles.device()), tiles.slice(0, code_bytes(weight.panels), tiles.size(0)));
+  WeightPanels panels = weight.panels;
+  panels.scales = static_cast<const std::byte*>(host.view.data());
+  GroupScales scales{weight.scale_shape, {}};
   const int64_t count = Tensor(nullptr, DType::kF32, scales.shape).elements();
   const int64_t groups = scales.groups();
-  for (int64_t i = 0; i < count; ++i) {
-    scales.values.push_back(stored[i % groups * weight.panels.padded_rows + i / groups]);
-  }
+  visit_scale_type(panels, [&]<class T>(T) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t row = i / groups;
+      const T* entry = reinterpret_cast<const T*>(panels.entry(row / kPanelRows, i % groups));
+      scales.values.push_back(static_cast<float>(entry[row % kPanelRows]));
+      if (!panels.has_offsets) continue;
+      scales.offsets.push_back(static_cast<float>(entry[kPanelRows + row % kPanelRows]));
+    }
+  });
   return scales;
 }
 
@@ -144,14 +196,14 @@ void check_export(const char* op, const Tensor& out, DType dtype, const Dims& sh
 
 }  // namespace
 
-TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix) {
+TernaryWeight pack_weight(const Context& context, const CodeMatrix& matrix) {
   Backend& backend = Backend::of(context);
-  const TritPanels panels = panels_for(matrix.rows, matrix.columns, matrix.scales.groups());
+  const WeightPanels panels = panels_for(matrix);
   Array tiles = Array::allocate_lasting(context, DType::kU8, {tile_bytes(panels)});
   const bool on_gpu = context.device().is_cuda();
   const Array host = on_gpu ? Array::allocate(Context(), DType::kU8, tiles.view.shape()) : tiles;
   auto* bytes = static_cast<uint8_t*>(host.view.data());
-  const PanelCodec codec = backend.linear().panel_codec();
+  const PanelCodec codec = backend.linear().panel_codec(panels.bits);
   std::vector<std::vector<int8_t>> buffers(default_threads());
   parallel_for(default_threads(), panels.padded_rows / kPanelRows, [&](int64_t panel, int thread) {
     std::vector<int8_t>& rows = buffers[thread];
@@ -166,15 +218,7 @@ TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix) {
     codec.pack(rows.data(), panels.padded_columns, bytes + panel * panels.panel_bytes());
   });
 
-  auto* by_group = reinterpret_cast<float*>(bytes + trit_bytes(panels));
-  std::fill_n(by_group, panels.groups * panels.padded_rows, 0.0F);
-  // An empty matrix still remembers its one scale.
-  const int64_t scaled_rows = std::max<int64_t>(matrix.rows, matrix.scales.values.empty() ? 0 : 1);
-  for (int64_t group = 0; group < panels.groups; ++group) {
-    for (int64_t row = 0; row < scaled_rows; ++row) {
-      by_group[group * panels.padded_rows + row] = matrix.scales.at(row, group);
-    }
-  }
+  write_entries(matrix, panels, reinterpret_cast<std::byte*>(bytes + code_bytes(panels)));
   if (on_gpu) upload(context, bytes, tiles.view);
   backend.synchronize();  // The weight may now be used on any stream.
   return weight_in(std::move(tiles), panels, matrix.scales.shape);
@@ -183,7 +227,8 @@ TernaryWeight pack_weight(const Context& context, const TritMatrix& matrix) {
 TernaryWeight PackedWeight::borrow(const Tensor& tiles, int64_t rows, int64_t columns,
                                    const Dims& scale_shape) {
   constexpr int kAlignment = 64;
-  const TritPanels panels = panels_for(rows, columns, TritScales{scale_shape, {}}.groups());
+  WeightPanels panels = panels_for(rows, columns, GroupScales{scale_shape, {}}.groups());
+  panels.half_scales = panels.groups > 1 && tiles.elements() < tile_bytes(panels);
   if (size_of(tiles.dtype()) != 1 || tiles.shape() != Dims{tile_bytes(panels)} ||
       tiles.stride(0) != 1 || reinterpret_cast<uintptr_t>(tiles.data()) % kAlignment != 0) {
     fail("TernaryWeight: the tiles of a weight of shape ", Dims{rows, columns}, " must be ",
@@ -260,7 +305,7 @@ void TernaryWeight::trits(const Tensor& out) const {
 
 void TernaryWeight::scale(const Tensor& out) const {
   check_export("TernaryWeight.scale", out, DType::kF32, scale_shape());
-  const TritScales scales = scales_of(*packed_);
+  const GroupScales scales = scales_of(*packed_);
   const int64_t groups = scales.groups();
   const int64_t row_stride = out.rank() > 0 ? out.stride(0) : 0;
   const int64_t group_stride = out.rank() > 1 ? out.stride(1) : 0;
@@ -290,7 +335,7 @@ TernaryWeight TernaryWeight::to(const Context& context) const {
   if (context.device() == device()) return *this;
   const Array host = Array::allocate(Context(), DType::kI8, shape());
   trits(host.view);
-  TritMatrix matrix = trits_of_int8("TernaryWeight.to", host.view);
+  CodeMatrix matrix = trits_of_int8("TernaryWeight.to", host.view);
   matrix.scales = scales_of(*packed_);
   return pack_weight(context, matrix);
 }

@@ -56,9 +56,10 @@ class DenseFormat final : public WeightFormat {
   std::vector<Array> parts_;
 };
 
-class TernaryFormat final : public WeightFormat {
+// Ternary and integer weights, which differ only in the bits of a code.
+class PanelFormat final : public WeightFormat {
  public:
-  TernaryFormat(const Placement& placement, std::vector<HostLinear> layers)
+  PanelFormat(const Placement& placement, std::vector<HostLinear> layers)
       : weight_(pack_weight(placement.context, stack(layers))),
         activations_(layers.front().activations) {
     if (!placement.release) return;
@@ -67,7 +68,8 @@ class TernaryFormat final : public WeightFormat {
 
   WeightSize size() const override {
     const int64_t parameters = weight_.shape()[0] * weight_.shape()[1];
-    return {parameters, parameters, weight_.nbytes()};
+    const bool is_ternary = detail::PackedWeight::of(weight_).panels.bits == 2;
+    return {parameters, is_ternary ? parameters : 0, weight_.nbytes()};
   }
 
   size_t scratch_bytes(const Context& context, const Tensor& x) const override {
@@ -89,11 +91,11 @@ class TernaryFormat final : public WeightFormat {
   }
 
  private:
-  static TritMatrix stack(std::vector<HostLinear>& layers) {
-    std::vector<TritMatrix> matrices;
+  static CodeMatrix stack(std::vector<HostLinear>& layers) {
+    std::vector<CodeMatrix> matrices;
     matrices.reserve(layers.size());
     for (HostLinear& layer : layers)
-      matrices.push_back(std::get<TritMatrix>(std::move(layer.matrix)));
+      matrices.push_back(std::get<CodeMatrix>(std::move(layer.matrix)));
     return stack_rows(std::move(matrices));
   }
 
@@ -106,23 +108,23 @@ class TernaryFormat final : public WeightFormat {
 std::shared_ptr<const WeightFormat> WeightFormat::place(const Placement& placement,
                                                         std::vector<HostLinear> layers) {
   using Placed = std::shared_ptr<const WeightFormat>;
-  return std::visit(
-      Overloaded{
-          [&](const Array&) -> Placed { return std::make_shared<DenseFormat>(placement, layers); },
-          [&](const TritMatrix&) -> Placed {
-            return std::make_shared<TernaryFormat>(placement, std::move(layers));
-          }},
-      layers.front().matrix);
+  return std::visit(Overloaded{[&](const Array&) -> Placed {
+                                 return std::make_shared<DenseFormat>(placement, layers);
+                               },
+                               [&](const CodeMatrix&) -> Placed {
+                                 return std::make_shared<PanelFormat>(placement, std::move(layers));
+                               }},
+                    layers.front().matrix);
 }
 
 size_t WeightFormat::least_bytes(const Placement& placement, const HostLinear& layer) {
   const bool on_gpu = placement.context.device().is_cuda();
   return std::visit(
-      Overloaded{[&](const Array& floats) {
-                   return floats.view.elements() *
-                          size_of(on_gpu ? placement.dtype : floats.view.dtype());
-                 },
-                 [](const TritMatrix& trits) { return trits.rows * trits.columns / 4; }},
+      Overloaded{
+          [&](const Array& floats) {
+            return floats.view.elements() * size_of(on_gpu ? placement.dtype : floats.view.dtype());
+          },
+          [](const CodeMatrix& codes) { return codes.rows * codes.columns * codes.bits / 8; }},
       layer.matrix);
 }
 

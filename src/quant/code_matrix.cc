@@ -1,4 +1,4 @@
-#include "quant/trit_matrix.h"
+#include "quant/code_matrix.h"
 
 #include <algorithm>
 #include <array>
@@ -61,7 +61,7 @@ bool read_field(const Tensor& data, int64_t row, int8_t* trits) {
 
 }  // namespace
 
-TritMatrix trits_of_int8(const std::string& what, const Tensor& trits) {
+CodeMatrix trits_of_int8(const std::string& what, const Tensor& trits) {
   const auto read_row = [=](int64_t row, int8_t* out) {
     for_row<int8_t>(trits, row, [=](int64_t column, int8_t trit) { out[column] = trit; });
     if (const int64_t bad = find_non_trit(out, trits.size(1)); bad >= 0) {
@@ -71,7 +71,7 @@ TritMatrix trits_of_int8(const std::string& what, const Tensor& trits) {
   return {trits.size(0), trits.size(1), read_row};
 }
 
-TritMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFormat format) {
+CodeMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFormat format) {
   if (format == PackedFormat::kRow2) {
     const auto read_row = [=](int64_t row, int8_t* out) {
       for_row<uint8_t>(data, row, [=](int64_t column, uint8_t byte) {
@@ -94,7 +94,7 @@ TritMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFo
   return {4 * data.size(0), data.size(1), read_row};
 }
 
-TritMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix) {
+CodeMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix) {
   std::vector<double> sums(matrix.size(0));
   parallel_for(default_threads(), matrix.size(0), [&](int64_t row, int) {
     double sum = 0;
@@ -115,17 +115,21 @@ TritMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix) {
   return {matrix.size(0), matrix.size(1), read_row, {{}, {scale}}};
 }
 
-TritMatrix stack_rows(std::vector<TritMatrix> parts) {
+CodeMatrix stack_rows(std::vector<CodeMatrix> parts) {
   if (parts.size() == 1) return std::move(parts.front());
-  TritMatrix stacked{.columns = parts.front().columns, .read_row = {}, .scales = {{}, {}}};
+  CodeMatrix stacked{0, parts.front().columns, {}, {{}, {}}, parts.front().bits};
+  const bool has_offsets = std::ranges::any_of(
+      parts, [](const CodeMatrix& part) { return !part.scales.offsets.empty(); });
   int64_t groups = 1;
-  for (const TritMatrix& part : parts) groups = std::lcm(groups, part.scales.groups());
-  for (const TritMatrix& part : parts) {
+  for (const CodeMatrix& part : parts) groups = std::lcm(groups, part.scales.groups());
+  for (const CodeMatrix& part : parts) {
     stacked.rows += part.rows;
     const int64_t repeats = groups / part.scales.groups();
     for (int64_t row = 0; row < part.rows; ++row) {
       for (int64_t group = 0; group < part.scales.groups(); ++group) {
         std::fill_n(std::back_inserter(stacked.scales.values), repeats, part.scales.at(row, group));
+        std::fill_n(std::back_inserter(stacked.scales.offsets), has_offsets ? repeats : 0,
+                    part.scales.offset_at(row, group));
       }
     }
   }

@@ -1,5 +1,6 @@
-// Ternary matrices on the host, read a row at a time from whatever form they came in, so that no
-// unpacked copy is ever made. They borrow the tensors they are made from, which lie on the CPU.
+// Ternary and integer matrices on the host. They are read a row at a time from whatever form they
+// came in, so that no unpacked copy is ever made. They borrow the tensors that they are made from,
+// which lie on the CPU.
 #pragma once
 
 #include <cstdint>
@@ -11,31 +12,38 @@
 
 namespace trine {
 
-struct TritScales {
-  float at(int64_t row, int64_t group) const {
-    return values[shape.size() == 0 ? 0 : row * groups() + group];
-  }
+struct GroupScales {
   int64_t groups() const { return shape.size() == 2 ? shape[1] : 1; }
+  int64_t index(int64_t row, int64_t group) const {
+    return shape.size() == 0 ? 0 : row * groups() + group;
+  }
+  float at(int64_t row, int64_t group) const { return values[index(row, group)]; }
+  float offset_at(int64_t row, int64_t group) const {
+    return offsets.empty() ? 0 : offsets[index(row, group)];
+  }
 
   Dims shape;  // [], [N] or [N, groups]
   std::vector<float> values{1.0F};
+  std::vector<float> offsets{};  // Empty, or one for each value. Trits have none.
 };
 
-struct TritMatrix {
+// A weight is code * scale + offset.
+struct CodeMatrix {
   int64_t rows = 0;
   int64_t columns = 0;
-  // Writes the trits of one row, or throws at a bad value. Called from many threads.
-  std::function<void(int64_t row, int8_t* trits)> read_row;
-  TritScales scales{};
+  // Writes the signed codes of one row, or throws at a bad value. It is called from many threads.
+  std::function<void(int64_t row, int8_t* codes)> read_row;
+  GroupScales scales{};
+  int bits = 2;  // 2 for trits, 4 or 8.
 };
 
 // `what` opens the message of each error, as in "TernaryWeight.from_trits: trits".
-TritMatrix trits_of_int8(const std::string& what, const Tensor& trits);
-TritMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFormat format);
-TritMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix);
+CodeMatrix trits_of_int8(const std::string& what, const Tensor& trits);
+CodeMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFormat format);
+CodeMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix);
 
-// Stacks the rows of matrices of one width. The result has the largest scale groups that suit them
-// all.
-TritMatrix stack_rows(std::vector<TritMatrix> parts);
+// Stacks the rows of matrices with the same columns and bits. The result has the largest scale
+// groups that suit them all.
+CodeMatrix stack_rows(std::vector<CodeMatrix> parts);
 
 }  // namespace trine

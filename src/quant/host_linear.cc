@@ -22,7 +22,7 @@ std::optional<HostLinear> with_input_scales(const Array& floats) {
     if (scale != 0 && scale / unit < kLeastScale) return std::nullopt;
     scale /= unit;
   }
-  TritMatrix signs = signs_of(floats.view);
+  CodeMatrix signs = signs_of(floats.view);
   signs.scales.values = {unit};
   return HostLinear{
       .matrix = std::move(signs), .stored = floats, .input_scales = std::move(*scales)};
@@ -31,7 +31,7 @@ std::optional<HostLinear> with_input_scales(const Array& floats) {
 }  // namespace
 
 HostLinear HostLinear::smallest(const Array& floats, bool is_table) {
-  if (std::optional<TritMatrix> trits = find_trits(floats.view)) {
+  if (std::optional<CodeMatrix> trits = find_trits(floats.view)) {
     return {.matrix = std::move(*trits), .stored = floats};
   }
   return is_table ? dense(floats) : with_input_scales(floats).value_or(dense(floats));
@@ -40,7 +40,7 @@ HostLinear HostLinear::smallest(const Array& floats, bool is_table) {
 Dims HostLinear::shape() const {
   return std::visit(
       Overloaded{[](const Array& floats) { return floats.view.shape(); },
-                 [](const TritMatrix& trits) { return Dims{trits.rows, trits.columns}; }},
+                 [](const CodeMatrix& trits) { return Dims{trits.rows, trits.columns}; }},
       matrix);
 }
 

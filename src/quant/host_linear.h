@@ -6,13 +6,13 @@
 #include <variant>
 #include <vector>
 
-#include "quant/trit_matrix.h"
+#include "quant/code_matrix.h"
 #include "runtime/array.h"
 
 namespace trine {
 
 // A matrix [N, K] in each format that the kernels can multiply by. An Array holds dense floats.
-using HostMatrix = std::variant<Array, TritMatrix>;
+using HostMatrix = std::variant<Array, CodeMatrix>;
 
 struct HostNorm {
   std::vector<float> weight;

@@ -96,8 +96,8 @@ std::vector<float> merge_runs(std::span<const float> magnitudes, int64_t run) {
   return merged;
 }
 
-std::optional<TritScales> coarsest_scales(const Tensor& matrix) {
-  if (matrix.elements() == 0) return TritScales{};
+std::optional<GroupScales> coarsest_scales(const Tensor& matrix) {
+  if (matrix.elements() == 0) return GroupScales{};
   const int64_t rows = matrix.size(0);
   const int64_t blocks = ceil_div(matrix.size(1), kScaleGroupMultiple);
   const Array memory = Array::allocate(Context(), DType::kF32, {rows, blocks});
@@ -107,19 +107,19 @@ std::optional<TritScales> coarsest_scales(const Tensor& matrix) {
   });
   if (!ternary) return std::nullopt;
   if (auto one = merge_runs(magnitudes, rows * blocks); !one.empty()) {
-    return TritScales{{}, std::move(one)};
+    return GroupScales{{}, std::move(one)};
   }
   if (auto each = merge_runs(magnitudes, blocks); !each.empty()) {
-    return TritScales{{rows}, std::move(each)};
+    return GroupScales{{rows}, std::move(each)};
   }
   if (matrix.size(1) % kScaleGroupMultiple != 0) return std::nullopt;
   for (int64_t run = blocks / 2; run > 1; --run) {
     if (blocks % run != 0) continue;
     if (auto groups = merge_runs(magnitudes, run); !groups.empty()) {
-      return TritScales{{rows, blocks / run}, std::move(groups)};
+      return GroupScales{{rows, blocks / run}, std::move(groups)};
     }
   }
-  return TritScales{{rows, blocks}, {magnitudes.begin(), magnitudes.end()}};
+  return GroupScales{{rows, blocks}, {magnitudes.begin(), magnitudes.end()}};
 }
 
 template <class T>
@@ -178,25 +178,25 @@ void read_signs(const Tensor& matrix, int64_t row, int8_t* trits) {
 
 }  // namespace
 
-TritMatrix signs_of(const Tensor& matrix) {
+CodeMatrix signs_of(const Tensor& matrix) {
   const auto read_row = [=](int64_t row, int8_t* trits) {
     visit_float(matrix.dtype(), [&]<class T>(T) { read_signs<T>(matrix, row, trits); });
   };
   return {matrix.size(0), matrix.size(1), read_row};
 }
 
-std::optional<TritMatrix> find_trits(const Tensor& matrix) {
-  std::optional<TritScales> scales = coarsest_scales(matrix);
+std::optional<CodeMatrix> find_trits(const Tensor& matrix) {
+  std::optional<GroupScales> scales = coarsest_scales(matrix);
   if (!scales) return std::nullopt;
-  TritMatrix trits = signs_of(matrix);
+  CodeMatrix trits = signs_of(matrix);
   trits.scales = std::move(*scales);
   return trits;
 }
 
-TritMatrix trits_of_dense(const std::string& what, const Tensor& matrix) {
-  if (std::optional<TritMatrix> trits = find_trits(matrix)) return std::move(*trits);
+CodeMatrix trits_of_dense(const std::string& what, const Tensor& matrix) {
+  if (std::optional<CodeMatrix> trits = find_trits(matrix)) return std::move(*trits);
   return visit_float(matrix.dtype(),
-                     [&]<class T>(T) -> TritMatrix { explain_refusal<T>(what, matrix); });
+                     [&]<class T>(T) -> CodeMatrix { explain_refusal<T>(what, matrix); });
 }
 
 std::optional<std::vector<float>> find_column_scales(const Tensor& matrix) {

@@ -5,19 +5,19 @@
 #include <string>
 #include <vector>
 
-#include "quant/trit_matrix.h"
+#include "quant/code_matrix.h"
 
 namespace trine {
 
 // The trits with the fewest scales that a TernaryWeight can hold. The search stops at the first
 // values that rule it out.
-std::optional<TritMatrix> find_trits(const Tensor& matrix);
+std::optional<CodeMatrix> find_trits(const Tensor& matrix);
 // The same, or an error that opens with `what` and points at those values.
-TritMatrix trits_of_dense(const std::string& what, const Tensor& matrix);
+CodeMatrix trits_of_dense(const std::string& what, const Tensor& matrix);
 
 // The one magnitude of each column, where there is one. It stops as early.
 std::optional<std::vector<float>> find_column_scales(const Tensor& matrix);
 // The sign of each value, with a scale of 1.
-TritMatrix signs_of(const Tensor& matrix);
+CodeMatrix signs_of(const Tensor& matrix);
 
 }  // namespace trine

@@ -21,10 +21,10 @@ class AttentionKernels {
   virtual void merge_attention(const MergeParams& params) = 0;
 };
 
-// Host functions that pack kPanelRows rows of `columns` int8 trits into one panel, and unpack it.
+// Host functions that pack kPanelRows rows of `columns` signed codes into one panel, and unpack it.
 struct PanelCodec {
-  void (*pack)(const int8_t* trits, int64_t columns, uint8_t* panel);
-  void (*unpack)(const uint8_t* panel, int64_t columns, int8_t* trits);
+  void (*pack)(const int8_t* codes, int64_t columns, uint8_t* panel);
+  void (*unpack)(const uint8_t* panel, int64_t columns, int8_t* codes);
 };
 
 // Matrix products and row lookups, for each weight format.
@@ -32,12 +32,12 @@ class LinearKernels {
  public:
   virtual ~LinearKernels() = default;
 
-  virtual PanelCodec panel_codec() const = 0;
-  // Whether ternary_linear can apply params.fusion itself.
-  virtual bool can_fuse(const TernaryLinearParams& params) const = 0;
-  virtual size_t ternary_linear_scratch(const TernaryLinearParams& params) const = 0;
-  virtual void ternary_linear(const TernaryLinearParams& params, std::byte* scratch) = 0;
-  virtual void ternary_embedding(const TernaryEmbeddingParams& params) = 0;
+  virtual PanelCodec panel_codec(int bits) const = 0;
+  // Whether packed_linear can apply params.fusion itself.
+  virtual bool can_fuse(const PackedLinearParams& params) const = 0;
+  virtual size_t packed_linear_scratch(const PackedLinearParams& params) const = 0;
+  virtual void packed_linear(const PackedLinearParams& params, std::byte* scratch) = 0;
+  virtual void packed_embedding(const PackedEmbeddingParams& params) = 0;
 
   virtual size_t dense_linear_scratch(const Rows& x) const = 0;
   virtual void dense_linear(const JoinedDenseParams& params, std::byte* scratch) = 0;

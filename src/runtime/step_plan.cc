@@ -13,10 +13,10 @@ void run_stage(Backend& backend, const Stage& stage) {
   std::visit(
       Overloaded{
           [&](const EmbeddingParams& params) { backend.linear().embedding(params); },
-          [&](const TernaryEmbeddingParams& params) { backend.linear().ternary_embedding(params); },
+          [&](const PackedEmbeddingParams& params) { backend.linear().packed_embedding(params); },
           [&](const JoinedDenseParams& params) { backend.linear().dense_linear(params, scratch); },
-          [&](const TernaryLinearParams& params) {
-            backend.linear().ternary_linear(params, scratch);
+          [&](const PackedLinearParams& params) {
+            backend.linear().packed_linear(params, scratch);
           },
           [&](const RmsNormParams& params) { backend.decoder().rms_norm(params); },
           [&](const CombineParams& params) { backend.decoder().combine(params); },

@@ -14,7 +14,7 @@
 namespace trine {
 
 struct Stage {
-  std::variant<EmbeddingParams, TernaryEmbeddingParams, JoinedDenseParams, TernaryLinearParams,
+  std::variant<EmbeddingParams, PackedEmbeddingParams, JoinedDenseParams, PackedLinearParams,
                RmsNormParams, CombineParams, GatedParams, RopeAnglesParams, RopeParams,
                AttentionParams, SampleParams>
       params;

@@ -77,7 +77,14 @@ class Model:
         tokenizer = Tokenizer.of(folder)  # A bad tokenizer fails before the weights are read.
         with loading_bar() as progress:
             native = _core.load_model(
-                folder, index, _DTYPES[dtype], max_context, cache_bytes, progress
+                folder,
+                index,
+                _DTYPES[dtype],
+                max_context,
+                cache_bytes,
+                _core.Quantize.none,
+                [],
+                progress,
             )
         return cls(native, tokenizer)
 

@@ -11,10 +11,13 @@ namespace trine::cpu {
 namespace {
 
 template <class T>
-void look_up(const TritPanels& table, int64_t id, T* out, int64_t step) {
+void look_up(const WeightPanels& table, int64_t id, T* out, int64_t step) {
   const uint8_t* words = table.data + id / kPanelRows * table.panel_bytes() + id % kPanelRows * 4;
   for (int64_t group = 0; group < table.groups; ++group) {
-    const float scale = table.scales[group * table.padded_rows + id];
+    const std::byte* entry = table.entry(id / kPanelRows, group);
+    const float scale =
+        table.half_scales ? static_cast<float>(reinterpret_cast<const F16*>(entry)[id % kPanelRows])
+                          : reinterpret_cast<const float*>(entry)[id % kPanelRows];
     const T by_code[3] = {T(-scale), T(0.0F), T(scale)};
     const int64_t end = std::min((group + 1) * table.group_columns, table.columns);
     for (int64_t column = group * table.group_columns; column < end; ++column) {
@@ -26,7 +29,7 @@ void look_up(const TritPanels& table, int64_t id, T* out, int64_t step) {
 
 }  // namespace
 
-void ternary_embedding(const Cpu& cpu, const TernaryEmbeddingParams& params) {
+void packed_embedding(const Cpu& cpu, const PackedEmbeddingParams& params) {
   const Rows& out = params.out;
   parallel_for(threads_for(cpu.threads, out.count * out.width), out.count, [&](int64_t row, int) {
     visit_float(out.dtype, [&]<class T>(T) {

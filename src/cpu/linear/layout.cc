@@ -35,6 +35,6 @@ void unpack(const uint8_t* panel, int64_t columns, int8_t* trits) {
 
 }  // namespace
 
-PanelCodec panel_codec() { return {pack, unpack}; }
+PanelCodec panel_codec(int /*bits*/) { return {pack, unpack}; }
 
 }  // namespace trine::cpu

@@ -18,14 +18,14 @@ namespace trine::cpu {
 inline constexpr int kLineColumns = 16;
 inline constexpr int kLineBytes = 64;
 // One call of a micro-kernel covers a block of kBlockRows weight rows and up to kInt8Tokens tokens.
-inline constexpr int kBlockRows = kTritRowMultiple;
+inline constexpr int kBlockRows = kPackedRowMultiple;
 inline constexpr int kBlockPanels = kBlockRows / kPanelRows;
 inline constexpr int kInt8Tokens = 6;
 
 // The scratch for one row of x, which holds its f32 values, or its int8 values with their prefix
 // sums and scale. The size is an odd number of cache lines, so that rows do not map to the same
 // cache sets.
-inline int64_t prepared_row_bytes(const TernaryLinearParams& params) {
+inline int64_t prepared_row_bytes(const PackedLinearParams& params) {
   const int64_t columns = params.weight.padded_columns;
   const int64_t bytes =
       params.int8 ? columns + (columns / kScaleGroupMultiple + 2) * 4 : columns * 4;
@@ -35,7 +35,7 @@ inline int64_t prepared_row_bytes(const TernaryLinearParams& params) {
 // The scratch that each thread needs to spread a block of weight rows, which means to unpack its
 // codes to one a byte. It is 0 where that does not pay: it takes many tokens to amortise the
 // unpacking, and the unpacked block must fit in L2.
-inline int64_t spread_bytes(const TernaryLinearParams& params) {
+inline int64_t spread_bytes(const PackedLinearParams& params) {
   const bool pays = params.int8 && params.x.count >= 48 && params.weight.padded_columns <= 8192;
   return pays ? kBlockRows * params.weight.padded_columns : 0;
 }

@@ -18,7 +18,7 @@
 #include "runtime/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "cpu/linear/ternary.cc"
+#define HWY_TARGET_INCLUDE "cpu/linear/packed.cc"
 #include <hwy/foreach_target.h>
 
 #include "cpu/simd/matmul-inl.h"
@@ -34,7 +34,7 @@ using Totals = float (*)[kBlockRows];
 
 // One row of x in scratch, after quantisation.
 struct QuantisedRow {
-  QuantisedRow(const TernaryLinearParams& params, std::byte* scratch, int64_t token)
+  QuantisedRow(const PackedLinearParams& params, std::byte* scratch, int64_t token)
       : values(reinterpret_cast<int8_t*>(scratch + token * prepared_row_bytes(params))),
         running_sums(reinterpret_cast<uint32_t*>(values + params.weight.padded_columns)),
         unit(reinterpret_cast<float*>(running_sums + params.weight.padded_columns / kPatchColumns +
@@ -53,7 +53,7 @@ struct QuantisedRow {
   float* unit;  // The dequantisation scale.
 };
 
-void quantise_row(const TernaryLinearParams& params, int64_t token, const QuantisedRow& row) {
+void quantise_row(const PackedLinearParams& params, int64_t token, const QuantisedRow& row) {
   constexpr int64_t kChunk = 1024;
   HWY_ALIGN float chunk[kChunk];
   const auto read_chunk = [&](int64_t first) HWY_ATTR {
@@ -102,15 +102,23 @@ void quantise_row(const TernaryLinearParams& params, int64_t token, const Quanti
 // One task's tile of the output: kBlockRows weight rows from `row`, by `tokens` tokens from
 // `token`.
 struct Block {
-  const float* scales(int64_t column) const {
-    return weight.scales + column / weight.group_columns * weight.padded_rows + row;
+  void read_scales(int64_t column, float* to) const {
+    for (int64_t panel = 0; panel < kBlockPanels; ++panel) {
+      const std::byte* entry =
+          weight.entry(row / kPanelRows + panel, column / weight.group_columns);
+      for (int64_t n = 0; n < kPanelRows; n += kLanes) {
+        store(weight.half_scales ? load(reinterpret_cast<const F16*>(entry) + n)
+                                 : load(reinterpret_cast<const float*>(entry) + n),
+              to + panel * kPanelRows + n);
+      }
+    }
   }
   const uint8_t* codes(int64_t column) const {
     return weight.data + row / kPanelRows * weight.panel_bytes() +
            column / kLineColumns * kLineBytes;
   }
 
-  const TritPanels& weight;
+  const WeightPanels& weight;
   int64_t row;
   int64_t token;
   int64_t tokens;
@@ -133,9 +141,9 @@ void spread_codes(const Block& block, uint8_t* to) {
   }
 }
 
-void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const Block& block,
+void multiply_int8(const PackedLinearParams& params, std::byte* scratch, const Block& block,
                    const Int8Kernel& kernel, Totals totals) {
-  const TritPanels& weight = params.weight;
+  const WeightPanels& weight = params.weight;
   const int64_t columns = round_up(weight.columns, kPatchColumns);
   const bool spread = block.spread != nullptr;
   if (spread) spread_codes(block, block.spread);
@@ -144,13 +152,14 @@ void multiply_int8(const TernaryLinearParams& params, std::byte* scratch, const 
     const auto tokens = static_cast<int>(std::min<int64_t>(kInt8Tokens, block.tokens - first));
     const int8_t* x = QuantisedRow(params, scratch, block.token + first).values;
     for (int64_t begin = 0, end = 0; begin < columns; begin = end) {
-      end =
-          std::min({columns, round_up(begin + 1, weight.group_columns), begin + kMaxExactColumns});
+      end = std::min({columns, round_up(begin + 1, weight.group_columns),
+                      begin + weight.most_exact_columns()});
       kernel.multiply({spread ? block.spread + begin * kPanelRows : block.codes(begin),
                        weight.panel_bytes() * (spread ? 4 : 1), (end - begin) / kLineColumns,
                        (weight.padded_columns - begin) / kLineColumns, x + begin,
                        prepared_row_bytes(params), tokens, sums, spread});
-      const float* scales = block.scales(begin);
+      HWY_ALIGN float scales[kBlockRows];
+      block.read_scales(begin, scales);
       for (int i = 0; i < tokens; ++i) {
         const QuantisedRow row(params, scratch, block.token + first + i);
         const auto excess = hn::Set(kI32, row.sum(begin, end));
@@ -180,26 +189,27 @@ void unpack_patch(const Block& block, int64_t column, Totals patch) {
   }
 }
 
-void multiply_float(const TernaryLinearParams& params, std::byte* scratch, const Block& block,
+void multiply_float(const PackedLinearParams& params, std::byte* scratch, const Block& block,
                     Totals totals) {
   const int64_t stride = prepared_row_bytes(params) / int64_t{sizeof(float)};
   const float* x = reinterpret_cast<const float*>(scratch) + block.token * stride;
   HWY_ALIGN float patch[kPatchColumns][kBlockRows];
   for (int64_t column = 0; column < params.weight.columns; column += kPatchColumns) {
     unpack_patch(block, column, patch);
-    const float* scales = block.scales(column);
+    HWY_ALIGN float scales[kBlockRows];
+    block.read_scales(column, scales);
     const int64_t depth = std::min(kPatchColumns, params.weight.columns - column);
     for (int64_t first = 0; first < block.tokens; first += kMatmulRows) {
       multiply({x + first * stride + column, stride}, {&patch[0][0], kBlockRows},
                std::min<int64_t>(kMatmulRows, block.tokens - first), depth, kBlockRows,
-               [scales, to = totals + first](int i, int64_t n, Vector sum) HWY_ATTR {
+               [&scales, to = totals + first](int i, int64_t n, Vector sum) HWY_ATTR {
                  store(hn::MulAdd(sum, load(scales + n), load(to[i] + n)), to[i] + n);
                });
     }
   }
 }
 
-void run_block(const TernaryLinearParams& params, std::byte* scratch, const Block& block,
+void run_block(const PackedLinearParams& params, std::byte* scratch, const Block& block,
                const Int8Kernel& kernel) {
   HWY_ALIGN float totals[kTaskTokens][kBlockRows];
   std::fill_n(&totals[0][0], block.tokens * kBlockRows, 0.0F);
@@ -239,7 +249,7 @@ void stream_tasks(int threads, int64_t tasks, TaskRef body) {
 
 }  // namespace
 
-void run_ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch) {
+void run_packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::byte* scratch) {
   const int64_t tokens = params.x.count;
   const int64_t inputs = tokens * params.x.width;
   parallel_for(threads_for(cpu.threads, inputs), tokens, [&](int64_t token, int) HWY_ATTR {
@@ -275,12 +285,12 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace trine::cpu {
 
-size_t ternary_linear_scratch(const Cpu& cpu, const TernaryLinearParams& params) {
+size_t packed_linear_scratch(const Cpu& cpu, const PackedLinearParams& params) {
   return params.x.count * prepared_row_bytes(params) + cpu.threads * spread_bytes(params);
 }
 
-void ternary_linear(const Cpu& cpu, const TernaryLinearParams& params, std::byte* scratch) {
-  TRINE_FOR_TARGET(cpu, run_ternary_linear)(cpu, params, scratch);
+void packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::byte* scratch) {
+  TRINE_FOR_TARGET(cpu, run_packed_linear)(cpu, params, scratch);
 }
 
 }  // namespace trine::cpu

@@ -33,7 +33,7 @@ struct Quantiser {
 template <bool kFused>
 class InputRow {
  public:
-  __device__ InputRow(const TernaryArguments& arguments, int64_t token, int thread, int threads)
+  __device__ InputRow(const LinearArguments& arguments, int64_t token, int thread, int threads)
       : x_(arguments.params.x),
         fusion_(arguments.params.fusion),
         offset_(x_.offset(token)),

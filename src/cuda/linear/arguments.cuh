@@ -10,9 +10,9 @@
 
 namespace trine::cuda {
 
-struct TernaryArguments {
-  TernaryLinearParams params;
-  TernaryPlan plan;
+struct LinearArguments {
+  PackedLinearParams params;
+  LinearPlan plan;
   int chunks;
   int group_shift;  // log2(group_columns / 64), or -1 if that is not an integer.
   bool aligned_x;
@@ -24,16 +24,16 @@ struct TernaryArguments {
   float* units;        // Each token's dequantisation scale: the value of an int8 activation of 1.
 };
 
-inline bool has_fusion(const TernaryArguments& arguments) {
+inline bool has_fusion(const LinearArguments& arguments) {
   const FusionParams& fusion = arguments.params.fusion;
   return fusion.gated || fusion.norm.weight.data != nullptr || fusion.accumulate;
 }
 
-void launch_prepare(const Gpu& gpu, const TernaryArguments& arguments);
-void launch_stream_ternary(const Gpu& gpu, const TernaryArguments& arguments);
-void launch_sm80_ternary(const Gpu& gpu, const TernaryArguments& arguments);
+void launch_prepare(const Gpu& gpu, const LinearArguments& arguments);
+void launch_stream_linear(const Gpu& gpu, const LinearArguments& arguments);
+void launch_sm80_linear(const Gpu& gpu, const LinearArguments& arguments);
 template <Operand kOperand>
-void launch_sm90_ternary(const Gpu& gpu, const TernaryArguments& arguments);
+void launch_sm90_linear(const Gpu& gpu, const LinearArguments& arguments);
 
 template <Operand kOperand>
 using OperandTag = std::integral_constant<Operand, kOperand>;
@@ -51,7 +51,7 @@ void visit_operand(Operand operand, Body&& body) {
 // The compile-time constants of one tiled kernel.
 template <Operand kOperandValue, bool kStepwiseValue, int kRowCount, int kTokenCount,
           int kRowGroupCount, int kDepthGroupCount>
-struct TernaryTraits {
+struct LinearTraits {
   static constexpr Operand kOperand = kOperandValue;
   static constexpr bool kStepwise = kStepwiseValue;
   static constexpr int kRows = kRowCount;
@@ -64,21 +64,21 @@ struct TernaryTraits {
   static constexpr int kActivationBytes = kBoxes * kTokens * kBoxBytes;
 };
 
-// Calls body(TernaryTraits) for the plan's entry in a list of tiles.
+// Calls body(LinearTraits) for the plan's entry in a list of tiles.
 template <Operand kOperand, const auto& kTiles, size_t kIndex = 0, class Body>
-void visit_tile(const TernaryPlan& plan, Body&& body) {
+void visit_tile(const LinearPlan& plan, Body&& body) {
   if constexpr (kIndex < std::size(kTiles)) {
     if (plan.tile != static_cast<int>(kIndex))
       return visit_tile<kOperand, kTiles, kIndex + 1>(plan, body);
-    constexpr TernaryTile kTile = kTiles[kIndex];
+    constexpr LinearTile kTile = kTiles[kIndex];
     if constexpr (kTile.stepwise_too) {
       if (plan.stepwise)
-        return body(TernaryTraits<kOperand, true, kTile.rows, kTile.tokens, kTile.row_groups,
-                                  kTile.depth_groups>());
+        return body(LinearTraits<kOperand, true, kTile.rows, kTile.tokens, kTile.row_groups,
+                                 kTile.depth_groups>());
     }
     if constexpr (kOperand != Operand::kSplitF32)
-      body(TernaryTraits<kOperand, false, kTile.rows, kTile.tokens, kTile.row_groups,
-                         kTile.depth_groups>());
+      body(LinearTraits<kOperand, false, kTile.rows, kTile.tokens, kTile.row_groups,
+                        kTile.depth_groups>());
   }
 }
 

@@ -10,12 +10,12 @@ namespace {
 constexpr int kThreads = 256;
 
 struct Arguments {
-  TernaryEmbeddingParams params;
+  PackedEmbeddingParams params;
   unsigned* errors;
 };
 
 // A weight has at most 2^30 rows and columns, so 32-bit indices are enough.
-__device__ float weight_at(const TritPanels& table, unsigned row, unsigned column) {
+__device__ float weight_at(const WeightPanels& table, unsigned row, unsigned column) {
   const auto* chunk =
       reinterpret_cast<const uint32_t*>(table.data + row / kPanelRows * table.panel_bytes() +
                                         static_cast<int64_t>(column / kChunkColumns) * kChunkBytes);
@@ -28,7 +28,7 @@ __device__ float weight_at(const TritPanels& table, unsigned row, unsigned colum
 }
 
 __global__ void __launch_bounds__(kThreads) look_up(const __grid_constant__ Arguments arguments) {
-  const TritPanels& table = arguments.params.table;
+  const WeightPanels& table = arguments.params.table;
   const Rows& out = arguments.params.out;
   for (int64_t row = blockIdx.x; row < out.count; row += gridDim.x) {
     const int64_t id = arguments.params.ids.at(row);
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads) look_up(const __grid_constant__ Argu
 
 }  // namespace
 
-void ternary_embedding(const Gpu& gpu, const TernaryEmbeddingParams& params) {
+void packed_embedding(const Gpu& gpu, const PackedEmbeddingParams& params) {
   const dim3 blocks = blocks_for_rows(params.out.count, params.out.width, kThreads, 2);
   launch(gpu, look_up, {blocks, kThreads}, Arguments{params, gpu.errors});
 }

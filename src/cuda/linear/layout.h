@@ -20,7 +20,7 @@
 
 namespace trine::cuda {
 
-inline constexpr int kChunkColumns = kTritColumnMultiple;
+inline constexpr int kChunkColumns = kPackedColumnMultiple;
 inline constexpr int kChunkBytes = kChunkColumns * kPanelRows / 4;  // One chunk of one panel.
 inline constexpr int kBoxBytes = 128;
 

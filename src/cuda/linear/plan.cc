@@ -7,24 +7,24 @@
 namespace trine::cuda {
 namespace {
 
-Operand operand_of(const TernaryLinearParams& params) {
+Operand operand_of(const PackedLinearParams& params) {
   if (params.int8) return Operand::kInt8;
   if (params.x.dtype == DType::kF32) return Operand::kSplitF32;
   return params.x.dtype == DType::kF16 ? Operand::kF16 : Operand::kBF16;
 }
 
-bool is_stepwise(const TernaryLinearParams& params) {
+bool is_stepwise(const PackedLinearParams& params) {
   return params.weight.groups > 1 || operand_of(params) == Operand::kSplitF32 ||
-         params.weight.padded_columns > kMaxExactColumns;
+         params.weight.padded_columns > params.weight.most_exact_columns();
 }
 
-int64_t chunks_of(const TernaryLinearParams& params) {
+int64_t chunks_of(const PackedLinearParams& params) {
   return params.weight.padded_columns / kChunkColumns;
 }
 
 // Plans the GEMV kernel. Returns false if there are too many tokens for it, or if it would need too
 // much shared memory.
-bool plan_stream(const TernaryLinearParams& params, const DeviceFacts& facts, TernaryPlan& plan) {
+bool plan_stream(const PackedLinearParams& params, const DeviceFacts& facts, LinearPlan& plan) {
   const int64_t tokens = params.x.count;
   const int64_t columns = tokens * terms_of(plan.operand);
   constexpr int kMmaColumns = 8;
@@ -66,7 +66,7 @@ bool plan_stream(const TernaryLinearParams& params, const DeviceFacts& facts, Te
 // Estimates the layer's time with this tile, in cycles. Each chunk takes as long as the slower of
 // the tensor cores and the loads from L2. Tiles of fewer tokens reach less of the tensor cores'
 // peak rate.
-double estimate(const TernaryTile& tile, const TernaryLinearParams& params, Operand operand,
+double estimate(const LinearTile& tile, const PackedLinearParams& params, Operand operand,
                 const DeviceFacts& facts) {
   const int boxes = chunk_boxes(operand);
   const double step = tile.tokens == 16 ? 20 : std::max(tile.tokens / 2.0 + 6, 35.0);
@@ -79,11 +79,11 @@ double estimate(const TernaryTile& tile, const TernaryLinearParams& params, Oper
          (static_cast<double>(chunks_of(params)) * std::max(multiplying, copying) + ending);
 }
 
-void plan_tiles(const TernaryLinearParams& params, const DeviceFacts& facts, TernaryPlan& plan) {
+void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, LinearPlan& plan) {
   const bool hopper = facts.target == Target::kSm90 && params.out.axes == 1;
-  plan.kernel = hopper ? TernaryKernel::kSm90 : TernaryKernel::kSm80;
-  const auto tiles = hopper ? std::span<const TernaryTile>(kSm90Tiles) : kSm80Tiles;
-  const auto best = std::ranges::min_element(tiles, {}, [&](const TernaryTile& tile) {
+  plan.kernel = hopper ? LinearKernel::kSm90 : LinearKernel::kSm80;
+  const auto tiles = hopper ? std::span<const LinearTile>(kSm90Tiles) : kSm80Tiles;
+  const auto best = std::ranges::min_element(tiles, {}, [&](const LinearTile& tile) {
     return plan.stepwise && !tile.stepwise_too ? INFINITY
                                                : estimate(tile, params, plan.operand, facts);
   });
@@ -103,14 +103,14 @@ void plan_tiles(const TernaryLinearParams& params, const DeviceFacts& facts, Ter
 
 }  // namespace
 
-TernaryPlan plan_ternary_linear(const TernaryLinearParams& params, const DeviceFacts& facts) {
-  TernaryPlan plan{.operand = operand_of(params)};
+LinearPlan plan_packed_linear(const PackedLinearParams& params, const DeviceFacts& facts) {
+  LinearPlan plan{.operand = operand_of(params)};
   plan.stepwise = is_stepwise(params);
   if (!plan_stream(params, facts, plan)) plan_tiles(params, facts, plan);
   return plan;
 }
 
-bool can_fuse(const TernaryLinearParams& params) {
+bool can_fuse(const PackedLinearParams& params) {
   const Floats& norm = params.fusion.norm.weight;
   return params.int8 && !is_stepwise(params) && is_aligned(params.x, 16) &&
          params.x.width % kPieceColumns == 0 &&
@@ -119,11 +119,11 @@ bool can_fuse(const TernaryLinearParams& params) {
          (!params.fusion.accumulate || params.out.dtype == DType::kF32);
 }
 
-int64_t prepared_row_bytes(const TernaryLinearParams& params) {
+int64_t prepared_row_bytes(const PackedLinearParams& params) {
   return chunks_of(params) * chunk_boxes(operand_of(params)) * kBoxBytes;
 }
 
-size_t ternary_linear_scratch(const TernaryLinearParams& params) {
+size_t packed_linear_scratch(const PackedLinearParams& params) {
   return params.x.count * (prepared_row_bytes(params) + sizeof(float));
 }
 

@@ -25,7 +25,7 @@ TRINE_HOST_DEVICE constexpr int chunk_boxes(Operand operand) {
   return operand == Operand::kInt8 ? 1 : 2 * terms_of(operand);
 }
 
-enum class TernaryKernel {
+enum class LinearKernel {
   kStream,  // The GEMV kernel for a few tokens. It prepares them itself, so it is one launch.
   kSm80,    // A tiled GEMM on mma and cp.async.
   kSm90,    // A tiled GEMM on wgmma and TMA.
@@ -35,18 +35,18 @@ enum class TernaryKernel {
 // warpgroups divide its rows, or `depth_groups` of them divide K, each taking one chunk of every
 // pipeline stage (split-K within the block). A TMA copy takes about 140 cycles to issue, which is
 // why small tiles put several chunks in a pipeline stage.
-struct TernaryTile {
+struct LinearTile {
   int rows = 0;
   int tokens = 0;
-  // Whether it also has a stepwise variant (see TernaryPlan), which needs twice the accumulators.
+  // Whether it also has a stepwise variant (see LinearPlan), which needs twice the accumulators.
   bool stepwise_too = false;
   int row_groups = 1;
   int depth_groups = 1;
 };
 
-inline constexpr TernaryTile kSm80Tiles[] = {{64, 16, true}, {128, 32, true}, {256, 64}};
+inline constexpr LinearTile kSm80Tiles[] = {{64, 16, true}, {128, 32, true}, {256, 64}};
 
-inline constexpr TernaryTile kSm90Tiles[] = {
+inline constexpr LinearTile kSm90Tiles[] = {
     {64, 16, true, 1, 4},   {128, 16, true, 1, 4},  {64, 32, false, 1, 4},  {64, 64, true, 1, 2},
     {128, 64, false, 1, 2}, {256, 64, false, 2, 1}, {128, 96, false, 2, 1}, {256, 96, false, 2, 1},
     {128, 128, true, 2, 1}, {256, 128, false, 2, 1}};
@@ -75,8 +75,8 @@ struct StreamLayout {
   int shared_bytes = 0;
 };
 
-struct TernaryPlan {
-  TernaryKernel kernel = TernaryKernel::kStream;
+struct LinearPlan {
+  LinearKernel kernel = LinearKernel::kStream;
   Operand operand = Operand::kInt8;
   // A stepwise kernel promotes its sums: as often as every 64 columns, it scales the tensor cores'
   // accumulators and adds them to separate f32 totals. That is needed for group scales, for int8
@@ -92,15 +92,15 @@ struct TernaryPlan {
   StreamLayout stream{};
 };
 
-TernaryPlan plan_ternary_linear(const TernaryLinearParams& params, const DeviceFacts& facts);
+LinearPlan plan_packed_linear(const PackedLinearParams& params, const DeviceFacts& facts);
 
 // Whether the kernels support the prologue and epilogue in params.fusion. They need int8
 // activations, one scale for each weight row, and rows of x that are whole, aligned pieces. A
 // norm's weight, and an output that is accumulated into, must be f32.
-bool can_fuse(const TernaryLinearParams& params);
+bool can_fuse(const PackedLinearParams& params);
 
 // Scratch holds the prepared rows of x, followed by one f32 scale for each token.
-int64_t prepared_row_bytes(const TernaryLinearParams& params);
-size_t ternary_linear_scratch(const TernaryLinearParams& params);
+int64_t prepared_row_bytes(const PackedLinearParams& params);
+size_t packed_linear_scratch(const PackedLinearParams& params);
 
 }  // namespace trine::cuda

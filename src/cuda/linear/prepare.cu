@@ -12,7 +12,7 @@ constexpr int kMaxThreads = 512;
 
 template <Operand kOperand, bool kFused = false>
 __global__ void __launch_bounds__(kMaxThreads, kFused ? 2 : 1)
-    prepare(const __grid_constant__ TernaryArguments arguments) {
+    prepare(const __grid_constant__ LinearArguments arguments) {
   ptx::let_next_kernel_start();
   InputRow<kFused> row(arguments, blockIdx.x, threadIdx.x, blockDim.x);
   ptx::wait_for_previous_kernel();
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kMaxThreads, kFused ? 2 : 1)
 
 }  // namespace
 
-void launch_prepare(const Gpu& gpu, const TernaryArguments& arguments) {
+void launch_prepare(const Gpu& gpu, const LinearArguments& arguments) {
   const int pieces = arguments.chunks * (kChunkColumns / kPieceColumns);
   const Grid grid{.blocks = static_cast<unsigned>(arguments.params.x.count),
                   .threads = round_up(ceil_div(pieces, ceil_div(pieces, kMaxThreads)), 32),

@@ -9,7 +9,7 @@
 
 namespace trine::cuda::sm80 {
 
-constexpr int kTernaryThreads = 128;
+constexpr int kLinearThreads = 128;
 
 template <class Traits>
 constexpr int kStageBytes = Traits::kWeightBytes + Traits::kActivationBytes;
@@ -17,9 +17,9 @@ template <class Traits>
 constexpr int kStages = kStageBytes<Traits> <= 8 << 10 ? 6 : 3;
 
 template <class Traits>
-__device__ __forceinline__ void copy_chunk(const TernaryArguments& arguments, int warp_row,
+__device__ __forceinline__ void copy_chunk(const LinearArguments& arguments, int warp_row,
                                            int token, int chunk, uint32_t stage) {
-  const TritPanels& weight = arguments.params.weight;
+  const WeightPanels& weight = arguments.params.weight;
   const int lane = threadIdx.x % 32;
   const uint8_t* panels = weight.data + warp_row / kPanelRows * weight.panel_bytes() +
                           int64_t{chunk} * kChunkBytes + lane * 16;
@@ -42,11 +42,11 @@ __device__ __forceinline__ void copy_chunk(const TernaryArguments& arguments, in
 }
 
 template <class Traits>
-__global__ void __launch_bounds__(kTernaryThreads, 1)
-    ternary_product(const __grid_constant__ TernaryArguments arguments) {
+__global__ void __launch_bounds__(kLinearThreads, 1)
+    tiled_product(const __grid_constant__ LinearArguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ int64_t out_offsets[Traits::kTokens];
-  const TernaryLinearParams& params = arguments.params;
+  const PackedLinearParams& params = arguments.params;
   // Token tiles vary fastest, so that consecutive blocks reuse the same weights from L2.
   const int token = blockIdx.x % arguments.plan.token_blocks * Traits::kTokens;
   const int warp_row = blockIdx.x / arguments.plan.token_blocks * Traits::kRows +
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kTernaryThreads, 1)
       multiply_half(stage(chunk) + threadIdx.x / 32 * Traits::kPanels * kChunkBytes,
                     stage(chunk) + Traits::kWeightBytes, half, sums);
       if constexpr (Traits::kStepwise) {
-        const TritPanels& weight = params.weight;
+        const WeightPanels& weight = params.weight;
         sums.scale_step(weight.scales + group_of(arguments, 2 * chunk + half) * weight.padded_rows +
                         (warp_row < weight.padded_rows ? warp_row : 0));
         memset(sums.sums, 0, sizeof(sums.sums));
@@ -95,14 +95,14 @@ __global__ void __launch_bounds__(kTernaryThreads, 1)
 
 namespace trine::cuda {
 
-void launch_sm80_ternary(const Gpu& gpu, const TernaryArguments& arguments) {
+void launch_sm80_linear(const Gpu& gpu, const LinearArguments& arguments) {
   visit_operand(arguments.plan.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
     visit_tile<kOperand, kSm80Tiles>(arguments.plan, [&]<class Traits>(Traits) {
       constexpr int kSharedBytes = sm80::kStages<Traits> * sm80::kStageBytes<Traits>;
       static_assert(kSharedBytes + kStaticSharedBytes <= kSm80SharedBytes);
       launch(
-          gpu, sm80::ternary_product<Traits>,
-          {static_cast<unsigned>(arguments.plan.blocks), sm80::kTernaryThreads, kSharedBytes, true},
+          gpu, sm80::tiled_product<Traits>,
+          {static_cast<unsigned>(arguments.plan.blocks), sm80::kLinearThreads, kSharedBytes, true},
           arguments);
     });
   });

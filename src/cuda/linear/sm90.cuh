@@ -4,7 +4,7 @@
 //
 // The kernel is persistent and warp-specialised. One producer thread feeds a multi-stage TMA
 // pipeline, whose layout is in sm90_ring.cuh. The consumer warpgroups divide a tile's rows or, for
-// a small tile, divide K (see TernaryTile). Each unpacks its next A fragments while its last few
+// a small tile, divide K (see LinearTile). Each unpacks its next A fragments while its last few
 // wgmma instructions are still running.
 #pragma once
 
@@ -26,14 +26,14 @@ __device__ __forceinline__ void finish_products(WarpSums<Ring>& sums) {
 // Whether the accumulators must be promoted after each half of a chunk. Once a chunk is enough if
 // both halves are in the same scale group, except for f32.
 template <class Ring>
-__device__ __forceinline__ bool has_halves_apart(const TernaryArguments& arguments) {
+__device__ __forceinline__ bool has_halves_apart(const LinearArguments& arguments) {
   return Ring::kStepwise && (Ring::kOperand == Operand::kSplitF32 ||
                              arguments.params.weight.group_columns % kChunkColumns != 0);
 }
 
 // Returns a warp's scales for one of the half chunks in a pipeline stage.
 template <class Ring>
-__device__ __forceinline__ const float* scales_of(const TernaryArguments& arguments,
+__device__ __forceinline__ const float* scales_of(const LinearArguments& arguments,
                                                   const std::byte* stage, int first_chunk, int half,
                                                   int warp) {
   const int group =
@@ -45,7 +45,7 @@ __device__ __forceinline__ const float* scales_of(const TernaryArguments& argume
 // Multiplies chunk `depth` of a pipeline stage, for tiles of 16 tokens. These use mma, because a
 // wgmma takes 32 cycles however few tokens it has.
 template <class Ring>
-__device__ __forceinline__ void multiply_narrow_chunk(const TernaryArguments& arguments,
+__device__ __forceinline__ void multiply_narrow_chunk(const LinearArguments& arguments,
                                                       const std::byte* stage, int first_chunk,
                                                       int depth, int warp, WarpSums<Ring>& sums) {
   const std::byte* weights =
@@ -65,7 +65,7 @@ __device__ __forceinline__ void multiply_narrow_chunk(const TernaryArguments& ar
 // once those of the previous chunk have completed. `warp` is the index among the warps that divide
 // the rows.
 template <class Ring, class EarlierDone>
-__device__ __forceinline__ void multiply_chunk(const TernaryArguments& arguments,
+__device__ __forceinline__ void multiply_chunk(const LinearArguments& arguments,
                                                const std::byte* stage, int first_chunk, int depth,
                                                int warp, WarpSums<Ring>& sums,
                                                uint32_t (&a)[Ring::kInFlight][Ring::kPanels][4],
@@ -138,7 +138,7 @@ __device__ __forceinline__ void join_depths(int depth, uint32_t* partial, WarpSu
 // The fast epilogue, for 16-bit outputs and whole panels. It transposes eight tokens at a time
 // through shared memory with stmatrix, so that each lane can store 16 contiguous bytes.
 template <class Ring, class T>
-__device__ __forceinline__ void store_turned(const TernaryLinearParams& params,
+__device__ __forceinline__ void store_turned(const PackedLinearParams& params,
                                              const WarpOutput<Ring>& output, WarpSums<Ring>& sums,
                                              const float* units, uint4 (&turning)[8][5]) {
   constexpr int kHalves = 2 * Ring::kPanels;
@@ -166,9 +166,9 @@ __device__ __forceinline__ void store_turned(const TernaryLinearParams& params,
 }
 
 template <class Ring>
-__device__ __forceinline__ void consume(const TernaryArguments& arguments, const std::byte* stages,
+__device__ __forceinline__ void consume(const LinearArguments& arguments, const std::byte* stages,
                                         typename Ring::Extras& extras) {
-  const TernaryLinearParams& params = arguments.params;
+  const PackedLinearParams& params = arguments.params;
   const int group = uniform(threadIdx.x / 128);
   const int row_group = group % Ring::kRowGroups;
   const int depth = group / Ring::kRowGroups;
@@ -243,7 +243,7 @@ __device__ __forceinline__ void consume(const TernaryArguments& arguments, const
 
 template <class Ring>
 __global__ void __launch_bounds__(Ring::kThreads, 1)
-    ternary_product(const __grid_constant__ TernaryMaps maps) {
+    tiled_product(const __grid_constant__ LinearMaps maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(128) std::byte shared[];
   ptx::let_next_kernel_start();
@@ -271,10 +271,10 @@ __global__ void __launch_bounds__(Ring::kThreads, 1)
 namespace trine::cuda {
 
 template <Operand kOperand>
-void launch_sm90_ternary(const Gpu& gpu, const TernaryArguments& arguments) {
-  const TritPanels& weight = arguments.params.weight;
-  const TernaryTile& tile = kSm90Tiles[arguments.plan.tile];
-  sm90::TernaryMaps maps{.arguments = arguments};
+void launch_sm90_linear(const Gpu& gpu, const LinearArguments& arguments) {
+  const WeightPanels& weight = arguments.params.weight;
+  const LinearTile& tile = kSm90Tiles[arguments.plan.tile];
+  sm90::LinearMaps maps{.arguments = arguments};
   const int chunks = tile.depth_groups;
   maps.weights = make_tensor_map(
       weight.data,
@@ -302,7 +302,7 @@ void launch_sm90_ternary(const Gpu& gpu, const TernaryArguments& arguments) {
   }
   visit_tile<kOperand, kSm90Tiles>(arguments.plan, [&]<class Traits>(Traits) {
     using Ring = sm90::Ring<Traits>;
-    launch(gpu, sm90::ternary_product<Ring>,
+    launch(gpu, sm90::tiled_product<Ring>,
            {static_cast<unsigned>(arguments.plan.blocks), Ring::kThreads, Ring::kSharedBytes, true},
            maps);
   });

@@ -2,6 +2,6 @@
 
 namespace trine::cuda {
 
-template void launch_sm90_ternary<Operand::kBF16>(const Gpu&, const TernaryArguments&);
+template void launch_sm90_linear<Operand::kBF16>(const Gpu&, const LinearArguments&);
 
 }  // namespace trine::cuda

@@ -16,11 +16,11 @@
 
 namespace trine::cuda::sm90 {
 
-struct TernaryMaps {
+struct LinearMaps {
   CUtensorMap weights;
   CUtensorMap scales;
   CUtensorMap activations;
-  TernaryArguments arguments;
+  LinearArguments arguments;
   int stage_groups;  // The most scale groups that one pipeline stage touches.
 };
 
@@ -71,7 +71,7 @@ struct Corner {
 // Returns a tile's first row and token. The rasterisation order takes eight token tiles at a time
 // through all the weight rows, so that their activations stay in L2.
 template <class Ring>
-__device__ Corner corner_of(const TernaryPlan& plan, int tile) {
+__device__ Corner corner_of(const LinearPlan& plan, int tile) {
   constexpr int kBand = 8;
   const int band = tile / plan.row_blocks / kBand * kBand;
   const int width = min(kBand, plan.token_blocks - band);
@@ -94,8 +94,8 @@ struct Turn {
 };
 
 template <class Ring>
-__device__ void produce(const TernaryMaps& maps, uint32_t stages, typename Ring::Extras& extras) {
-  const TernaryArguments& arguments = maps.arguments;
+__device__ void produce(const LinearMaps& maps, uint32_t stages, typename Ring::Extras& extras) {
+  const LinearArguments& arguments = maps.arguments;
   const auto full = [&](int stage) { return ptx::shared_address(&extras.full[stage]); };
   const int bytes = Ring::kScalesAt + (Ring::kStepwise ? maps.stage_groups * Ring::kRows * 4 : 0);
   const auto copy_weights = [&](int stage, int row, int chunk) {

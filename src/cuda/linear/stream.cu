@@ -41,7 +41,7 @@ struct Cursor {
 };
 
 template <Operand kOperand, bool kFused>
-__device__ __forceinline__ void prepare_tokens(const TernaryArguments& arguments, std::byte* to,
+__device__ __forceinline__ void prepare_tokens(const LinearArguments& arguments, std::byte* to,
                                                float* units) {
   const int tokens = static_cast<int>(arguments.params.x.count);
   const int warp = threadIdx.x / 32;
@@ -69,7 +69,7 @@ __device__ __forceinline__ void prepare_tokens(const TernaryArguments& arguments
 
 template <Operand kOperand, bool kStepwise, bool kFused = false>
 __global__ void __launch_bounds__(kThreads, 2)
-    stream_product(const __grid_constant__ TernaryArguments arguments) {
+    stream_product(const __grid_constant__ LinearArguments arguments) {
   constexpr int kTerms = terms_of(kOperand);
   constexpr int kSlotBytes = StreamLayout::slot_bytes(kStepwise);
   constexpr int kHalfBytes = chunk_boxes(kOperand) * kBoxBytes / 2;
@@ -82,8 +82,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     ptx::let_next_kernel_start();
   }
 
-  const TernaryLinearParams& params = arguments.params;
-  const TritPanels& weight = params.weight;
+  const PackedLinearParams& params = arguments.params;
+  const WeightPanels& weight = params.weight;
   const StreamLayout& layout = arguments.plan.stream;
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
@@ -211,8 +211,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-void launch_stream_ternary(const Gpu& gpu, const TernaryArguments& arguments) {
-  const TernaryPlan& plan = arguments.plan;
+void launch_stream_linear(const Gpu& gpu, const LinearArguments& arguments) {
+  const LinearPlan& plan = arguments.plan;
   const Grid grid{static_cast<unsigned>(plan.blocks), kThreads, plan.stream.shared_bytes, true};
   if (has_fusion(arguments))
     return launch(gpu, stream_product<Operand::kInt8, false, true>, grid, arguments);

@@ -45,7 +45,7 @@ template <class Traits>
 struct WarpOutput {
   static constexpr int kHalves = 2 * Traits::kPanels;  // This lane has one row in each half panel.
 
-  __device__ __forceinline__ WarpOutput(const TernaryLinearParams& params, int warp_row, int token)
+  __device__ __forceinline__ WarpOutput(const PackedLinearParams& params, int warp_row, int token)
       : first_row(warp_row), first_token(token) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -75,7 +75,7 @@ struct WarpOutput {
   // Stores the results one element at a time. offset_of(token) gives a token's offset in the output
   // and unit_of(token) its dequantisation scale. Both count tokens from the tile's first.
   template <class OffsetOf, class UnitOf>
-  __device__ __forceinline__ void store(const TernaryLinearParams& params, WarpSums<Traits>& sums,
+  __device__ __forceinline__ void store(const PackedLinearParams& params, WarpSums<Traits>& sums,
                                         OffsetOf offset_of, UnitOf unit_of) const {
     const int tokens = static_cast<int>(params.x.count) - first_token;
     const int rows = static_cast<int>(params.weight.rows) - row_of(0);

@@ -63,8 +63,8 @@ template <Operand kOperand>
 inline constexpr int kHalfSteps = kOperand == Operand::kInt8 ? 2 : 4;
 
 // Returns the scale group of a half chunk (64 columns). Those in the padding use the last group.
-__device__ __forceinline__ int group_of(const TernaryArguments& arguments, unsigned half) {
-  const TritPanels& weight = arguments.params.weight;
+__device__ __forceinline__ int group_of(const LinearArguments& arguments, unsigned half) {
+  const WeightPanels& weight = arguments.params.weight;
   if (arguments.group_shift >= 0)
     return min(half >> arguments.group_shift, static_cast<unsigned>(weight.groups - 1));
   return min(half / static_cast<unsigned>(weight.group_columns / kScaleGroupMultiple),
@@ -83,7 +83,7 @@ __device__ __forceinline__ float scaled_result(float sum, float scale, float uni
 // still deterministic.
 __device__ __forceinline__ void add_result(float* to, float result) { atomicAdd(to, result); }
 
-__device__ __forceinline__ float bias_of(const TernaryLinearParams& params, int64_t row) {
+__device__ __forceinline__ float bias_of(const PackedLinearParams& params, int64_t row) {
   return params.bias.data != nullptr && row < params.weight.rows
              ? load_float(params.bias, row * params.bias.step)
              : 0;

@@ -173,55 +173,55 @@ TEST(FusedPlan, NoGridIsLargerThanCudaLaunches) {
                            {"at most 2147483647 rows", "got 4294967297"}));
 }
 
-TernaryLinearParams linear_params(int64_t tokens, int64_t rows, int64_t columns,
-                                  DType dtype = DType::kBF16) {
-  TernaryLinearParams params;
+PackedLinearParams linear_params(int64_t tokens, int64_t rows, int64_t columns,
+                                 DType dtype = DType::kBF16) {
+  PackedLinearParams params;
   params.x = rows_of(Tensor(nullptr, dtype, {tokens, columns}));
   params.weight = {.rows = rows,
                    .columns = columns,
-                   .padded_rows = round_up(rows, kTritRowMultiple),
-                   .padded_columns = round_up(columns, kTritColumnMultiple)};
+                   .padded_rows = round_up(rows, kPackedRowMultiple),
+                   .padded_columns = round_up(columns, kPackedColumnMultiple)};
   return params;
 }
 
-TEST(TernaryPlan, TheKernelFollowsTheBatchAndTheTarget) {
+TEST(LinearPlan, TheKernelFollowsTheBatchAndTheTarget) {
   const auto kernel = [](int64_t tokens, int64_t columns, Target target) {
-    return plan_ternary_linear(linear_params(tokens, 6912, columns), {132, target}).kernel;
+    return plan_packed_linear(linear_params(tokens, 6912, columns), {132, target}).kernel;
   };
-  EXPECT_EQ(kernel(1, 2560, Target::kSm90), TernaryKernel::kStream);
-  EXPECT_EQ(kernel(1, 2560, Target::kSm80), TernaryKernel::kStream);
-  EXPECT_EQ(kernel(1, 2560, Target::kGeneral), TernaryKernel::kSm80);
-  EXPECT_EQ(kernel(2, 28672, Target::kSm90), TernaryKernel::kStream);
-  EXPECT_EQ(kernel(1, 100000, Target::kSm90), TernaryKernel::kSm90) << "x outgrows shared memory";
-  EXPECT_EQ(kernel(32, 2560, Target::kSm90), TernaryKernel::kSm90);
-  EXPECT_EQ(kernel(32, 2560, Target::kSm80), TernaryKernel::kSm80);
+  EXPECT_EQ(kernel(1, 2560, Target::kSm90), LinearKernel::kStream);
+  EXPECT_EQ(kernel(1, 2560, Target::kSm80), LinearKernel::kStream);
+  EXPECT_EQ(kernel(1, 2560, Target::kGeneral), LinearKernel::kSm80);
+  EXPECT_EQ(kernel(2, 28672, Target::kSm90), LinearKernel::kStream);
+  EXPECT_EQ(kernel(1, 100000, Target::kSm90), LinearKernel::kSm90) << "x outgrows shared memory";
+  EXPECT_EQ(kernel(32, 2560, Target::kSm90), LinearKernel::kSm90);
+  EXPECT_EQ(kernel(32, 2560, Target::kSm80), LinearKernel::kSm80);
 }
 
-TEST(TernaryPlan, OnlyAlignedHalvesAreReadInPlace) {
-  TernaryLinearParams params = linear_params(64, 64, 128, DType::kF16);
-  EXPECT_FALSE(plan_ternary_linear(params, kFacts).prepares);
-  EXPECT_TRUE(plan_ternary_linear(linear_params(64, 64, 100), kFacts).prepares);
-  EXPECT_TRUE(plan_ternary_linear(linear_params(64, 64, 128, DType::kF32), kFacts).prepares);
+TEST(LinearPlan, OnlyAlignedHalvesAreReadInPlace) {
+  PackedLinearParams params = linear_params(64, 64, 128, DType::kF16);
+  EXPECT_FALSE(plan_packed_linear(params, kFacts).prepares);
+  EXPECT_TRUE(plan_packed_linear(linear_params(64, 64, 100), kFacts).prepares);
+  EXPECT_TRUE(plan_packed_linear(linear_params(64, 64, 128, DType::kF32), kFacts).prepares);
   params.int8 = true;
-  EXPECT_TRUE(plan_ternary_linear(params, kFacts).prepares);
+  EXPECT_TRUE(plan_packed_linear(params, kFacts).prepares);
 }
 
-TEST(TernaryPlan, SumsAreStepwiseOnlyWhereTheyMustBe) {
-  const auto stepwise = [](const TernaryLinearParams& params) {
-    return plan_ternary_linear(params, kFacts).stepwise;
+TEST(LinearPlan, SumsAreStepwiseOnlyWhereTheyMustBe) {
+  const auto stepwise = [](const PackedLinearParams& params) {
+    return plan_packed_linear(params, kFacts).stepwise;
   };
-  TernaryLinearParams params = linear_params(1, 64, kMaxExactColumns);
+  PackedLinearParams params = linear_params(1, 64, WeightPanels().most_exact_columns());
   EXPECT_FALSE(stepwise(params));
   params.weight.groups = 2;
   EXPECT_TRUE(stepwise(params));
-  EXPECT_TRUE(stepwise(linear_params(1, 64, kMaxExactColumns + 1)));
+  EXPECT_TRUE(stepwise(linear_params(1, 64, WeightPanels().most_exact_columns() + 1)));
   EXPECT_TRUE(stepwise(linear_params(1, 64, 128, DType::kF32)));
 }
 
-TEST(TernaryPlan, TheStreamKernelFitsTheSmallestSharedMemoryOfItsTarget) {
+TEST(LinearPlan, TheStreamKernelFitsTheSmallestSharedMemoryOfItsTarget) {
   test::Random random;
   for (int trial = 0; trial < 20000; ++trial) {
-    TernaryLinearParams params =
+    PackedLinearParams params =
         linear_params(random.integer(1, 4), random.integer(1, 200000),
                       random.integer(1, 1 << random.integer(7, 16)), test::kFloatTypes[trial % 3]);
     params.int8 = random.integer(0, 1) == 0;
@@ -229,28 +229,28 @@ TEST(TernaryPlan, TheStreamKernelFitsTheSmallestSharedMemoryOfItsTarget) {
     params.weight.groups = random.integer(1, 2);
     const auto multiprocessors = static_cast<int>(random.integer(1, 200));
     for (const auto& [target, limit] : {std::pair{Target::kSm80, 99}, {Target::kSm90, 227}}) {
-      ASSERT_LT(plan_ternary_linear(params, {multiprocessors, target}).stream.shared_bytes,
+      ASSERT_LT(plan_packed_linear(params, {multiprocessors, target}).stream.shared_bytes,
                 limit << 10);
     }
   }
 }
 
-TEST(TernaryPlan, BlocksJustCoverTheOutputAndEveryTileIsUsed) {
+TEST(LinearPlan, BlocksJustCoverTheOutputAndEveryTileIsUsed) {
   test::Random random;
-  std::set<std::pair<TernaryKernel, int>> used;
+  std::set<std::pair<LinearKernel, int>> used;
   for (int trial = 0; trial < 20000; ++trial) {
     const int64_t tokens = random.integer(1, 1 << random.integer(1, 12));
     const int64_t rows = random.integer(1, 20000);
-    const TernaryPlan plan =
-        plan_ternary_linear(linear_params(tokens, rows, 2560, test::kFloatTypes[trial % 3]),
-                            {132, trial % 2 == 0 ? Target::kSm80 : Target::kSm90});
-    if (plan.kernel == TernaryKernel::kStream) {
+    const LinearPlan plan =
+        plan_packed_linear(linear_params(tokens, rows, 2560, test::kFloatTypes[trial % 3]),
+                           {132, trial % 2 == 0 ? Target::kSm80 : Target::kSm90});
+    if (plan.kernel == LinearKernel::kStream) {
       ASSERT_EQ(plan.blocks * plan.stream.block_panels + plan.stream.longer_blocks,
                 ceil_div(rows, kPanelRows));
       continue;
     }
-    const TernaryTile tile =
-        (plan.kernel == TernaryKernel::kSm80 ? kSm80Tiles : kSm90Tiles)[plan.tile];
+    const LinearTile tile =
+        (plan.kernel == LinearKernel::kSm80 ? kSm80Tiles : kSm90Tiles)[plan.tile];
     ASSERT_TRUE(tile.stepwise_too || !plan.stepwise);
     ASSERT_EQ(plan.row_blocks, ceil_div(rows, tile.rows));
     ASSERT_EQ(plan.token_blocks, ceil_div(tokens, tile.tokens));

@@ -17,7 +17,7 @@ HostLinear ternary_layer(const Values& trits, const Values& scale, Activations a
     std::transform(&trits.at(row), &trits.at(row) + trits.shape[1], out,
                    [](double trit) { return static_cast<int8_t>(trit); });
   };
-  return {TritMatrix{trits.shape[0], trits.shape[1], read_row, {scale.shape, floats(scale)}},
+  return {CodeMatrix{trits.shape[0], trits.shape[1], read_row, {scale.shape, floats(scale)}},
           {},
           activations};
 }

@@ -113,23 +113,23 @@ TEST_P(TernaryLinearCases, MatchReference) {
 
 TEST(TernaryLinearShapes, ReachEveryGpuKernel) {
   for (const LinearSetup& setup : kOperands) {
-    std::set<std::pair<cuda::TernaryKernel, bool>> reached;
+    std::set<std::pair<cuda::LinearKernel, bool>> reached;
     for (const Shape& shape : kernel_shapes()) {
-      TernaryLinearParams params;
+      PackedLinearParams params;
       params.x = rows_of(Tensor(nullptr, setup.x_type, shape.x));
       params.weight = {.rows = shape.rows,
                        .columns = shape.x[1],
-                       .padded_rows = round_up(shape.rows, kTritRowMultiple),
-                       .padded_columns = round_up(shape.x[1], kTritColumnMultiple),
+                       .padded_rows = round_up(shape.rows, kPackedRowMultiple),
+                       .padded_columns = round_up(shape.x[1], kPackedColumnMultiple),
                        .groups = shape.scale.size() == 2 ? shape.scale[1] : 1};
       params.int8 = setup.activations == Activations::kInt8;
       for (const auto target : {cuda::Target::kSm80, cuda::Target::kSm90}) {
-        reached.emplace(cuda::plan_ternary_linear(params, {132, target}).kernel,
+        reached.emplace(cuda::plan_packed_linear(params, {132, target}).kernel,
                         params.weight.groups > 1);
       }
     }
     for (const auto kernel :
-         {cuda::TernaryKernel::kStream, cuda::TernaryKernel::kSm80, cuda::TernaryKernel::kSm90}) {
+         {cuda::LinearKernel::kStream, cuda::LinearKernel::kSm80, cuda::LinearKernel::kSm90}) {
       for (const bool grouped : {false, true}) {
         EXPECT_TRUE(reached.contains({kernel, grouped}))
             << setup << ", kernel " << static_cast<int>(kernel) << ", grouped " << grouped;
