@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,13 +37,15 @@ def _text(argument: str) -> str:
         raise typer.BadParameter(str(error)) from None
 
 
-_MODEL_HELP = "A folder, or a name on the Hugging Face hub."
+_MODEL_HELP = "A folder, a .gguf file, or owner/repo or owner/repo:name on the Hugging Face hub."
 ModelName = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 OptionalModel = Annotated[str | None, typer.Argument(help=_MODEL_HELP)]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 DType = Annotated[str, typer.Option(help="auto, f32, bf16 or f16.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 CacheBytes = Annotated[int | None, typer.Option(help="The size of the KV cache, in bytes.")]
+Quantize = Annotated[str | None, typer.Option(help="Round dense weights to int8 or int4.")]
+_LOAD_OPTIONS = ("device", "dtype", "revision", "cache_bytes", "quantize")
 # The engine reads these options from a command's parameters, by their names.
 MaxTokens = Annotated[int, typer.Option(help="The maximum number of new tokens.")]
 Temperature = Annotated[float, typer.Option(help="The sampling temperature; 0 is greedy.")]
@@ -104,6 +107,14 @@ def _stream(model: Model, prompt: Prompt, options: dict[str, Any], shown: list[s
     print(report, file=sys.stderr)
 
 
+def _load(context: typer.Context) -> Model:
+    """Loads the command's model, with those options of `Model.load` that the command has."""
+    given = context.params
+    return Model.load(
+        given["model"], **{name: given[name] for name in _LOAD_OPTIONS if name in given}
+    )
+
+
 def _refuse_given(context: typer.Context, *model_options: str) -> None:
     for name in model_options:
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
@@ -133,6 +144,7 @@ def generate(
     dtype: DType = "auto",
     revision: Revision = None,
     cache_bytes: CacheBytes = None,
+    quantize: Quantize = None,
 ) -> None:
     """Continue a prompt, or each line of a file."""
     if prompt is not None and file is None:
@@ -141,9 +153,7 @@ def generate(
         texts = [line.strip() for line in _read_text(file).split("\n") if line.strip()]
     else:
         raise ValueError("generate takes either a PROMPT or --file")
-    loaded = Model.load(
-        model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
-    )
+    loaded = _load(context)
     tokenizer = loaded._needed_tokenizer("trine generate")
     as_chat = tokenizer.chat_template is not None if chat is None else chat
     prompts: list[Prompt] = [
@@ -212,11 +222,10 @@ def chat(
     dtype: DType = "auto",
     revision: Revision = None,
     cache_bytes: CacheBytes = None,
+    quantize: Quantize = None,
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-C cuts an answer short, and Ctrl-D leaves."""
-    loaded = Model.load(
-        model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
-    )
+    loaded = _load(context)
     if loaded._needed_tokenizer("trine chat").chat_template is None:
         raise ValueError(f"{model} has no chat template; use trine generate")
     history = [] if system is None else [{"role": "system", "content": system}]
@@ -238,6 +247,7 @@ def chat(
 
 @app.command()
 def perplexity(
+    context: typer.Context,
     model: ModelName,
     file: Annotated[Path, typer.Argument(help="The text to score.")],
     window: Annotated[
@@ -251,12 +261,11 @@ def perplexity(
     dtype: DType = "auto",
     revision: Revision = None,
     cache_bytes: CacheBytes = None,
+    quantize: Quantize = None,
 ) -> None:
     """Measure a model's perplexity on a text, with a sliding window."""
     text = _read_text(file)
-    loaded = Model.load(
-        model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
-    )
+    loaded = _load(context)
     ids = loaded._needed_tokenizer("trine perplexity").encode(text)
     _show_facts(measure.perplexity(loaded, ids, window, stride), as_json)
 
@@ -290,18 +299,16 @@ def bench(
     dtype: DType = "auto",
     revision: Revision = None,
     cache_bytes: CacheBytes = None,
+    quantize: Quantize = None,
 ) -> None:
     """Time each kernel against this machine's peak rates, or a model's prefill and decode."""
     if model is None:
-        _refuse_given(
-            context, "batch", "prompt_tokens", "new_tokens", "dtype", "revision", "cache_bytes"
-        )
+        _refuse_given(context, "batch", "prompt_tokens", "new_tokens")
+        _refuse_given(context, *(name for name in _LOAD_OPTIONS if name != "device"))
         return _bench_kernels(device, repeats, as_json, plot)
     if plot is not None:
         raise ValueError("--plot is for the kernels; leave out MODEL")
-    loaded = Model.load(
-        model, device=device, dtype=dtype, revision=revision, cache_bytes=cache_bytes
-    )
+    loaded = _load(context)
     _show_facts(measure.speed(loaded, batch, prompt_tokens, new_tokens, repeats), as_json)
 
 
@@ -312,21 +319,23 @@ def info(
     device: Device = "auto",
     dtype: DType = "auto",
     revision: Revision = None,
+    quantize: Quantize = None,
 ) -> None:
     """Show the devices and NVIDIA libraries that trine can use, or the facts of a model."""
     if model is None:
-        _refuse_given(context, "device", "dtype", "revision")
+        _refuse_given(context, *_LOAD_OPTIONS)
         gpus = [_core.describe(index) for index in range(_core.cuda_device_count())]
         facts = {"trine": trine.__version__, "cpu": _core.describe(CPU)}
         facts["gpu"] = "; ".join(gpus) or "none"
         facts |= _core.describe_libraries()
     else:
-        facts = Model.load(model, device=device, dtype=dtype, revision=revision)._info
+        facts = _load(context)._info
     _show_facts(facts)
 
 
 def main() -> None:
     guard_streams()
+    warnings.showwarning = lambda message, *_, **__: _show_error(f"warning: {message}")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

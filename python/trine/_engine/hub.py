@@ -27,15 +27,18 @@ _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 _PARALLEL_DOWNLOADS = 8
 
 
-def find_folder(model: str | os.PathLike[str], revision: str | None) -> Path:
-    """Returns a local folder as it is, or else downloads the hub's model of that name."""
-    folder = Path(model)
-    if folder.is_dir():
+def find_model(model: str | os.PathLike[str], revision: str | None) -> Path:
+    """Returns a local folder or file as it is, or else downloads the hub's model of that name."""
+    path = Path(model)
+    if path.exists():
         if revision is not None:
-            raise ValueError(f"revision is for models on the hub, but {folder} is a folder")
-        return folder
-    if folder.exists():
-        raise NotADirectoryError(f"{folder} is a file; give the folder that holds config.json")
+            kind = "folder" if path.is_dir() else "file"
+            raise ValueError(f"revision is for models on the hub, but {path} is a {kind}")
+        if not path.is_dir() and path.suffix.lower() != ".gguf":
+            raise NotADirectoryError(
+                f"{path} is a file; give a .gguf file, or the folder that holds config.json"
+            )
+        return path
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise FileNotFoundError(f"{model} is neither a folder nor a hub name such as owner/model")
     return _download(model, revision)

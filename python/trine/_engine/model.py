@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,15 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trine import _core
-from trine._engine.hub import find_folder
+from trine._engine.hub import find_model
 from trine._engine.request import Completion, Job, Request
 from trine._ops.device import device_index
 from trine._progress import loading_bar
+from trine._streams import is_writable
 from trine._text.tokenizer import Detokenizer, Tokenizer
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 _DTYPES = {"auto": None, "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_QUANTIZE = {None: _core.Quantize.none, "int8": _core.Quantize.int8, "int4": _core.Quantize.int4}
 
 
 def _integer(name: str, value: Any, *, least: int = 0) -> int:
@@ -55,37 +59,46 @@ class Model:
         revision: str | None = None,
         max_context: int | None = None,
         cache_bytes: int | None = None,
+        quantize: str | None = None,
     ) -> Model:
-        """Loads config.json and safetensors from a folder, or from the Hugging Face hub.
+        """Loads safetensors or GGUF, from disk or from the Hugging Face hub.
 
         Args:
+            folder_or_hub_id: A folder, a .gguf file, "owner/repo", or "owner/repo:name", where
+                name is a GGUF file's name or part of it.
             device: "cpu", "cuda" or "cuda:N". "auto" takes the first GPU if there is one.
             dtype: "f32", "bf16" or "f16", for the activations and the cache. "auto" is f32 over a
                 bf16 cache on the CPU, and bf16 on the GPU.
             revision: A branch, tag or commit on the hub.
             max_context: The longest sequence. By default the model's, or what the cache holds.
             cache_bytes: The size of the KV cache.
+            quantize: "int8" or "int4" rounds the dense matrices to integer weights as they load.
         """
         if dtype not in _DTYPES:
             raise ValueError(f'dtype must be "auto", "f32", "bf16" or "f16", got {dtype!r}')
+        if quantize not in _QUANTIZE:
+            raise ValueError(f'quantize must be "int8", "int4" or None, got {quantize!r}')
         index = None if device == "auto" else device_index(device)
         if max_context is not None:
             max_context = _integer("max_context", max_context, least=1)
         if cache_bytes is not None:
             cache_bytes = _integer("cache_bytes", cache_bytes)
-        folder = find_folder(folder_or_hub_id, revision)
-        tokenizer = Tokenizer.of(folder)  # A bad tokenizer fails before the weights are read.
+        path = find_model(folder_or_hub_id, revision)
+        tokenizer = Tokenizer.of(path)  # A bad tokenizer fails before the weights are read.
         with loading_bar() as progress:
             native = _core.load_model(
-                folder,
+                path,
                 index,
                 _DTYPES[dtype],
                 max_context,
                 cache_bytes,
-                _core.Quantize.none,
+                _QUANTIZE[quantize],
                 [],
                 progress,
             )
+        if is_writable(sys.stderr):
+            for line in native.warnings().splitlines():
+                warnings.warn(line, stacklevel=2)
         return cls(native, tokenizer)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:

@@ -12,7 +12,7 @@ import checkpoints
 import hub_server
 import trine
 from hub_server import NAME, files_of
-from trine._engine.hub import find_folder
+from trine._engine.hub import find_model
 
 pytestmark = pytest.mark.filterwarnings("error:owner/model is loaded without")
 
@@ -75,7 +75,7 @@ def disconnect(request, hub, monkeypatch):
 
 
 def fetched(revision=None):
-    return files_of(find_folder(NAME, revision))
+    return files_of(find_model(NAME, revision))
 
 
 def cache(*names):
@@ -227,6 +227,6 @@ def test_a_cached_listing_tells_a_full_cache_from_a_partial_one(hub, files, disc
     huggingface_hub.snapshot_download(NAME, endpoint=hub.url)
     disconnect()
     assert fetched() == files
-    (find_folder(NAME, None) / "generation_config.json").unlink()
+    (find_model(NAME, None) / "generation_config.json").unlink()
     with pytest.raises(OSError, match=r"its generation_config\.json cannot be downloaded"):
         fetched()
