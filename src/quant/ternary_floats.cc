@@ -106,20 +106,7 @@ std::optional<GroupScales> coarsest_scales(const Tensor& matrix) {
     return find_block_magnitudes<T>(matrix, blocks, magnitudes.data());
   });
   if (!ternary) return std::nullopt;
-  if (auto one = merge_runs(magnitudes, rows * blocks); !one.empty()) {
-    return GroupScales{{}, std::move(one)};
-  }
-  if (auto each = merge_runs(magnitudes, blocks); !each.empty()) {
-    return GroupScales{{rows}, std::move(each)};
-  }
-  if (matrix.size(1) % kScaleGroupMultiple != 0) return std::nullopt;
-  for (int64_t run = blocks / 2; run > 1; --run) {
-    if (blocks % run != 0) continue;
-    if (auto groups = merge_runs(magnitudes, run); !groups.empty()) {
-      return GroupScales{{rows, blocks / run}, std::move(groups)};
-    }
-  }
-  return GroupScales{{rows, blocks}, {magnitudes.begin(), magnitudes.end()}};
+  return fewest_scales(magnitudes, matrix.shape());
 }
 
 template <class T>
@@ -177,6 +164,25 @@ void read_signs(const Tensor& matrix, int64_t row, int8_t* trits) {
 }
 
 }  // namespace
+
+std::optional<GroupScales> fewest_scales(std::span<const float> magnitudes, const Dims& shape) {
+  const int64_t rows = shape[0];
+  const int64_t blocks = ceil_div(shape[1], kScaleGroupMultiple);
+  if (auto one = merge_runs(magnitudes, rows * blocks); !one.empty()) {
+    return GroupScales{{}, std::move(one)};
+  }
+  if (auto each = merge_runs(magnitudes, blocks); !each.empty()) {
+    return GroupScales{{rows}, std::move(each)};
+  }
+  if (shape[1] % kScaleGroupMultiple != 0) return std::nullopt;
+  for (int64_t run = blocks / 2; run > 1; --run) {
+    if (blocks % run != 0) continue;
+    if (auto groups = merge_runs(magnitudes, run); !groups.empty()) {
+      return GroupScales{{rows, blocks / run}, std::move(groups)};
+    }
+  }
+  return GroupScales{{rows, blocks}, {magnitudes.begin(), magnitudes.end()}};
+}
 
 CodeMatrix signs_of(const Tensor& matrix) {
   const auto read_row = [=](int64_t row, int8_t* trits) {

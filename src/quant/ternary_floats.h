@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,10 @@ namespace trine {
 std::optional<CodeMatrix> find_trits(const Tensor& matrix);
 // The same, or an error that opens with `what` and points at those values.
 CodeMatrix trits_of_dense(const std::string& what, const Tensor& matrix);
+
+// The scales that those two give a matrix of this shape, from the one magnitude of each run of
+// kScaleGroupMultiple columns. A GPU measures the magnitudes of a matrix that it holds.
+std::optional<GroupScales> fewest_scales(std::span<const float> magnitudes, const Dims& shape);
 
 // The one magnitude of each column, where there is one. It stops as early.
 std::optional<std::vector<float>> find_column_scales(const Tensor& matrix);
