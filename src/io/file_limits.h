@@ -1,5 +1,5 @@
 // The most that a model's files may ask for. These bound the time and memory spent on a file that
-// is then refused. docs/engine.md lists them.
+// is then refused. docs/engine.md and docs/gguf.md list them.
 #pragma once
 
 #include <cstddef>
@@ -13,9 +13,15 @@ inline constexpr int kMaxJsonDepth = 32;
 // Of a list that is read, such as the stop tokens.
 inline constexpr size_t kMaxListLength = 1024;
 
+// Of all the headers of a GGUF model together. They hold the vocabulary, which takes about 8 MB.
+inline constexpr size_t kMaxGgufHeaderBytes = size_t{64} << 20U;
+inline constexpr size_t kMaxGgufKeys = 4096;
+// Of all the arrays of one header together.
+inline constexpr size_t kMaxGgufItems = size_t{1} << 22U;
+
 inline constexpr size_t kMaxShards = 1024;
 inline constexpr size_t kMaxTensors = 32768;
-// Of a tensor or a shard.
+// Of a tensor, a shard or a GGUF key.
 inline constexpr size_t kMaxNameBytes = 255;
 
 inline constexpr int64_t kMaxVocab = 1 << 24;

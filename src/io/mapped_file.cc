@@ -50,4 +50,11 @@ void MappedFile::release(std::span<const std::byte> part) const {
   madvise(const_cast<char*>(data_.get()) + first, offset + part.size() - first, MADV_DONTNEED);
 }
 
+void refuse_lfs_pointer(const MappedFile& file) {
+  if (file.bytes().starts_with("version https://git-lfs")) {
+    fail<Error::Kind::kFile>(file.path().string(),
+                             " is a Git LFS pointer; fetch it with git lfs pull");
+  }
+}
+
 }  // namespace trine

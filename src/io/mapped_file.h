@@ -31,4 +31,7 @@ class MappedFile {
   size_t size_ = 0;
 };
 
+// A clone without Git LFS has a few lines of text in place of each large file.
+void refuse_lfs_pointer(const MappedFile& file);
+
 }  // namespace trine

@@ -5,8 +5,8 @@
 
 namespace trine {
 
-// UTF-8 from a stranger's file, fit for an error message: short, and with its control characters
-// written as \xNN, so that it cannot drive a terminal.
+// Text from a stranger's file, fit for an error message: short, and with control characters and
+// bytes that are not UTF-8 written as \xNN, so that it cannot drive a terminal.
 std::string printable(std::string_view text);
 
 }  // namespace trine

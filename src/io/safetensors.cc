@@ -77,10 +77,7 @@ std::vector<Entry> read_entries(const JsonObject& header) {
 
 std::string_view safetensors_header(const MappedFile& file) {
   const std::string_view bytes = file.bytes();
-  if (bytes.starts_with("version https://git-lfs")) {
-    fail<Error::Kind::kFile>(file.path().string(),
-                             " is a Git LFS pointer; fetch it with git lfs pull");
-  }
+  refuse_lfs_pointer(file);
   uint64_t length = 0;
   if (bytes.size() >= kLengthBytes) std::memcpy(&length, bytes.data(), kLengthBytes);
   if (bytes.size() < kLengthBytes || length > bytes.size() - kLengthBytes) {
