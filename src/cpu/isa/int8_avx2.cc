@@ -13,9 +13,7 @@ namespace {
 struct Avx2 : Avx2Operands {
   using Sums = __v16hi;
   static constexpr int kMostSums = 12;
-  // A line adds at most 4 * 2 * 2 * 127 to an accumulator (4 fields, 2 products, a code of 2), so
-  // 16 lines fit in int16.
-  static constexpr int64_t kMostLines = 16;
+  static constexpr int kProductsPerStep = 8;
 
   [[gnu::target(TRINE_DOT_TARGET)]] static Sums dot(Sums sums, __m256i codes, __m256i x) {
     sums += Sums(_mm256_maddubs_epi16(codes, x));
@@ -28,10 +26,27 @@ struct Avx2 : Avx2Operands {
   }
 };
 
+// Two products of unsigned 8-bit fields could saturate. So the fields are made signed, their signs
+// move to the activations, and the magnitudes give at most 2 * 128 * 127, which is widened at once.
+struct Avx2Bytes : Avx2Operands {
+  using Sums = __v8si;
+  static constexpr int kMostSums = 12;
+
+  [[gnu::target(TRINE_DOT_TARGET)]] static Sums dot(Sums sums, __m256i fields, __m256i x) {
+    const __m256i codes = fields ^ _mm256_set1_epi8(-128);
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes));
+    sums += Avx2::widen(Avx2::Sums(pairs));
+    asm("" : "+x"(sums));
+    return sums;
+  }
+};
+
 }  // namespace
 
-extern const Int8Kernel kInt8Avx2{
-    .multiply = dot_block<Avx2>, .probe = dot_probe<Avx2>, .wants_spread = false};
+extern const Int8Kernel kInt8Avx2{.multiply = dot_block<Avx2, Avx2Bytes>,
+                                  .probe = dot_probe<Avx2>,
+                                  .wants_spread = false,
+                                  .byte_bias = 128};
 
 }  // namespace trine::cpu
 #endif

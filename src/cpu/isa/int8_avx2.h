@@ -8,9 +8,11 @@
 namespace trine::cpu {
 
 struct Avx2Operands {
+  template <int kBits>
   [[gnu::target("avx2")]] static __m256i codes(const uint8_t* words, int field) {
     const __m256i bytes = _mm256_load_si256(reinterpret_cast<const __m256i*>(words));
-    return _mm256_and_si256(_mm256_srli_epi16(bytes, 2 * field), _mm256_set1_epi8(3));
+    if constexpr (kBits == 8) return bytes;
+    return _mm256_srli_epi16(bytes, kBits * field) & _mm256_set1_epi8(kBits == 2 ? 3 : 15);
   }
   [[gnu::target("avx2")]] static __m256i broadcast(int32_t four) { return _mm256_set1_epi32(four); }
 };

@@ -13,9 +13,11 @@ struct Avx512Vnni {
   using Sums = __v16si;
   static constexpr int kMostSums = 24;
 
+  template <int kBits>
   [[gnu::target(TRINE_DOT_TARGET)]] static __m512i codes(const uint8_t* words, int field) {
-    return _mm512_and_si512(_mm512_srli_epi16(_mm512_load_si512(words), 2 * field),
-                            _mm512_set1_epi8(3));
+    const __m512i bytes = _mm512_load_si512(words);
+    if constexpr (kBits == 8) return bytes;
+    return _mm512_srli_epi16(bytes, kBits * field) & _mm512_set1_epi8(kBits == 2 ? 3 : 15);
   }
   [[gnu::target(TRINE_DOT_TARGET)]] static __m512i broadcast(int32_t four) {
     return _mm512_set1_epi32(four);

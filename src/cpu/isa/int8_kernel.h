@@ -1,4 +1,4 @@
-// The interface of the int8 micro-kernels, which multiply ternary weights by int8 activations. Each
+// The interface of the int8 micro-kernels, which multiply packed weights by int8 activations. Each
 // int8_*.cc file defines one Int8Kernel, and the table in target.cc assigns one to each target.
 #pragma once
 
@@ -8,30 +8,38 @@
 
 namespace trine::cpu {
 
+// The micro-kernels advance by this many columns, which are 1, 2 or 4 lines.
+inline constexpr int kStepColumns = kLeastIntGroup;
+
 // One call of a micro-kernel. For kBlockRows weight rows and up to kInt8Tokens tokens, it sets
-// sums[token][row] to the dot product of the row's codes and the token's activations.
+// sums[token][row] to the dot product of the row's unsigned fields and the token's activations.
 struct Int8Block {
   const uint8_t* codes;  // The first line to read in the first of kBlockPanels panels.
-  int64_t panel_bytes;   // The distance from one panel to the next.
-  int64_t lines;         // The length of the dot products, in lines of kLineColumns columns.
-  int64_t lines_left;    // The lines from `codes` to the end of its panel, for prefetching.
-  const int8_t* x;       // The activations, from -127 to 127.
-  int64_t x_stride;      // The distance from one token to the next.
+  int bits;
+  int64_t panel_bytes;  // The distance from one panel to the next.
+  int64_t steps;        // The length of the dot products, in steps of kStepColumns columns.
+  int64_t bytes_left;   // From `codes` to the end of its panel, for prefetching.
+  const int8_t* x;      // The activations, from -127 to 127.
+  int64_t x_stride;     // The distance from one token to the next.
   int tokens;
   int32_t (*sums)[kBlockRows];
-  // Whether the codes are already unpacked to one a byte, so that each packed line has become four.
-  // This is only ever set for a kernel with `wants_spread`.
-  bool spread;
 };
+
+// How many steps can be summed in int16, if each of them adds so many products to a sum.
+constexpr int64_t steps_in_int16(int bits, int products) {
+  return INT16_MAX / (products * largest_field(bits) * INT8_MAX);
+}
 
 struct Int8Kernel {
   void (*multiply)(const Int8Block& block);
   // Measures peak throughput: repeats the kernel's multiply-add on registers alone, and returns how
   // many multiplications and additions that was.
   int64_t (*probe)(int64_t rounds);
-  // Whether the multiply-add is so fast that unpacking the 2-bit codes would be the bottleneck. For
+  // Whether the multiply-add is so fast that unpacking narrow fields would be the bottleneck. For
   // a large batch the caller then unpacks them once for all tokens.
   bool wants_spread;
+  // What the kernel subtracts from each 8-bit field: 128 if it can only multiply signed bytes.
+  int byte_bias = 0;
 };
 
 }  // namespace trine::cpu

@@ -1,5 +1,5 @@
 // The int8 micro-kernel for Arm's dot-product extension. Each sdot covers a quarter of a line of
-// weights (4 rows). It takes signed bytes, which is safe because codes are at most 2.
+// weights (4 rows). It takes signed bytes, so 8-bit fields have 128 taken off.
 #ifdef __aarch64__
 #include <arm_neon.h>
 
@@ -17,8 +17,10 @@ struct NeonDot {
   using Sums = int32x4_t;
   static constexpr int kMostSums = 24;
 
+  template <int kBits>
   static uint8x16_t codes(const uint8_t* words, int field) {
-    return (vld1q_u8(words) >> (2 * field)) & 3;
+    if constexpr (kBits == 8) return veorq_u8(vld1q_u8(words), vdupq_n_u8(128));
+    return vandq_u8(vld1q_u8(words) >> (kBits * field), vdupq_n_u8(kBits == 2 ? 3 : 15));
   }
   static int32x4_t broadcast(int32_t four) { return vdupq_n_s32(four); }
   // This is inline assembly because Clang before version 16 declares the intrinsic only when the
@@ -36,8 +38,10 @@ struct NeonDot {
 
 }  // namespace
 
-extern const Int8Kernel kInt8NeonDot{
-    .multiply = dot_block<NeonDot>, .probe = dot_probe<NeonDot>, .wants_spread = true};
+extern const Int8Kernel kInt8NeonDot{.multiply = dot_block<NeonDot>,
+                                     .probe = dot_probe<NeonDot>,
+                                     .wants_spread = true,
+                                     .byte_bias = 128};
 
 }  // namespace trine::cpu
 #endif

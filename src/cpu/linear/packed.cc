@@ -1,15 +1,19 @@
-// The ternary linear layer, out = x @ (trits * scale).T + bias, over weights in the layout of
-// layout.h.
+// The linear layer for ternary and integer weights, out = x @ (codes * scale + offset).T + bias,
+// over the layout of layout.h.
 //
 // A first pass copies each row of x to scratch, as f32 or quantised to int8. Each task of the
 // second pass then computes kBlockRows output features for up to kTaskTokens tokens, accumulating
-// in f32.
+// in f32. Codes are multiplied as they are. A scale then multiplies their sum, and an offset the
+// sum of x.
 //
 // - Int8 activations go to the target's micro-kernel (cpu/isa/int8_kernel.h), whose integer sums
 //   are scaled once for each scale group.
-// - For float activations, a 64 x 64 block of weights, called a patch, is unpacked to f32. It stays
-//   in L1 while it is multiplied by all of the task's tokens.
+// - Float activations are scaled once for each span. For a few tokens, codes are unpacked in
+//   registers on their way to the multiply-add. For more, a span of the block is unpacked to a
+//   patch of f32, which stays in L1 while it is multiplied by all of the task's tokens. Both add in
+//   the same order, so a token's result does not depend on the rest of the batch.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "cpu/isa/int8_kernel.h"
@@ -21,6 +25,7 @@
 #define HWY_TARGET_INCLUDE "cpu/linear/packed.cc"
 #include <hwy/foreach_target.h>
 
+#include "cpu/linear/fields-inl.h"
 #include "cpu/simd/matmul-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -28,32 +33,56 @@ namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kTaskTokens = 258;
-constexpr int64_t kPatchColumns = kScaleGroupMultiple;
+// The most tokens for which codes are unpacked in registers.
+constexpr int kFewTokens = kHas32Registers ? 4 : 2;
 
 using Totals = float (*)[kBlockRows];
 
-// One row of x in scratch, after quantisation.
-struct QuantisedRow {
-  QuantisedRow(const PackedLinearParams& params, std::byte* scratch, int64_t token)
-      : values(reinterpret_cast<int8_t*>(scratch + token * prepared_row_bytes(params))),
-        running_sums(reinterpret_cast<uint32_t*>(values + params.weight.padded_columns)),
-        unit(reinterpret_cast<float*>(running_sums + params.weight.padded_columns / kPatchColumns +
-                                      1)) {}
+// The rows of x in scratch. Each has its values, and then words that depend on their type.
+struct PreparedRows {
+  PreparedRows(const PackedLinearParams& params, std::byte* scratch)
+      : data(scratch),
+        stride(prepared_row_bytes(params)),
+        columns(params.weight.padded_columns),
+        span(span_columns(params.weight)),
+        span_shift(std::countr_zero(static_cast<uint64_t>(span))) {}
 
-  // The sum of the activations in columns [begin, end). Codes are trit + 1, so this is the
-  // zero-point correction to subtract from a micro-kernel's result.
-  int32_t sum(int64_t begin, int64_t end) const {
-    return static_cast<int32_t>(running_sums[end / kPatchColumns] -
-                                running_sums[begin / kPatchColumns]);
+  // In the order of their fields in a word, which fields-inl.h defines.
+  float* floats(int64_t token) const { return reinterpret_cast<float*>(data + token * stride); }
+  // The sum of the span that starts at `column`. Only weights with offsets have it.
+  float& span_sum(int64_t token, int64_t column) const {
+    return floats(token)[columns + (column >> span_shift)];
   }
 
-  int8_t* values;
-  // The prefix sums of `values` at each multiple of kPatchColumns. They may wrap around.
-  uint32_t* running_sums;
-  float* unit;  // The dequantisation scale.
+  int8_t* bytes(int64_t token) const { return reinterpret_cast<int8_t*>(data + token * stride); }
+  // The dequantisation scale.
+  float& unit(int64_t token) const { return *reinterpret_cast<float*>(bytes(token) + columns); }
+  // The sum of the bytes before `column`, which is a multiple of the span. It may wrap around.
+  uint32_t& prefix_sum(int64_t token, int64_t column) const {
+    return reinterpret_cast<uint32_t*>(bytes(token) + columns)[1 + (column >> span_shift)];
+  }
+
+  std::byte* data;
+  int64_t stride;
+  int64_t columns;
+  int64_t span;
+  int span_shift;
 };
 
-void quantise_row(const PackedLinearParams& params, int64_t token, const QuantisedRow& row) {
+template <int kBits>
+void copy_row(const PackedLinearParams& params, const PreparedRows& x, int64_t token) {
+  float* values = x.floats(token);
+  read_padded(params.x, params.x.offset(token), params.x.width, x.columns, values);
+  sort_by_field<kBits>(values, x.columns);
+  if (!params.weight.has_offsets) return;
+  for (int64_t first = 0; first < x.columns; first += x.span) {
+    Vector sum = splat(0);
+    for (int64_t i = 0; i < x.span; i += kLanes) sum = hn::Add(sum, load(values + first + i));
+    x.span_sum(token, first) = sum_of(sum);
+  }
+}
+
+void quantise_row(const PackedLinearParams& params, const PreparedRows& x, int64_t token) {
   constexpr int64_t kChunk = 1024;
   HWY_ALIGN float chunk[kChunk];
   const auto read_chunk = [&](int64_t first) HWY_ATTR {
@@ -75,23 +104,25 @@ void quantise_row(const PackedLinearParams& params, int64_t token, const Quantis
   const auto peak = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kI32, largest)));
   const float factor = kInt8Peak / peak;
   const bool finite = std::isfinite(peak);
-  *row.unit = finite ? 1 / factor : std::numeric_limits<float>::quiet_NaN();
+  x.unit(token) = finite ? 1 / factor : std::numeric_limits<float>::quiet_NaN();
 
   const hn::Rebind<int8_t, hn::ScalableTag<float>> bytes;
-  uint32_t* running = row.running_sums;
+  int8_t* values = x.bytes(token);
+  const int64_t span = x.span;
+  uint32_t* running = &x.prefix_sum(token, 0);
   *running = 0;
   for (int64_t first = 0; first < params.weight.padded_columns; first += kChunk) {
     const int64_t count = read_chunk(first);
-    for (int64_t patch = 0; patch < count; patch += kPatchColumns, ++running) {
+    for (int64_t start = 0; start < count; start += span, ++running) {
       auto sum = hn::Zero(kI32);
-      for (int64_t i = patch; i < patch + kPatchColumns; i += kLanes) {
+      for (int64_t i = start; i < start + span; i += kLanes) {
         // Adding 1.5 * 2^23 rounds to nearest, ties to even, and leaves the integer in the low
         // bits.
         const Vector magic = splat(0x1.8p23F);
         const Vector scaled = finite ? hn::Mul(load(chunk + i), splat(factor)) : splat(0);
         const auto value =
             hn::Sub(hn::BitCast(kI32, hn::Add(scaled, magic)), hn::BitCast(kI32, magic));
-        hn::StoreU(hn::DemoteTo(bytes, value), bytes, row.values + first + i);
+        hn::StoreU(hn::DemoteTo(bytes, value), bytes, values + first + i);
         sum = hn::Add(sum, value);
       }
       running[1] = running[0] + hn::GetLane(hn::SumOfLanes(kI32, sum));
@@ -102,21 +133,7 @@ void quantise_row(const PackedLinearParams& params, int64_t token, const Quantis
 // One task's tile of the output: kBlockRows weight rows from `row`, by `tokens` tokens from
 // `token`.
 struct Block {
-  void read_scales(int64_t column, float* to) const {
-    for (int64_t panel = 0; panel < kBlockPanels; ++panel) {
-      const std::byte* entry =
-          weight.entry(row / kPanelRows + panel, column / weight.group_columns);
-      for (int64_t n = 0; n < kPanelRows; n += kLanes) {
-        store(weight.half_scales ? load(reinterpret_cast<const F16*>(entry) + n)
-                                 : load(reinterpret_cast<const float*>(entry) + n),
-              to + panel * kPanelRows + n);
-      }
-    }
-  }
-  const uint8_t* codes(int64_t column) const {
-    return weight.data + row / kPanelRows * weight.panel_bytes() +
-           column / kLineColumns * kLineBytes;
-  }
+  const uint8_t* codes() const { return weight.data + row / kPanelRows * weight.panel_bytes(); }
 
   const WeightPanels& weight;
   int64_t row;
@@ -126,97 +143,238 @@ struct Block {
   uint8_t* spread;
 };
 
-void spread_codes(const Block& block, uint8_t* to) {
-  const uint8_t* from = block.codes(0);
+// The scales and offsets of a block's rows as f32, for one group after another.
+class Group {
+ public:
+  explicit Group(const Block& block)
+      : entry_(block.weight.entry(block.row / kPanelRows, 0)),
+        entry_bytes_(block.weight.entry_bytes()),
+        panel_bytes_(block.weight.groups * entry_bytes_),
+        ahead_(entry_ + kBlockPanels * panel_bytes_),
+        columns_(block.weight.group_columns),
+        half_(block.weight.half_scales),
+        has_offsets_(block.weight.has_offsets) {}
+
+  // Moves on to the next group if `column` is the end of this one.
+  HWY_INLINE void reach(int64_t column) {
+    if (column < end_) return;
+    half_ ? read_entries<F16>() : read_entries<float>();
+    end_ += columns_;
+    entry_ += entry_bytes_;
+    // The entries of the next block follow this one's, and arrive at the same pace.
+    for (int64_t i = 0; i < kBlockPanels * entry_bytes_; i += kLineBytes, ahead_ += kLineBytes) {
+      __builtin_prefetch(ahead_, 0, 2);
+    }
+  }
+  int64_t end() const { return end_; }
+
+  // totals += products * scale, for the vector of rows from `n`.
+  HWY_INLINE void add_scaled(Vector products, int64_t n, float* totals) const {
+    store(hn::MulAdd(products, load(scales_ + n), load(totals + n)), totals + n);
+  }
+  HWY_INLINE Vector scales(int64_t n) const { return load(scales_ + n); }
+  bool has_offsets() const { return has_offsets_; }
+  HWY_INLINE void add_offsets(float sum_of_x, float* totals) const {
+    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
+      store(hn::MulAdd(splat(sum_of_x), load(offsets_ + n), load(totals + n)), totals + n);
+    }
+  }
+
+ private:
+  template <class T>
+  HWY_INLINE void read_entries() {
+    const auto read_half = [&](int first, float* to) HWY_ATTR __attribute__((always_inline)) {
+      const std::byte* entry = entry_;
+      for (int panel = 0; panel < kBlockPanels; ++panel, entry += panel_bytes_, to += kPanelRows) {
+        for (int64_t n = 0; n < kPanelRows; n += kLanes) {
+          store(load(reinterpret_cast<const T*>(entry) + first + n), to + n);
+        }
+      }
+    };
+    read_half(0, scales_);
+    if (has_offsets_) read_half(kPanelRows, offsets_);
+  }
+
+  HWY_ALIGN float scales_[kBlockRows];
+  HWY_ALIGN float offsets_[kBlockRows];
+  const std::byte* entry_;
+  int64_t entry_bytes_;
+  int64_t panel_bytes_;  // From the entries of one panel to the next.
+  const std::byte* ahead_;
+  int64_t columns_;
+  int64_t end_ = 0;
+  bool half_;
+  bool has_offsets_;
+};
+
+// The result has the layout of 8-bit codes, but keeps its zero point.
+template <int kBits>
+void spread_codes(const Block& block) {
+  constexpr int64_t kFields = 8 / kBits;
+  const auto mask = hn::Set(kU32, 0x01010101U * ((1U << kBits) - 1));
+  const uint8_t* from = block.codes();
   const uint8_t* end = from + kBlockPanels * block.weight.panel_bytes();
-  for (; from < end; from += kLineBytes, to += 4 * kLineBytes) {
+  for (uint8_t* to = block.spread; from < end; from += kLineBytes, to += kFields * kLineBytes) {
     __builtin_prefetch(from + 16 * kLineBytes);
     for (int64_t byte = 0; byte < kLineBytes; byte += 4 * kLanes) {
-      auto words = hn::Load(kI32, reinterpret_cast<const int32_t*>(from + byte));
-      for (int field = 0; field < 4; ++field, words = hn::ShiftRight<2>(words)) {
-        hn::Store(hn::And(words, hn::Set(kI32, 0x03030303)), kI32,
-                  reinterpret_cast<int32_t*>(to + field * kLineBytes + byte));
+      Words words = load_words(from + byte);
+      for (int64_t field = 0; field < kFields; ++field, words = hn::ShiftRight<kBits>(words)) {
+        hn::Store(hn::And(words, mask), kU32,
+                  reinterpret_cast<uint32_t*>(to + field * kLineBytes + byte));
       }
     }
   }
 }
 
-void multiply_int8(const PackedLinearParams& params, std::byte* scratch, const Block& block,
-                   const Int8Kernel& kernel, Totals totals) {
-  const WeightPanels& weight = params.weight;
-  const int64_t columns = round_up(weight.columns, kPatchColumns);
+void multiply_int8(const PreparedRows& x, const Block& block, const Int8Kernel& kernel,
+                   Totals totals) {
+  const WeightPanels& weight = block.weight;
+  const int64_t columns = round_up(weight.columns, x.span);
   const bool spread = block.spread != nullptr;
-  if (spread) spread_codes(block, block.spread);
+  if (spread) weight.bits == 2 ? spread_codes<2>(block) : spread_codes<4>(block);
+  const uint8_t* codes = spread ? block.spread : block.codes();
+  const int bits = spread ? 8 : weight.bits;
+  const int64_t panel_bytes = bytes_of_columns(bits, weight.padded_columns);
+  const int excess = zero_point(weight.bits) - (bits == 8 ? kernel.byte_bias : 0);
   HWY_ALIGN int32_t sums[kInt8Tokens][kBlockRows];
   for (int64_t first = 0; first < block.tokens; first += kInt8Tokens) {
     const auto tokens = static_cast<int>(std::min<int64_t>(kInt8Tokens, block.tokens - first));
-    const int8_t* x = QuantisedRow(params, scratch, block.token + first).values;
+    Group group(block);
     for (int64_t begin = 0, end = 0; begin < columns; begin = end) {
-      end = std::min({columns, round_up(begin + 1, weight.group_columns),
-                      begin + weight.most_exact_columns()});
-      kernel.multiply({spread ? block.spread + begin * kPanelRows : block.codes(begin),
-                       weight.panel_bytes() * (spread ? 4 : 1), (end - begin) / kLineColumns,
-                       (weight.padded_columns - begin) / kLineColumns, x + begin,
-                       prepared_row_bytes(params), tokens, sums, spread});
-      HWY_ALIGN float scales[kBlockRows];
-      block.read_scales(begin, scales);
+      group.reach(begin);
+      end = std::min({columns, group.end(), begin + weight.most_exact_columns()});
+      const int64_t done = bytes_of_columns(bits, begin);
+      // No other block follows a spread one, so its prefetch never moves on.
+      kernel.multiply({codes + done, bits, panel_bytes, (end - begin) / kStepColumns,
+                       spread ? INT64_MAX : panel_bytes - done,
+                       x.bytes(block.token + first) + begin, x.stride, tokens, sums});
       for (int i = 0; i < tokens; ++i) {
-        const QuantisedRow row(params, scratch, block.token + first + i);
-        const auto excess = hn::Set(kI32, row.sum(begin, end));
+        const int64_t token = block.token + first + i;
+        const auto sum_of_x =
+            static_cast<int32_t>(x.prefix_sum(token, end) - x.prefix_sum(token, begin));
+        const auto correction = hn::Set(kI32, excess * sum_of_x);
+        const float unit = x.unit(token);
+        float* to = totals[first + i];
         for (int64_t n = 0; n < kBlockRows; n += kLanes) {
-          const Vector sum = hn::ConvertTo(kF32, hn::Sub(hn::Load(kI32, sums[i] + n), excess));
-          const Vector scale = hn::Mul(load(scales + n), splat(*row.unit));
-          store(hn::MulAdd(sum, scale, load(totals[first + i] + n)), totals[first + i] + n);
+          const Vector sum = hn::ConvertTo(kF32, hn::Sub(hn::Load(kI32, sums[i] + n), correction));
+          store(hn::MulAdd(sum, hn::Mul(group.scales(n), splat(unit)), load(to + n)), to + n);
         }
+        if (group.has_offsets()) group.add_offsets(static_cast<float>(sum_of_x) * unit, to);
       }
     }
   }
 }
 
-// Unpacks and transposes a patch: patch[k][n] is the trit in row n of the block, at `column + k`.
-void unpack_patch(const Block& block, int64_t column, Totals patch) {
-  const uint8_t* codes = block.codes(column);
-  for (int64_t n = 0; n < kBlockRows; n += kLanes) {
-    const uint8_t* panel = codes + n / kPanelRows * block.weight.panel_bytes() + n % kPanelRows * 4;
-    for (int64_t line = 0; line < kPatchColumns / kLineColumns; ++line) {
-      auto words = hn::LoadU(kI32, reinterpret_cast<const int32_t*>(panel + line * kLineBytes));
+// The distance from a block's first word to that of its row `n`, in the same line.
+HWY_INLINE int64_t word_offset(int64_t n, int64_t panel_bytes) {
+  return n / kPanelRows * panel_bytes + n % kPanelRows * 4;
+}
+
+// Unpacks and transposes one span: patch[k][n] is the code in field k of the block's row n.
+template <int kBits>
+void unpack_patch(const uint8_t* codes, int64_t panel_bytes, int64_t ahead, int64_t span,
+                  Totals patch) {
+  constexpr int kFields = line_columns(kBits);
+  for (int64_t k = 0; k < span; k += kFields, codes += kLineBytes) {
+    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
+      const uint8_t* from = codes + word_offset(n, panel_bytes);
+      if (n % kPanelRows == 0) __builtin_prefetch(from + ahead);
+      const Words words = load_words(from);
 #pragma GCC unroll 16
-      for (int i = 0; i < kLineColumns; ++i, words = hn::ShiftRight<2>(words)) {
-        const auto trit = hn::Sub(hn::And(words, hn::Set(kI32, 3)), hn::Set(kI32, 1));
-        store(hn::ConvertTo(kF32, trit), patch[line * kLineColumns + (i % 4 * 4 + i / 4)] + n);
+      for (int field = 0; field < kFields; ++field) {
+        store(code_in<kBits>(words, field), patch[k + field] + n);
       }
     }
   }
 }
 
-void multiply_float(const PackedLinearParams& params, std::byte* scratch, const Block& block,
-                    Totals totals) {
-  const int64_t stride = prepared_row_bytes(params) / int64_t{sizeof(float)};
-  const float* x = reinterpret_cast<const float*>(scratch) + block.token * stride;
-  HWY_ALIGN float patch[kPatchColumns][kBlockRows];
-  for (int64_t column = 0; column < params.weight.columns; column += kPatchColumns) {
-    unpack_patch(block, column, patch);
-    HWY_ALIGN float scales[kBlockRows];
-    block.read_scales(column, scales);
-    const int64_t depth = std::min(kPatchColumns, params.weight.columns - column);
-    for (int64_t first = 0; first < block.tokens; first += kMatmulRows) {
-      multiply({x + first * stride + column, stride}, {&patch[0][0], kBlockRows},
-               std::min<int64_t>(kMatmulRows, block.tokens - first), depth, kBlockRows,
-               [&scales, to = totals + first](int i, int64_t n, Vector sum) HWY_ATTR {
-                 store(hn::MulAdd(sum, load(scales + n), load(to[i] + n)), to[i] + n);
-               });
+// Adds the scaled products of one span and a few tokens to their totals.
+template <int kBits, int kTokens>
+HWY_INLINE void multiply_in_registers(const uint8_t* codes, int64_t panel_bytes, int64_t ahead,
+                                      Matrix x, int64_t span, const Group& group, Totals totals) {
+  constexpr int kVectors = std::min<int>(kBlockRows / kLanes, kTokens == 1 ? 8 : 4);
+  constexpr int kFields = line_columns(kBits);
+  constexpr int kRun = kFieldsPerShift<kBits>;
+  for (int64_t n = 0; n < kBlockRows; n += kVectors * kLanes) {
+    Vector sums[kTokens][kVectors];
+#pragma GCC unroll 16
+    for (int i = 0; i < kTokens * kVectors; ++i) sums[i / kVectors][i % kVectors] = splat(0);
+    const uint8_t* line = codes + word_offset(n, panel_bytes);
+    for (int64_t k = 0; k < span; k += kFields, line += kLineBytes) {
+#pragma GCC unroll 4
+      for (int first = 0; first < kFields; first += kRun) {
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) {
+          const uint8_t* from = line + word_offset(v * kLanes, panel_bytes);
+          if (first == 0 && v * kLanes % kPanelRows == 0) __builtin_prefetch(from + ahead);
+          const Words words = load_words(from);
+#pragma GCC unroll 4
+          for (int field = first; field < first + kRun; ++field) {
+            const Vector code = code_in<kBits>(words, field);
+#pragma GCC unroll 4
+            for (int t = 0; t < kTokens; ++t) {
+              sums[t][v] = hn::MulAdd(splat(x.data[t * x.stride + k + field]), code, sums[t][v]);
+            }
+          }
+        }
+        // This makes the next run reload the words, because no registers are free to hold them.
+        asm("" : "+r"(line));
+      }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kTokens * kVectors; ++i) {
+      group.add_scaled(sums[i / kVectors][i % kVectors], n + i % kVectors * kLanes,
+                       totals[i / kVectors]);
     }
   }
 }
 
-void run_block(const PackedLinearParams& params, std::byte* scratch, const Block& block,
+void multiply_patch(Totals patch, Matrix x, int64_t tokens, int64_t span, const Group& group,
+                    Totals totals) {
+  for (int64_t first = 0; first < tokens; first += kMatmulRows) {
+    multiply({x.data + first * x.stride, x.stride}, {&patch[0][0], kBlockRows},
+             std::min<int64_t>(kMatmulRows, tokens - first), span, kBlockRows,
+             [&group, to = totals + first](int i, int64_t n, Vector sum)
+                 HWY_ATTR { group.add_scaled(sum, n, to[i]); });
+  }
+}
+
+template <int kBits>
+void multiply_float(const PreparedRows& x, const Block& block, Totals totals) {
+  const int64_t panel_bytes = block.weight.panel_bytes();
+  const uint8_t* first_line = block.codes();
+  Group group(block);
+  HWY_ALIGN float patch[kLongestSpan][kBlockRows];
+  for (int64_t column = 0; column < block.weight.columns; column += x.span) {
+    group.reach(column);
+    const int64_t done = bytes_of_columns(kBits, column);
+    const uint8_t* codes = first_line + done;
+    const int64_t ahead = prefetch_distance(panel_bytes - done, panel_bytes);
+    const Matrix inputs{x.floats(block.token) + column, x.stride / int64_t{sizeof(float)}};
+    if (block.tokens <= kFewTokens) {
+      with_constant<kFewTokens>(block.tokens, [&](auto tokens) HWY_ATTR {
+        multiply_in_registers<kBits, tokens()>(codes, panel_bytes, ahead, inputs, x.span, group,
+                                               totals);
+      });
+    } else {
+      unpack_patch<kBits>(codes, panel_bytes, ahead, x.span, patch);
+      multiply_patch(patch, inputs, block.tokens, x.span, group, totals);
+    }
+    for (int64_t i = 0; group.has_offsets() && i < block.tokens; ++i) {
+      group.add_offsets(x.span_sum(block.token + i, column), totals[i]);
+    }
+  }
+}
+
+void run_block(const PackedLinearParams& params, const PreparedRows& x, const Block& block,
                const Int8Kernel& kernel) {
   HWY_ALIGN float totals[kTaskTokens][kBlockRows];
   std::fill_n(&totals[0][0], block.tokens * kBlockRows, 0.0F);
   if (params.int8) {
-    multiply_int8(params, scratch, block, kernel, totals);
+    multiply_int8(x, block, kernel, totals);
   } else {
-    multiply_float(params, scratch, block, totals);
+    visit_bits(params.weight.bits,
+               [&](auto bits) HWY_ATTR { multiply_float<bits()>(x, block, totals); });
   }
 
   const int64_t rows = std::min<int64_t>(kBlockRows, params.weight.rows - block.row);
@@ -252,10 +410,10 @@ void stream_tasks(int threads, int64_t tasks, TaskRef body) {
 void run_packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::byte* scratch) {
   const int64_t tokens = params.x.count;
   const int64_t inputs = tokens * params.x.width;
+  const PreparedRows x(params, scratch);
   parallel_for(threads_for(cpu.threads, inputs), tokens, [&](int64_t token, int) HWY_ATTR {
-    if (params.int8) return quantise_row(params, token, QuantisedRow(params, scratch, token));
-    read(params.x, params.x.offset(token), params.x.width,
-         reinterpret_cast<float*>(scratch + token * prepared_row_bytes(params)));
+    if (params.int8) return quantise_row(params, x, token);
+    visit_bits(params.weight.bits, [&](auto bits) HWY_ATTR { copy_row<bits()>(params, x, token); });
   });
 
   const int64_t row_blocks = params.weight.padded_rows / kBlockRows;
@@ -264,15 +422,15 @@ void run_packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::by
   const int64_t tasks = row_blocks * ceil_div(tokens, task_tokens);
   const int threads = threads_for(cpu.threads, inputs * row_blocks * 8);
   const int64_t room = cpu.target.int8->wants_spread ? spread_bytes(params) : 0;
-  auto* rooms = reinterpret_cast<uint8_t*>(scratch) + tokens * prepared_row_bytes(params);
+  auto* rooms = reinterpret_cast<uint8_t*>(scratch) + tokens * x.stride;
   const auto run_task = [&](int64_t task, int thread) HWY_ATTR {
     const int64_t token = task / row_blocks * task_tokens;
     const Block block{params.weight, task % row_blocks * kBlockRows, token,
                       std::min(task_tokens, tokens - token),
                       room > 0 ? rooms + thread * room : nullptr};
-    run_block(params, scratch, block, *cpu.target.int8);
+    run_block(params, x, block, *cpu.target.int8);
   };
-  if (params.int8 && tokens <= kInt8Tokens) {
+  if (tokens <= (params.int8 ? kInt8Tokens : kFewTokens)) {
     stream_tasks(threads, tasks, run_task);
   } else {
     parallel_for(threads, tasks, run_task);

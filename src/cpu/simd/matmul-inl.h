@@ -1,4 +1,4 @@
-// The f32 GEMM micro-kernel of the ternary layer. It broadcasts elements of A against vectors of B,
+// The f32 GEMM micro-kernel for packed weights. It broadcasts elements of A against vectors of B,
 // in a register tile of up to kMatmulRows rows by two or four vectors. Each result has a single
 // accumulator, which is summed in order along the depth (K), so its bits do not depend on the other
 // rows in the tile.
