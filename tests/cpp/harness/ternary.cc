@@ -66,6 +66,15 @@ Values matmul(const Values& x, const Values& weight) {
   return out;
 }
 
+Values cycled(const Values& matrix, int64_t rows) {
+  Values result = Values::filled({rows, matrix.shape[1]}, 0);
+  for (int64_t first = 0; first < result.size(); first += matrix.size()) {
+    std::copy_n(matrix.data.begin(), std::min(matrix.size(), result.size() - first),
+                &result.data[first]);
+  }
+  return result;
+}
+
 std::ostream& operator<<(std::ostream& stream, const LinearSetup& setup) {
   stream << setup.x_type << (setup.activations == Activations::kInt8 ? "_int8" : "");
   return setup.out_type == setup.x_type ? stream : stream << "_to_" << setup.out_type;

@@ -18,6 +18,8 @@ Values dense_of(const Values& trits, const Values& scale);
 
 // x [..., K] @ weight [N, K].T
 Values matmul(const Values& x, const Values& weight);
+// So many rows, which are those of the matrix over and over.
+Values cycled(const Values& matrix, int64_t rows);
 
 struct LinearSetup {
   DType x_type = DType::kF32;

@@ -125,16 +125,6 @@ testing::AssertionResult drawn_weight(Draw& draw) {
               expected, tolerance(DType::kF32));
 }
 
-// Row r of the result is row r % period of a matrix.
-Values cycled(const Values& matrix, int64_t rows) {
-  Values result = Values::filled({rows, matrix.shape[1]}, 0);
-  for (int64_t first = 0; first < result.size(); first += matrix.size()) {
-    std::copy_n(matrix.data.begin(), std::min(matrix.size(), result.size() - first),
-                &result.data[first]);
-  }
-  return result;
-}
-
 testing::AssertionResult drawn_linear(Draw& draw) {
   // Only an output of a million elements gets the GPU's large tiles. Its x has few distinct rows,
   // which keeps the reference quick.
