@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "runtime/gpu_survey.h"
 #include "runtime/probe.h"
 #include "trine/context.h"
 
@@ -21,6 +22,8 @@ Probe make_probe(ProbeKind kind, Scratch memory);
 namespace trine::cuda {
 
 int device_count();
+// Makes no CUDA context, and reports failures in its result.
+GpuSurvey survey_gpus();
 std::unique_ptr<detail::Backend> make_backend(int device, void* stream);
 Probe make_probe(int device, ProbeKind kind, Scratch memory);
 
