@@ -6,6 +6,7 @@
 
 #include "bindings.h"
 #include "call.h"
+#include "core/fail.h"
 #include "runtime/devices.h"
 
 namespace trine::python {
@@ -54,6 +55,22 @@ void bind_buffer(nb::module_& module) {
            [](const Array& self) { return dlpack_device(self.view.device()); });
 }
 
+// A line for each GPU, or a single one that says why there is none.
+std::vector<std::string> describe_gpus() {
+  const GpuSurvey survey = cuda::survey_gpus();
+  if (survey.gpus.empty()) return {concat("none (", why_no_gpus(survey), ")")};
+  std::vector<std::string> lines;
+  for (int index = 0; index < std::ssize(survey.gpus); ++index) {
+    try {
+      lines.push_back(context_for(Device::cuda(index)).description());
+    } catch (const Error& error) {
+      if (error.kind() == Error::Kind::kValue) throw;  // The fault is TRINE_CUDA_TARGET's.
+      lines.emplace_back(error.what());
+    }
+  }
+  return lines;
+}
+
 void bind(nb::module_& module) {
   // Fused functions at module level outlive the interpreter's last collection.
   nb::set_leak_warnings(false);
@@ -61,6 +78,11 @@ void bind(nb::module_& module) {
   stop_threads_at_exit();
   module.def("cuda_device_count", cuda_device_count);
   module.def("describe", [](int device) { return context_for(device_at(device)).description(); });
+  module.def("describe_gpus", describe_gpus);
+  module.def("default_device", [] {
+    const auto [device, warning] = default_device(cuda::survey_gpus());
+    return nb::make_tuple(device.is_cuda() ? device.index : -1, warning);
+  });
   module.def("describe_libraries", cuda::describe_libraries);
   module.def("check",
              [](int device, bool every_gpu) { check_contexts(device_at(device), every_gpu); });

@@ -6,12 +6,12 @@ namespace trine::cuda {
 namespace {
 
 [[noreturn]] void refuse(int device) {
-  fail<Error::Kind::kDevice>("cannot use cuda:", device,
-                             ": trine was built without CUDA; rebuild it with TRINE_CUDA=ON");
+  fail<Error::Kind::kDevice>("cannot use cuda:", device, ": ", why_no_gpus(survey_gpus()));
 }
 
 }  // namespace
 
+GpuSurvey survey_gpus() { return {}; }
 int device_count() { return 0; }
 std::unique_ptr<Backend> make_backend(int device, void* /*stream*/) { refuse(device); }
 Probe make_probe(int device, ProbeKind /*kind*/, Scratch /*memory*/) { refuse(device); }

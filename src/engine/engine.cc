@@ -7,12 +7,17 @@
 
 #include "core/fail.h"
 #include "core/floats.h"
+#include "runtime/devices.h"
 
 namespace trine {
 namespace {
 
-Device choose_device(const ModelOptions& options) {
-  return options.device.value_or(cuda_device_count() > 0 ? Device::cuda() : Device::cpu());
+// Leaves a warning in `info` if the CPU stands in for a GPU.
+Device choose_device(const ModelOptions& options, ModelInfo& info) {
+  if (options.device) return *options.device;
+  const DefaultDevice choice = default_device(cuda::survey_gpus());
+  if (!choice.warning.empty()) info.warnings = choice.warning + "\n";
+  return choice.device;
 }
 
 DecoderSizes choose_types(const ModelOptions& options, Device device) {
@@ -76,7 +81,7 @@ ModelSpec with_stop_tokens(ModelSpec spec, std::span<const int64_t> more) {
 Engine::Engine(TensorSource& source, const ModelOptions& options,
                std::span<const int64_t> more_stop_tokens)
     : spec(with_stop_tokens(read_spec(source), more_stop_tokens)),
-      context(choose_device(options), {.threads = options.threads}),
+      context(choose_device(options, info), {.threads = options.threads}),
       sizes(choose_types(options, context.device())),
       decoder(load_decoder(source, options)),
       pool(sizes.pages),
@@ -106,7 +111,7 @@ Decoder Engine::load_decoder(TensorSource& source, const ModelOptions& options) 
           .step_tokens = sizes.step_tokens,
           .weight_bytes = weights.size.bytes,
           .cache_bytes = sizes.pages * page_bytes(spec, sizes.cache_dtype),
-          .warnings = weights.warnings};
+          .warnings = info.warnings + weights.warnings};
   try {
     return {context, spec, std::move(weights), sizes};
   } catch (const Error& error) {

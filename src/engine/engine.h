@@ -12,15 +12,15 @@ struct Engine {
          std::span<const int64_t> more_stop_tokens);
 
   ModelSpec spec;
+  ModelInfo info;
   Context context;
   DecoderSizes sizes;
-  ModelInfo info;
   Decoder decoder;
   PagePool pool;
   Scheduler scheduler;
 
  private:
-  // Also completes `sizes` and fills `info`.
+  // Also completes `sizes` and `info`.
   Decoder load_decoder(TensorSource& source, const ModelOptions& options);
 };
 

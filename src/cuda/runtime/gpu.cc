@@ -1,5 +1,7 @@
 #include "cuda/runtime/gpu.h"
 
+#include <cuda.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <map>
@@ -9,6 +11,8 @@
 
 #include "core/arithmetic.h"
 #include "core/fail.h"
+#include "cuda/runtime/library.h"
+#include "runtime/devices.h"
 
 namespace trine::cuda {
 namespace {
@@ -32,6 +36,22 @@ std::string take_error(cudaError_t status) {
   const bool may_be_fork = status == cudaErrorInitializationError;
   return concat(cudaGetErrorString(status),
                 may_be_fork ? "; a process forked after CUDA started cannot use it" : "");
+}
+
+// The runtime gives up on an old driver before it looks for GPUs, so then the driver is asked.
+bool means_no_gpu(cudaError_t listed) {
+  if (listed != cudaErrorInsufficientDriver) return listed == cudaErrorNoDevice;
+  try {
+    return SharedLibrary::of_driver().find<decltype(cuInit)>("cuInit")(0) == CUDA_ERROR_NO_DEVICE;
+  } catch (const Error&) {
+    return false;  // There is no driver to ask.
+  }
+}
+
+int attribute_of(int device, cudaDeviceAttr attribute) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, device), "reading the device's properties");
+  return value;
 }
 
 // The limit on dynamic shared memory is an attribute of the kernel, not of a launch. It is only
@@ -75,24 +95,32 @@ const char* target_name(Target target) {
   return "";
 }
 
-DeviceInfo inspect_device(int device) {
+GpuSurvey survey_gpus() {
+  GpuSurvey survey{.built_version = CUDART_VERSION};
   int count = 0;
-  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
-    fail<Error::Kind::kDevice>("cannot use cuda:", device, ": no usable NVIDIA GPU or driver (",
-                               take_error(status), ")");
+  const cudaError_t listed = cudaGetDeviceCount(&count);
+  cudaDriverGetVersion(&survey.driver_version);
+  if (listed != cudaSuccess) {
+    const std::string error = take_error(listed);
+    if (!means_no_gpu(listed)) survey.error = error;
+    return survey;
   }
-  if (device < 0 || device >= count) {
-    fail<Error::Kind::kDevice>("cannot use cuda:", device, ": this machine has ", count, " GPUs");
+  for (int device = 0; device < count; ++device) {
+    cudaDeviceProp properties{};
+    const cudaError_t status = cudaGetDeviceProperties(&properties, device);
+    survey.gpus.push_back({properties.name, properties.major, properties.minor,
+                           status == cudaSuccess ? "" : take_error(status)});
   }
-  cudaDeviceProp properties{};
-  check_cuda(cudaGetDeviceProperties(&properties, device), "reading the device's properties");
-  if (properties.major < 8) {
-    fail<Error::Kind::kDevice>("cannot use ", properties.name, ": its compute capability is ",
-                               properties.major, ".", properties.minor, ", and trine needs 8.0");
-  }
+  return survey;
+}
+
+DeviceInfo inspect_device(int device) {
+  const GpuSurvey survey = survey_gpus();
+  require_usable(survey, device);
   const DeviceGuard guard(device);
   const Target best = runs_sm90_code() ? Target::kSm90 : Target::kSm80;
-  return {properties.name, {properties.multiProcessorCount, lowered_by_environment(best)}};
+  return {survey.gpus[device].name,
+          {attribute_of(device, cudaDevAttrMultiProcessorCount), lowered_by_environment(best)}};
 }
 
 std::shared_ptr<std::byte> allocate_on(int device, size_t bytes) {
