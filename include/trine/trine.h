@@ -324,6 +324,80 @@ TRINE_API trine_status trine_ternary_linear_scratch(const trine_context* context
                                                     const trine_ternary_linear_args* args,
                                                     size_t* bytes);
 
+/* ---- Integer weights, and the linear layer on any weight ---- */
+
+/* An immutable [N, K] matrix of signed 4- or 8-bit codes on one device. A weight is code * scale +
+ * offset. The columns that share a scale and an offset are a group: a whole row, or a power of two
+ * from 16 up that divides K. The handle follows the rules of trine_ternary_weight. */
+typedef struct trine_int_weight trine_int_weight;
+
+/* Give either codes or matrix. The tensors may be on the CPU or on the context's device. */
+typedef struct trine_int_weight_args {
+  size_t struct_size;
+  int32_t bits; /* Required: 4 or 8. */
+  int32_t reserved;
+  const trine_tensor* codes;   /* int8 [N, K], from -8 to 7 if there are 4 bits. */
+  const trine_tensor* scales;  /* Required with codes: floats, [N] or [N, K / group]. */
+  const trine_tensor* offsets; /* Only with codes: shaped like scales. */
+  /* Any floats [N, K]. They are rounded to the nearest codes, with no offsets, and with the least
+   * scales that clip nothing. */
+  const trine_tensor* matrix;
+  int64_t group; /* Only with matrix. By default a whole row. */
+} trine_int_weight_args;
+
+typedef struct trine_int_weight_info {
+  size_t struct_size;
+  int64_t shape[2];
+  int64_t scale_shape[2]; /* [N] or [N, K / group], in the first scale_rank entries. */
+  int32_t scale_rank;
+  int32_t bits;
+  size_t nbytes;
+  trine_device device;
+  int32_t device_index;
+  int32_t has_offsets;
+  int32_t reserved;
+} trine_int_weight_info;
+
+/* The tensors on the CPU that receive the weight. Any may be NULL. */
+typedef struct trine_int_weight_export_args {
+  size_t struct_size;
+  const trine_tensor* codes;   /* int8 [N, K]. */
+  const trine_tensor* scales;  /* f32, of scale_shape. */
+  const trine_tensor* offsets; /* Like scales. A weight with no offsets gives zeros. */
+} trine_int_weight_export_args;
+
+TRINE_API trine_status trine_int_weight_create(const trine_context* context,
+                                               const trine_int_weight_args* args,
+                                               trine_int_weight** weight);
+TRINE_API trine_status trine_int_weight_to(const trine_context* context,
+                                           const trine_int_weight* source,
+                                           trine_int_weight** weight);
+TRINE_API void trine_int_weight_destroy(trine_int_weight* weight);
+TRINE_API trine_status trine_int_weight_get_info(const trine_int_weight* weight,
+                                                 trine_int_weight_info* info);
+TRINE_API trine_status trine_int_weight_export(const trine_int_weight* weight,
+                                               const trine_int_weight_export_args* args);
+
+/* out = x @ weight.T + bias. Each tensor may have any float type. */
+typedef struct trine_linear_args {
+  size_t struct_size;
+  const trine_tensor* x; /* Required: [..., K]. */
+  /* Exactly one of these three is required. */
+  const trine_ternary_weight* ternary_weight;
+  const trine_int_weight* int_weight;
+  const trine_tensor* dense_weight; /* [N, K]. It takes only float activations. */
+  const trine_tensor* out;          /* Required: [..., N]. */
+  void* scratch;
+  size_t scratch_bytes;
+  const trine_tensor* bias; /* [N]. */
+  trine_activations activations;
+  int32_t reserved;
+} trine_linear_args;
+
+TRINE_API trine_status trine_linear(const trine_context* context, const trine_linear_args* args);
+TRINE_API trine_status trine_linear_scratch(const trine_context* context,
+                                            const trine_linear_args* args, size_t* bytes);
+
 /* ---- Fused expressions ---- */
 
 /* A symbolic value in a formula of elementwise ops and reductions. It has no shape or dtype until
@@ -500,10 +574,13 @@ TRINE_API trine_status trine_lsgan_scratch(const trine_context* context,
  * the arrays that its functions take are in host memory. Only one thread may use it at a time. */
 typedef struct trine_model trine_model;
 
+typedef int32_t trine_quantize;
+enum { TRINE_QUANTIZE_NONE = 0, TRINE_QUANTIZE_INT8 = 1, TRINE_QUANTIZE_INT4 = 2 };
+
 typedef struct trine_model_load_args {
   size_t struct_size;
-  /* Required: a folder with config.json and safetensors files. They must not change until the model
-   * is destroyed. */
+  /* Required: a GGUF file, a folder with one, or a folder with config.json and safetensors files.
+   * The files must not change until the model is destroyed. */
   const char* folder;
   trine_device device; /* By default the first GPU, if there is one. */
   int32_t device_index;
@@ -521,6 +598,8 @@ typedef struct trine_model_load_args {
    * but 0, loading stops with TRINE_ERROR_STOPPED. */
   int32_t (*progress)(void* user, size_t done, size_t total);
   void* user;
+  trine_quantize quantize; /* Rounds the dense matrices to integer weights as they load. */
+  int32_t reserved;
 } trine_model_load_args;
 
 /* The model owns the strings. */
@@ -541,6 +620,9 @@ typedef struct trine_model_info {
   int64_t step_tokens;  /* The most tokens that one step processes. */
   size_t weight_bytes;
   size_t cache_bytes;
+  /* What the user should know about how the model was loaded, one line for each thing. Usually
+   * "". */
+  const char* warnings;
 } trine_model_info;
 
 TRINE_API trine_status trine_model_load(const trine_model_load_args* args, trine_model** model);

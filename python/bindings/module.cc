@@ -88,7 +88,7 @@ void bind(nb::module_& module) {
              [](int device, bool every_gpu) { check_contexts(device_at(device), every_gpu); });
   bind_buffer(module);
   bind_attention(module);
-  bind_ternary(module);
+  bind_linear(module);
   bind_fused(module);
   bind_decoder_ops(module);
   bind_model(module);

@@ -6,8 +6,9 @@ import typing as _typing
 from trine._ops.attention import attention, cache_write, merge_attention, paged_attention
 from trine._ops.device import check
 from trine._ops.fuse import add, fuse, lsgan, tanh_l1
-from trine._ops.ternary import TernaryWeight, ternary_linear
+from trine._ops.linear import linear, ternary_linear
 from trine._ops.traced import erf, exp, log, maximum, minimum, rsqrt, sigmoid, sqrt, tanh, where
+from trine._ops.weights import IntWeight, TernaryWeight
 
 if _typing.TYPE_CHECKING:
     from trine._engine.model import Model
@@ -32,6 +33,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Completion",
+    "IntWeight",
     "Model",
     "TernaryWeight",
     "add",
@@ -41,6 +43,7 @@ __all__ = [
     "erf",
     "exp",
     "fuse",
+    "linear",
     "log",
     "lsgan",
     "maximum",

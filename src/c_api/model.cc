@@ -20,6 +20,9 @@ ModelOptions options_of(const Call& call, const trine_model_load_args& in) {
                        .cache_bytes = unless_zero(in.cache_bytes),
                        .threads = in.threads};
   if (in.dtype != TRINE_DTYPE_DEFAULT) options.dtype = call.dtype("dtype", in.dtype);
+  constexpr Quantize kQuantize[] = {Quantize::kNone, Quantize::kInt8, Quantize::kInt4};
+  options.quantize =
+      kQuantize[call.choice("quantize", "trine_quantize", in.quantize, 0, TRINE_QUANTIZE_INT4)];
   if (in.progress != nullptr) {
     options.progress = [progress = in.progress, user = in.user](size_t done, size_t total) {
       if (progress(user, done, total) != 0) throw Stopped("progress asked to stop");
@@ -75,7 +78,8 @@ trine_status trine_model_get_info(const trine_model* model, trine_model_info* in
                 .cache_tokens = known.cache_tokens,
                 .step_tokens = known.step_tokens,
                 .weight_bytes = known.weight_bytes,
-                .cache_bytes = known.cache_bytes});
+                .cache_bytes = known.cache_bytes,
+                .warnings = known.warnings.c_str()});
   });
 }
 

@@ -96,6 +96,14 @@ class CudaAttention final : public AttentionKernels, public OnGpu {
   void merge_attention(const MergeParams& params) override { run(cuda::merge_attention, params); }
 };
 
+class CudaPacking final : public PackingKernels, public OnGpu {
+ public:
+  using OnGpu::OnGpu;
+
+  void measure(const MeasureParams& params) override { run(cuda::measure, params); }
+  void pack(const PackParams& params) override { run(cuda::pack, params); }
+};
+
 class CudaLinear final : public LinearKernels, public OnGpu {
  public:
   using OnGpu::OnGpu;
@@ -205,6 +213,7 @@ class CudaBackend final : public Backend {
   LinearKernels& linear() override { return linear_; }
   DecoderKernels& decoder() override { return decoder_; }
   ExprKernels& expr() override { return expr_; }
+  PackingKernels* packing() override { return &packing_; }
 
  private:
   int device_;
@@ -216,6 +225,7 @@ class CudaBackend final : public Backend {
   CudaLinear linear_{device_, gpu_};
   CudaDecoder decoder_{device_, gpu_};
   CudaExpr expr_{device_, gpu_};
+  CudaPacking packing_{device_, gpu_};
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/decoder_params.h"
+#include "core/packing_params.h"
 #include "cuda/runtime/gpu.h"
 
 namespace trine::cuda {
@@ -17,6 +18,8 @@ void packed_linear(const Gpu& gpu, const PackedLinearParams& params, std::byte* 
 bool try_dense_vector(const Gpu& gpu, const DenseLinearParams& params);
 void embedding(const Gpu& gpu, const EmbeddingParams& params);
 void packed_embedding(const Gpu& gpu, const PackedEmbeddingParams& params);
+void measure(const Gpu& gpu, const MeasureParams& params);
+void pack(const Gpu& gpu, const PackParams& params);
 void rms_norm(const Gpu& gpu, const RmsNormParams& params);
 void combine(const Gpu& gpu, const CombineParams& params);
 void gated_activation(const Gpu& gpu, const GatedParams& params);

@@ -10,7 +10,7 @@
 #include "core/check.h"
 #include "runtime/step_plan.h"
 #include "trine/attention.h"
-#include "trine/ternary.h"
+#include "trine/linear.h"
 
 namespace trine {
 
@@ -32,14 +32,17 @@ struct LinearFusion {
   bool accumulate = false;  // Adds the product to out, as a residual connection does.
 };
 
-// The public ternary_linear, for a Launcher.
-void plain_ternary_linear(const Launcher& to, const Tensor& x, const TernaryWeight& weight,
-                          const Tensor& out, Scratch scratch, const TernaryLinearOptions& options);
+// The public linear and ternary_linear, for a Launcher. `op` is the name that errors give.
+void packed_linear(const char* op, const Launcher& to, const Tensor& x,
+                   const detail::PackedWeight& weight, const Tensor& out, Scratch scratch,
+                   const LinearOptions& options);
+size_t packed_linear_scratch(const char* op, const Context& context, const Tensor& x,
+                             const detail::PackedWeight& weight, const LinearOptions& options);
 
-// ternary_linear with all of `fusion`, in the same launches and scratch, and with no rounding in
+// packed_linear with all of `fusion`, in the same launches and scratch, and with no rounding in
 // between. Where the device has no such kernel, it does nothing and returns false.
-bool try_fused_linear(const Launcher& to, const Tensor& x, const TernaryWeight& weight,
-                      const Tensor& out, Scratch scratch, const TernaryLinearOptions& options,
+bool try_fused_linear(const Launcher& to, const Tensor& x, const detail::PackedWeight& weight,
+                      const Tensor& out, Scratch scratch, const LinearOptions& options,
                       const LinearFusion& fusion);
 
 // out [M, N] = x [M, K] @ W.T, where W [N, K] is the rows of all the weights in order. A weight's
@@ -51,7 +54,7 @@ size_t dense_linear_scratch(const Context& context, const Tensor& x);
 
 // out [count, width] = the rows of the table that ids [count] name.
 void embedding(const Launcher& to, const Tensor& table, const Tensor& ids, const Tensor& out);
-void embedding(const Launcher& to, const TernaryWeight& table, const Tensor& ids,
+void embedding(const Launcher& to, const detail::PackedWeight& table, const Tensor& ids,
                const Tensor& out);
 
 // out = x / sqrt(mean(x^2) + epsilon) * weight, along each row of [count, width].

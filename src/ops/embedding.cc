@@ -22,7 +22,7 @@ void embedding(const Launcher& to, const Tensor& table, const Tensor& ids, const
   to.launch({EmbeddingParams{rows_of(table), rows_of(out), indices_of(ids)}});
 }
 
-void embedding(const Launcher& to, const TernaryWeight& table, const Tensor& ids,
+void embedding(const Launcher& to, const PackedWeight& table, const Tensor& ids,
                const Tensor& out) {
   OpCheck check("embedding", to.device());
   if (table.device() != to.device()) {
@@ -30,8 +30,7 @@ void embedding(const Launcher& to, const TernaryWeight& table, const Tensor& ids
   }
   check_lookup(check, table.shape()[1], ids, out);
   if (out.elements() == 0) return;
-  to.launch({PackedEmbeddingParams{detail::PackedWeight::of(table).panels, rows_of(out),
-                                   indices_of(ids)}});
+  to.launch({PackedEmbeddingParams{table.panels, rows_of(out), indices_of(ids)}});
 }
 
 }  // namespace trine

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/overloaded.h"
-#include "ops/packed_weight.h"
+#include "ops/packing.h"
 
 namespace trine {
 namespace {
@@ -68,17 +68,17 @@ class PanelFormat final : public WeightFormat {
 
   WeightSize size() const override {
     const int64_t parameters = weight_.shape()[0] * weight_.shape()[1];
-    const bool is_ternary = detail::PackedWeight::of(weight_).panels.bits == 2;
+    const bool is_ternary = weight_.panels.bits == 2;
     return {parameters, is_ternary ? parameters : 0, weight_.nbytes()};
   }
 
   size_t scratch_bytes(const Context& context, const Tensor& x) const override {
-    return ternary_linear_scratch(context, x, weight_, {.activations = activations_});
+    return packed_linear_scratch("linear", context, x, weight_, {.activations = activations_});
   }
 
   void multiply(const Launcher& to, const Tensor& x, const std::optional<Tensor>& bias,
                 const Tensor& out, Scratch scratch) const override {
-    plain_ternary_linear(to, x, weight_, out, scratch, {bias, activations_});
+    packed_linear("linear", to, x, weight_, out, scratch, {bias, activations_});
   }
 
   bool try_fused(const Launcher& to, const Tensor& x, const std::optional<Tensor>& bias,
@@ -99,7 +99,7 @@ class PanelFormat final : public WeightFormat {
     return stack_rows(std::move(matrices));
   }
 
-  TernaryWeight weight_;
+  PackedWeight weight_;
   Activations activations_;
 };
 

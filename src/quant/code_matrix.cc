@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "core/floats.h"
-#include "core/params.h"
+#include "core/packing_params.h"
 #include "runtime/parallel.h"
 
 namespace trine {
@@ -35,15 +35,16 @@ void for_float_row(const Tensor& matrix, int64_t row, Body body) {
   });
 }
 
-// The first column that holds no trit, or -1.
-int64_t find_non_trit(const int8_t* trits, int64_t columns) {
-  const auto code = [](int8_t trit) { return static_cast<uint8_t>(trit + 1); };
+// The first column whose code is outside [least, most], or -1.
+int64_t find_outside(const int8_t* codes, int64_t columns, int least, int most) {
+  const auto rank = [least](int8_t code) { return static_cast<uint8_t>(code - least); };
   uint8_t largest = 0;
   for (int64_t column = 0; column < columns; ++column) {
-    largest = std::max(largest, code(trits[column]));
+    largest = std::max(largest, rank(codes[column]));
   }
-  if (largest <= 2) return -1;
-  return std::find_if(trits, trits + columns, [&](int8_t trit) { return code(trit) > 2; }) - trits;
+  if (largest <= most - least) return -1;
+  const auto is_outside = [&](int8_t code) { return rank(code) > most - least; };
+  return std::find_if(codes, codes + columns, is_outside) - codes;
 }
 
 // One 2-bit field of each byte of a row, and whether all are trits. With a constant shift the loop
@@ -61,14 +62,15 @@ bool read_field(const Tensor& data, int64_t row, int8_t* trits) {
 
 }  // namespace
 
-CodeMatrix trits_of_int8(const std::string& what, const Tensor& trits) {
+CodeMatrix codes_of_int8(const std::string& what, const Tensor& codes, int bits) {
   const auto read_row = [=](int64_t row, int8_t* out) {
-    for_row<int8_t>(trits, row, [=](int64_t column, int8_t trit) { out[column] = trit; });
-    if (const int64_t bad = find_non_trit(out, trits.size(1)); bad >= 0) {
-      fail(what, " must hold -1, 0 or 1, got ", int{out[bad]}, " at [", row, ", ", bad, "]");
-    }
+    for_row<int8_t>(codes, row, [=](int64_t column, int8_t code) { out[column] = code; });
+    const int64_t bad = find_outside(out, codes.size(1), least_code(bits), most_code(bits));
+    if (bad < 0) return;
+    fail(what, bits == 2 ? " must hold -1, 0 or 1" : " must be from -8 to 7 for 4 bits", ", got ",
+         int{out[bad]}, " at [", row, ", ", bad, "]");
   };
-  return {trits.size(0), trits.size(1), read_row};
+  return {codes.size(0), codes.size(1), read_row, {}, bits};
 }
 
 CodeMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFormat format) {
@@ -88,10 +90,16 @@ CodeMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFo
     constexpr std::array kFields{read_field<0>, read_field<1>, read_field<2>, read_field<3>};
     if (!kFields[row / data.size(0)](data, stored_row, out)) {
       fail(what, " holds the invalid 2-bit code 3 at [", stored_row, ", ",
-           find_non_trit(out, data.size(1)), "]");
+           find_outside(out, data.size(1), -1, 1), "]");
     }
   };
   return {4 * data.size(0), data.size(1), read_row};
+}
+
+GroupScales abs_mean_scale(const std::vector<double>& row_sums, int64_t elements) {
+  const double mean = std::accumulate(row_sums.begin(), row_sums.end(), 0.0) /
+                      static_cast<double>(std::max<int64_t>(elements, 1));
+  return {{}, {std::max(static_cast<float>(mean), kMinMagnitude)}};
 }
 
 CodeMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix) {
@@ -102,9 +110,8 @@ CodeMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix) {
     if (!std::isfinite(sum)) fail(what, " holds NaN or infinity in row ", row);
     sums[row] = sum;
   });
-  const double mean = std::accumulate(sums.begin(), sums.end(), 0.0) /
-                      static_cast<double>(std::max<int64_t>(matrix.elements(), 1));
-  const float scale = std::max(static_cast<float>(mean), kMinMagnitude);
+  const GroupScales scales = abs_mean_scale(sums, matrix.elements());
+  const float scale = scales.values.front();
   // Rounds to the nearest trit. A tie goes to the even one, 0.
   const auto read_row = [=](int64_t row, int8_t* trits) {
     for_float_row(matrix, row, [=](int64_t column, float value) {
@@ -112,7 +119,7 @@ CodeMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix) {
       trits[column] = static_cast<int8_t>(int{ratio > 0.5F} - int{ratio < -0.5F});
     });
   };
-  return {matrix.size(0), matrix.size(1), read_row, {{}, {scale}}};
+  return {matrix.size(0), matrix.size(1), read_row, scales};
 }
 
 CodeMatrix stack_rows(std::vector<CodeMatrix> parts) {

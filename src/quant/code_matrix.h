@@ -38,9 +38,11 @@ struct CodeMatrix {
 };
 
 // `what` opens the message of each error, as in "TernaryWeight.from_trits: trits".
-CodeMatrix trits_of_int8(const std::string& what, const Tensor& trits);
+CodeMatrix codes_of_int8(const std::string& what, const Tensor& codes, int bits);
 CodeMatrix trits_of_packed(const std::string& what, const Tensor& data, PackedFormat format);
 CodeMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix);
+// The one scale of that rule, from the sum of the magnitudes in each row.
+GroupScales abs_mean_scale(const std::vector<double>& row_sums, int64_t elements);
 
 // Stacks the rows of matrices with the same columns and bits. The result has the largest scale
 // groups that suit them all.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/floats.h"
+#include "core/packing_params.h"
 #include "runtime/parallel.h"
 
 namespace trine {
@@ -27,33 +28,31 @@ void for_columns(const Tensor& matrix, int64_t row, int64_t first, int64_t count
   });
 }
 
-// The least scale that clips neither end of a group, rounded up to a bf16.
-float scale_for(float most_positive, float most_negative, int bits) {
-  const auto half_range = static_cast<float>(1 << (bits - 1));
-  const float least = std::max(most_positive / (half_range - 1), most_negative / half_range);
-  return std::bit_cast<float>((std::bit_cast<uint32_t>(least) + 0xFFFFU) & 0xFFFF0000U);
-}
+}  // namespace
 
-// Only subnormal f16 values have fewer bits than a bf16. If a scale would keep fewer than five, or
-// is too large to be stored as f16, none is changed.
-void round_up_to_f16(std::vector<float>& scales) {
-  const auto in_range = [](float scale) {
+GroupScales integer_scales(std::vector<float> scales, const Dims& shape, int64_t group) {
+  for (float& scale : scales) {
+    scale = std::bit_cast<float>((std::bit_cast<uint32_t>(scale) + 0xFFFFU) & 0xFFFF0000U);
+  }
+  // Only subnormal f16 values have fewer bits than a bf16. If a scale would keep fewer than five,
+  // or is too large to be stored as f16, the matrix keeps its scales in f32.
+  const auto suits_f16 = [](float scale) {
     return scale == 0 || (scale >= 0x1p-20F && scale <= 255);
   };
-  if (!std::ranges::all_of(scales, in_range)) return;
-  for (float& scale : scales) {
-    if (scale < 0x1p-14F) scale = std::ceil(scale * 0x1p24F) * 0x1p-24F;
+  if (std::ranges::all_of(scales, suits_f16)) {
+    for (float& scale : scales) {
+      if (scale < 0x1p-14F) scale = std::ceil(scale * 0x1p24F) * 0x1p-24F;
+    }
   }
+  return {group > 0 ? Dims{shape[0], shape[1] / group} : Dims{shape[0]}, std::move(scales)};
 }
-
-}  // namespace
 
 CodeMatrix round_to_integers(const std::string& what, const Tensor& matrix, int bits,
                              int64_t group) {
   const int64_t rows = matrix.size(0);
   const int64_t width = group > 0 ? group : matrix.size(1);
   const int64_t groups = group > 0 ? matrix.size(1) / group : 1;
-  std::vector<float> scales(rows * groups);
+  std::vector<float> least(rows * groups);
   parallel_for(threads_for(default_threads(), matrix.elements()), rows, [&](int64_t row, int) {
     for (int64_t i = 0; i < groups; ++i) {
       // Magnitudes are compared as integers, which vectorises and puts NaN above infinity.
@@ -67,15 +66,15 @@ CodeMatrix round_to_integers(const std::string& what, const Tensor& matrix, int 
       if (!std::isfinite(std::bit_cast<float>(std::max(positive, negative)))) {
         fail(what, " holds NaN or infinity in row ", row);
       }
-      scales[row * groups + i] =
-          scale_for(std::bit_cast<float>(positive), std::bit_cast<float>(negative), bits);
+      least[row * groups + i] =
+          least_scale(std::bit_cast<float>(positive), std::bit_cast<float>(negative), bits);
     }
   });
-  round_up_to_f16(scales);
+  GroupScales scales = integer_scales(std::move(least), matrix.shape(), group);
 
-  const auto read_row = [=](int64_t row, int8_t* codes) {
+  const auto read_row = [=, values = scales.values](int64_t row, int8_t* codes) {
     for (int64_t i = 0; i < groups; ++i, codes += width) {
-      const float scale = scales[row * groups + i];
+      const float scale = values[row * groups + i];
       const float divisor = scale == 0 ? 1 : scale;
       for_columns(matrix, row, i * width, width, [=](int64_t column, float value) {
         // The sum has no bits below 1, so it rounds to nearest even, and ends in the code.
@@ -83,8 +82,7 @@ CodeMatrix round_to_integers(const std::string& what, const Tensor& matrix, int 
       });
     }
   };
-  const Dims shape = group > 0 ? Dims{rows, groups} : Dims{rows};
-  return {rows, matrix.size(1), read_row, {shape, std::move(scales)}, bits};
+  return {rows, matrix.size(1), read_row, std::move(scales), bits};
 }
 
 }  // namespace trine

@@ -13,6 +13,8 @@
 
 namespace trine {
 
+struct MeasureParams;
+struct PackParams;
 struct StepPlan;
 
 class DeviceMemory {
@@ -26,6 +28,15 @@ class DeviceMemory {
   virtual void upload(void* to, const void* from, size_t bytes) = 0;
   virtual void download(void* to, const void* from, size_t bytes) = 0;
   virtual std::unique_ptr<Readback> make_readback(size_t bytes) = 0;
+};
+
+// Packs weights whose source lies in the device's own memory.
+class PackingKernels {
+ public:
+  virtual ~PackingKernels() = default;
+
+  virtual void measure(const MeasureParams& params) = 0;
+  virtual void pack(const PackParams& params) = 0;
 };
 
 namespace detail {
@@ -52,6 +63,8 @@ class Backend {
   virtual LinearKernels& linear() = 0;
   virtual DecoderKernels& decoder() = 0;
   virtual ExprKernels& expr() = 0;
+  // Null on the CPU, where the host packs with the panel codec.
+  virtual PackingKernels* packing() { return nullptr; }
 };
 
 }  // namespace detail

@@ -1,6 +1,7 @@
-"""Attention in float64, and how results are compared with it."""
+"""Attention and integer weights in float64, and how results are compared with it."""
 
 import torch
+import trine
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
@@ -9,6 +10,18 @@ def error(result, expected):
     result, expected = result.double().cpu(), expected.double().cpu()
     assert result.shape == expected.shape
     return float((result - expected).abs().max() / expected.abs().max())
+
+
+def random_int_weight(device, bits, columns, scale_shape, offsets):
+    """An IntWeight, and its matrix in float64."""
+    torch.manual_seed(columns)
+    rows, half = scale_shape[0], 2 ** (bits - 1)
+    codes = torch.randint(-half, half, (rows, columns), dtype=torch.int8, device=device)
+    scale, offset = torch.randn(2, *scale_shape, device=device)
+    scale /= half
+    w = trine.IntWeight.from_codes(codes, scale, bits=bits, offset=offset if offsets else None)
+    scale, offset = (one.double().view(rows, -1, 1) for one in (scale, offset * offsets))
+    return w, (codes.view(rows, scale.shape[1], -1) * scale + offset).view(rows, columns)
 
 
 def attend(q, k, v, *, causal, scale=None, window=None, softcap=None, sinks=None):

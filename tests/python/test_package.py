@@ -29,7 +29,8 @@ def public_names():
     for value in (*exported, FusedFunction, Traced):
         yield pytest.param(value, id=value.__name__)
         if inspect.isclass(value):
-            for name in vars(value):
+            own = [base for base in value.__mro__ if base.__module__.startswith("trine")]
+            for name in sorted({name for base in own for name in vars(base)}):
                 if not name.startswith("_"):
                     yield pytest.param(getattr(value, name), id=f"{value.__name__}.{name}")
 
@@ -46,7 +47,8 @@ def test_no_other_name_looks_public(module):
 
 
 @pytest.mark.parametrize(
-    "name", ["attention", "cache_write", "merge_attention", "paged_attention", "ternary_linear"]
+    "name",
+    ["attention", "cache_write", "linear", "merge_attention", "paged_attention", "ternary_linear"],
 )
 def test_an_op_states_its_shapes(name):
     assert "`[" in getattr(trine, name).__doc__

@@ -4,6 +4,6 @@ trine's own functions call these ops whenever PyTorch is tracing or wants a grad
 """
 
 from trine.torch import _ops  # noqa: F401 (it registers the ops)
-from trine.torch._linear import TernaryLinear
+from trine.torch._layer import TernaryLinear
 
 __all__ = ["TernaryLinear"]

@@ -14,9 +14,9 @@ def tensors_in(name: str, *arguments: Any) -> list[Tensor]:
     values = [one for a in arguments for one in (a if isinstance(a, (list, tuple)) else [a])]
     for value in values:
         # PyTorch 2.11 cannot compile hasattr of None.
-        plain = value is None or isinstance(value, (Tensor, int, float))
+        plain = value is None or isinstance(value, (Tensor, int, float, str))
         if not plain and hasattr(value, "__dlpack__"):
-            _refuse_type(name, value)
+            refuse_type(name, value)
     tensors = [value for value in values if isinstance(value, Tensor)]
     # With any meta tensor PyTorch runs the fake kernel, which would leave a real result unwritten.
     if len({tensor.is_meta for tensor in tensors}) > 1:
@@ -24,7 +24,7 @@ def tensors_in(name: str, *arguments: Any) -> list[Tensor]:
     return tensors
 
 
-def _refuse_type(name: str, value: object) -> None:
+def refuse_type(name: str, value: object) -> None:
     raise TypeError(
         f"{name}: for a gradient or a trace, every array must be a PyTorch tensor, "
         f"got {type(value).__name__}"
@@ -51,7 +51,7 @@ def call_op(name: str, op: Any, first: Any, *others: Any, out: Any, pair: bool =
     like = first[0] if isinstance(first, list) else first
     for value in like, *outs:
         if not isinstance(value, Tensor):
-            _refuse_type(name, value)
+            refuse_type(name, value)
     if _has_tangent(tensors):  # A custom op would silently drop the tangent.
         raise RuntimeError(f"{name} has no forward-mode derivative")
     if outs and wants_gradient(tensors):

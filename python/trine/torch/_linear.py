@@ -1,192 +1,99 @@
-"""The ternary layer as a module."""
+"""The linear layer as a PyTorch custom op.
 
-from collections.abc import Callable
+An op can take only tensors and numbers. So a ternary or integer weight is passed as its tiles, a
+tensor of bytes in the order that its device's kernels read, and its layout, a list of numbers that
+starts with N and K. Tiles are uint8 on the CPU and int8 on a GPU. A dense weight has no layout.
+"""
+
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 import torch
 from torch import Tensor
 from trine import _core
-from trine._ops.routing import needs_torch_op
-from trine._ops.ternary import Activations, TernaryWeight, is_int8
-from trine.torch._ternary import Tiled, borrow, ternary_linear
-
-State = dict[str, Tensor]
+from trine.torch._calls import call_op, refuse_type
 
 
-def _zero_weight(rows: int, columns: int) -> TernaryWeight:
-    return TernaryWeight.from_trits(np.broadcast_to(np.int8(0), (rows, columns)))
+def borrow(tiles: Tensor, layout: Sequence[int]) -> _core.Weight:
+    """Views the tiles as a native weight, without a copy. The caller must keep them alive."""
+    if tiles.is_cuda != (tiles.dtype == torch.int8):
+        raise ValueError(
+            f"a weight that was tiled for another kind of device is now on {tiles.device}; "
+            "move a TernaryLinear with .to(), not buffer by buffer"
+        )
+    return _core.borrow_tiles(tiles, layout)
 
 
-class TernaryLinear(torch.nn.Linear):
-    """`x @ (trits * scale).T + bias`, from `[..., K]` to `[..., N]`, at 2 bits a weight.
+def _empty_product(x: Tensor, weight: Tensor, layout: Sequence[int] | None, *others: Any) -> Tensor:
+    rows = weight.shape[:1] if layout is None else layout[:1]
+    return x.new_empty((*x.shape[:-1], *rows), dtype=others[-1])
 
-    It is differentiable in `x` and `bias`; the weight is fixed. `state_dict` holds `weight`, uint8
-    `[N, ceil(K / 4)]` in the "row2" packing, `weight_scale`, f32 `[]`, `[N]` or `[N, K / group]`,
-    and `bias`, `[N]`. A new layer has zero weights, until a state is loaded into it.
-    """
 
-    __module__ = "trine.torch"  # Pickles then name the public module.
-    _tiles: Tensor
+@torch.library.custom_op("trine::linear", mutates_args=())
+def _linear(
+    x: Tensor,
+    weight: Tensor,
+    layout: Sequence[int] | None,
+    bias: Tensor | None,
+    int8: bool,
+    op: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = _empty_product(x, weight, layout, dtype)
+    if layout is None:
+        return _core.multiply_dense(x, weight, bias, int8, out)
+    return _core.multiply_packed(op, x, borrow(weight, layout), bias, int8, out)
 
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        activations: Activations = "float",
-    ) -> None:
-        zeros = torch.zeros(out_features, device=device, dtype=dtype)
-        weight = _zero_weight(out_features, in_features)
-        self._build(weight, zeros if bias else None, activations, zeros.device)
 
-    @classmethod
-    def from_weight(
-        cls,
-        weight: TernaryWeight,
-        bias: Tensor | None = None,
-        *,
-        activations: Activations = "float",
-    ) -> "TernaryLinear":
-        """Makes a layer on the weight's device, with copies of `weight` and of `bias`, `[N]`."""
-        if not isinstance(weight, TernaryWeight):
-            raise TypeError(
-                f"TernaryLinear: weight must be a TernaryWeight, got {type(weight).__name__}"
-            )
-        if not isinstance(bias, Tensor | None):
-            raise TypeError(f"TernaryLinear: bias must be a tensor, got {type(bias).__name__}")
-        layer = cls.__new__(cls)
-        layer._build(weight, bias, activations, weight.device)
-        return layer
+def _empty_matrix(tiles: Tensor, layout: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return tiles.new_empty(layout[:2], dtype=dtype)
 
-    def _build(
-        self, weight: TernaryWeight, bias: Tensor | None, activations: Activations, device: object
-    ) -> None:
-        # The layer is an nn.Linear so that adapter libraries such as PEFT find it. We skip that
-        # class's constructor, which would allocate a float weight.
-        torch.nn.Module.__init__(self)
-        is_int8("TernaryLinear", activations)
-        self.out_features, self.in_features = weight.shape
-        self.activations = activations
-        if bias is not None and bias.shape != (self.out_features,):
-            raise ValueError(
-                f"TernaryLinear: bias must be [N] = [{self.out_features}], got {list(bias.shape)}"
-            )
-        if bias is not None:
-            bias = torch.nn.Parameter(bias.detach().to(device, copy=True))
-        self.register_parameter("bias", bias)
-        self._hold(weight, torch.device(device))
 
-    def _hold(self, weight: TernaryWeight, device: torch.device) -> None:
-        """Copies the weight's tiles into a buffer. It holds bytes, so `.half()` leaves it alone."""
-        if device.type != "meta":
-            weight = weight.to(device)
-        tiles, _, _, self._scale_shape = weight._torch_tiles()
-        old = self._buffers.get("_tiles")
-        with torch.inference_mode(False):  # Autograd cannot save an inference tensor.
-            if old is not None and (old.device, old.shape) == (tiles.device, tiles.shape):
-                old.copy_(tiles)  # A CUDA graph or an exported program may point to them.
-            else:
-                self.register_buffer("_tiles", tiles.to(device, copy=True), persistent=False)
-        # With programmatic dependent launch, a kernel reads its weights before the previous kernel
-        # has finished. So the copy must be complete before the layer is used.
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+@torch.library.custom_op("trine::dequantize", mutates_args=())
+def _dequantize(tiles: Tensor, layout: Sequence[int], dtype: torch.dtype) -> Tensor:
+    matrix = _empty_matrix(tiles, layout, dtype)
+    borrow(tiles, layout).dequantize_rows(torch.arange(layout[0], device=tiles.device), matrix)
+    return matrix
 
-    def _tiled(self) -> Tiled:
-        return self._tiles, self.out_features, self.in_features, self._scale_shape
 
-    def _borrowed(self) -> TernaryWeight:
-        if self._tiles.is_meta:
-            return _zero_weight(self.out_features, self.in_features)
-        return TernaryWeight(borrow(*self._tiled()))
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.layout, *_ = inputs
+    ctx.save_for_backward(weight, x if weight.requires_grad else None)
 
-    @property
-    def weight(self) -> Tensor:
-        """Opaque bytes, for code that reads `weight.device`. The trits are in `state_dict`."""
-        return self._tiles
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Maps `[..., K]` to `[..., N]`, in the dtype of `x`."""
-        tiled, bias, int8 = self._tiled(), self.bias, self.activations == "int8"
-        if needs_torch_op(x, bias) or tiled[0].is_meta:
-            return ternary_linear(x, tiled, bias, int8)
-        return _core.ternary_linear(x, borrow(*tiled), bias, int8, None)
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0).flatten(0, -2)
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activations={self.activations}"
 
-    def reset_parameters(self) -> None:
-        """Does nothing, because there is no float weight to initialise."""
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Rounding to int8 has a straight-through gradient. The dequantised weight is not kept."""
+    weight, x = ctx.saved_tensors
+    of_x = of_weight = of_bias = None
+    if ctx.needs_input_grad[0]:
+        is_dense = ctx.layout is None
+        dtype = gradient.dtype
+        of_x = gradient @ (weight.to(dtype) if is_dense else _dequantize(weight, ctx.layout, dtype))
+    if ctx.needs_input_grad[1]:
+        of_weight = _as_rows(gradient).T @ _as_rows(x)
+    if ctx.needs_input_grad[3]:
+        of_bias = _as_rows(gradient).sum(0, dtype=torch.float32)
+    return of_x, of_weight, None, of_bias, None, None, None
 
-    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Implements `.to()` and `.cuda()`. A move repacks the tiles in the new device's layout."""
-        device = convert(self._tiles[:0]).device
-        if device != self._tiles.device:
-            self._hold(self._borrowed(), device)
-        tiles, self._tiles = self._tiles, None  # This hides them from `convert`.
-        try:
-            return super()._apply(convert, recurse)
-        finally:
-            self._tiles = tiles
 
-    # A layer is saved and pickled in a device-independent packing, and not as its tiles.
+_linear.register_fake(_empty_product)
+_linear.register_autograd(_backward, setup_context=_setup)
+_dequantize.register_fake(_empty_matrix)
 
-    def _export(self) -> State:
-        weight = self._borrowed()
-        padded = weight
-        if spare := -self.in_features % 4:
-            padded = TernaryWeight.from_trits(np.pad(weight.trits(), [(0, 0), (0, spare)]))
-        return {
-            "weight": torch.from_numpy(padded.to_packed("row2")),
-            "weight_scale": torch.from_numpy(weight.scale()),
-        }
 
-    def _import(self, packed: Tensor, scale: Tensor) -> TernaryWeight:
-        self._check_packed(packed, self.out_features, (self.in_features + 3) // 4)
-        if self.in_features % 4 == 0:
-            return TernaryWeight.from_packed(packed, "row2", scale)
-        trits = TernaryWeight.from_packed(packed, "row2").trits()
-        return TernaryWeight.from_trits(trits[:, : self.in_features], scale)
-
-    @staticmethod
-    def _check_packed(packed: Tensor, *shape: int) -> None:
-        if packed.dtype != torch.uint8 or packed.shape != shape:
-            raise ValueError(
-                f"it must be uint8 {list(shape)}, got {packed.dtype} {list(packed.shape)}"
-            )
-
-    def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: value for name, value in self._export().items()})
-
-    def _load_from_state_dict(self, state: State, prefix: str, *arguments: Any) -> None:
-        *_, missing, _, errors = arguments
-        names = [prefix + "weight", prefix + "weight_scale"]
-        found = [state[name].cpu() for name in names if name in state]
-        missing.extend(name for name in names if name not in state)
-        try:
-            if len(found) == 1:
-                raise ValueError("weight and weight_scale must come together")
-            if found:
-                device = (state[names[0]] if self._tiles.is_meta else self._tiles).device
-                self._hold(self._import(*found), device)
-        except (TypeError, ValueError) as error:
-            errors.append(f"cannot load {names[0]}: {error}")
-        rest = {name: value for name, value in state.items() if name not in names}
-        super()._load_from_state_dict(rest, prefix, *arguments)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # torch.load moves the empty tensor to its map_location, which tells us the device to use.
-        buffers = self._buffers | {"_tiles": self._tiles.new_empty(0)}
-        portable = TernaryLinear._export(self)
-        return {**super().__getstate__(), "_buffers": buffers, "_portable": portable}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        portable = [value.cpu() for value in state.pop("_portable").values()]
-        super().__setstate__(state)
-        self._hold(TernaryLinear._import(self, *portable), self._tiles.device)
+def linear(
+    op: str,
+    x: Tensor,
+    weight: tuple[Tensor, Sequence[int] | None],
+    bias: Tensor | None,
+    int8: bool,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`weight` is a tensor and its layout, and `op` is the name that errors give."""
+    if not isinstance(weight[0], Tensor):
+        refuse_type(op, weight[0])
+    return call_op(op, _linear, x, *weight, bias, int8, op, out=out)

@@ -5,7 +5,7 @@ Importing this module registers every op under `torch.ops.trine`.
 
 from trine.torch._attention import attention, cache_write, merge_attention, paged_attention
 from trine.torch._fused import call_outside_graph, fused, fused_accepts
-from trine.torch._ternary import ternary_linear
+from trine.torch._linear import linear
 
 __all__ = [
     "attention",
@@ -13,7 +13,7 @@ __all__ = [
     "call_outside_graph",
     "fused",
     "fused_accepts",
+    "linear",
     "merge_attention",
     "paged_attention",
-    "ternary_linear",
 ]

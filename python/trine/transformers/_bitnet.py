@@ -6,8 +6,8 @@ from transformers.integrations.bitnet import BitLinear
 
 import torch
 from torch import Tensor
-from trine._ops.ternary import TernaryWeight
-from trine.torch._linear import State, TernaryLinear
+from trine._ops.weights import TernaryWeight
+from trine.torch._layer import State, TernaryLinear
 
 
 class BitNetLayer(TernaryLinear):

@@ -57,6 +57,14 @@ TEST(CLayouts, OfStructsAreFrozen) {
   LAYOUT(trine_ternary_weight_export_args, F(data, 8), F(format, 4), F(reserved, 4), F(scales, 8));
   LAYOUT(trine_ternary_linear_args, F(x, 8), F(weight, 8), F(out, 8), F(scratch, 8),
          F(scratch_bytes, 8), F(bias, 8), F(activations, 4), F(reserved, 4));
+  LAYOUT(trine_int_weight_args, F(bits, 4), F(reserved, 4), F(codes, 8), F(scales, 8),
+         F(offsets, 8), F(matrix, 8), F(group, 8));
+  LAYOUT(trine_int_weight_info, F(shape, 16), F(scale_shape, 16), F(scale_rank, 4), F(bits, 4),
+         F(nbytes, 8), F(device, 4), F(device_index, 4), F(has_offsets, 4), F(reserved, 4));
+  LAYOUT(trine_int_weight_export_args, F(codes, 8), F(scales, 8), F(offsets, 8));
+  LAYOUT(trine_linear_args, F(x, 8), F(ternary_weight, 8), F(int_weight, 8), F(dense_weight, 8),
+         F(out, 8), F(scratch, 8), F(scratch_bytes, 8), F(bias, 8), F(activations, 4),
+         F(reserved, 4));
   LAYOUT(trine_expr_args, F(op, 4), F(dtype, 4), F(a, 8), F(b, 8), F(c, 8), F(constant, 4),
          F(argument, 4), F(axes, 8), F(axis_count, 8), F(keepdims, 4), F(reserved, 4));
   LAYOUT(trine_fused_args, F(name, 8), F(argument_count, 8), F(results, 8), F(result_count, 8));
@@ -69,11 +77,12 @@ TEST(CLayouts, OfStructsAreFrozen) {
   LAYOUT(trine_lsgan_args, F(a, 8), F(b, 8), F(g, 8), F(sq_a, 8), F(sq_b, 8), F(grad_a, 8),
          F(grad_b, 8), F(scratch, 8), F(scratch_bytes, 8), F(label, 8));
   LAYOUT(trine_model_load_args, F(folder, 8), F(device, 4), F(device_index, 4), F(dtype, 4),
-         F(threads, 4), F(max_context, 8), F(cache_bytes, 8), F(progress, 8), F(user, 8));
+         F(threads, 4), F(max_context, 8), F(cache_bytes, 8), F(progress, 8), F(user, 8),
+         F(quantize, 4), F(reserved, 4));
   LAYOUT(trine_model_info, F(architecture, 8), F(device, 4), F(device_index, 4),
          F(device_description, 8), F(dtype, 4), F(cache_dtype, 4), F(vocab, 8), F(layers, 8),
          F(parameters, 8), F(ternary_parameters, 8), F(max_context, 8), F(cache_tokens, 8),
-         F(step_tokens, 8), F(weight_bytes, 8), F(cache_bytes, 8));
+         F(step_tokens, 8), F(weight_bytes, 8), F(cache_bytes, 8), F(warnings, 8));
   LAYOUT(trine_model_logits_args, F(tokens, 8), F(token_count, 8), F(out, 8), F(out_count, 8));
   LAYOUT(trine_model_score_args, F(sequences, 8), F(lengths, 8), F(sequence_count, 8), F(out, 8),
          F(out_count, 8));
@@ -107,6 +116,7 @@ TEST(CLayouts, OfEnumsAreFrozen) {
                    TRINE_OP_POW,        TRINE_OP_MAXIMUM,  TRINE_OP_MINIMUM,       TRINE_OP_LESS,
                    TRINE_OP_LESS_EQUAL, TRINE_OP_GREATER,  TRINE_OP_GREATER_EQUAL, TRINE_OP_EQUAL,
                    TRINE_OP_NOT_EQUAL,  TRINE_OP_WHERE});
+  expect_counting(0, {TRINE_QUANTIZE_NONE, TRINE_QUANTIZE_INT8, TRINE_QUANTIZE_INT4});
   expect_counting(0, {TRINE_FINISH_NONE, TRINE_FINISH_STOP, TRINE_FINISH_LENGTH});
 }
 

@@ -197,6 +197,22 @@ TEST_P(CModel, LoadsWithOptions) {
             std::tuple(100, 160, load_args.cache_bytes));
 }
 
+TEST_P(CModel, QuantisesAsItLoads) {
+  std::vector<size_t> bytes;
+  for (load_args.quantize = 0; load_args.quantize <= TRINE_QUANTIZE_INT4; ++load_args.quantize) {
+    const Owned<trine_model> model = load();
+    auto info = blank<trine_model_info>();
+    ASSERT_TRUE(ok(trine_model_get_info(model.get(), &info)));
+    EXPECT_STREQ(info.warnings, "");
+    bytes.push_back(info.weight_bytes);
+  }
+  // At this width, padding doubles the size of the codes.
+  EXPECT_EQ(bytes[TRINE_QUANTIZE_INT8] - bytes[TRINE_QUANTIZE_INT4], 9 * kWidth * kWidth);
+  EXPECT_NE(bytes[TRINE_QUANTIZE_INT8], bytes[TRINE_QUANTIZE_NONE]);
+  trine_model* model = nullptr;
+  EXPECT_TRUE(fails(trine_model_load(&load_args, &model), "a trine_quantize from 0 to 2, got 3"));
+}
+
 TEST_P(CModel, LoadingCanBeWatchedAndStopped) {
   size_t last = 0;
   load_args.user = &last;

@@ -3,6 +3,7 @@
 #include "harness/errors.h"
 #include "harness/ternary.h"
 #include "ops/decoder_ops.h"
+#include "ops/packing.h"
 
 namespace trine::test {
 namespace {
@@ -42,7 +43,7 @@ TEST_P(TernaryEmbedding, GivesTheRowsExactly) {
   for (int64_t row = 0; row < test.count; ++row) {
     std::copy_n(&dense.at(static_cast<int64_t>(ids.at(row))), test.table[1], &expected.at(row));
   }
-  const TernaryWeight table = make_weight(context(), trits, scale);
+  const PackedWeight table = PackedWeight::of(make_weight(context(), trits, scale));
   for (const DType dtype : kFloatTypes) {
     const DType index = dtype == DType::kF32 ? DType::kI32 : DType::kI64;
     const TestTensor out(context(), dtype, expected.shape, test.layout);
@@ -53,12 +54,14 @@ TEST_P(TernaryEmbedding, GivesTheRowsExactly) {
 
 class TernaryEmbeddingErrors : public ErrorTest {
  protected:
-  TernaryWeight table() const { return make_weight(context(), constant_rows({3, 40}, {1, 0, -1})); }
+  PackedWeight table() const {
+    return PackedWeight::of(make_weight(context(), constant_rows({3, 40}, {1, 0, -1})));
+  }
 };
 TRINE_ON_ALL_TARGETS(TernaryEmbeddingErrors);
 
 TEST_P(TernaryEmbeddingErrors, IdOutsideTheTable) {
-  const TernaryWeight weight = table();
+  const PackedWeight weight = table();
   // Row 3 lies in the table's padding.
   for (const double bad : {-1.0, 3.0, 0x1p32}) {
     const TestTensor ids(context(), DType::kI64, Values::list({2, bad, 0}));
@@ -75,9 +78,9 @@ TEST_P(TernaryEmbeddingErrors, BadArguments) {
   EXPECT_TRUE(throws([&] { embedding(context(), table(), make({2}), make({2, 40})); },
                      {"embedding", "ids"}, kType));
   if (!on_gpu()) return;
-  EXPECT_TRUE(
-      throws([&] { embedding(context(), table().to(Context()), indices({2}), make({2, 40})); },
-             {"embedding", "the table must be on"}));
+  EXPECT_TRUE(throws(
+      [&] { embedding(context(), move_weight(Context(), table()), indices({2}), make({2, 40})); },
+      {"embedding", "the table must be on"}));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""TernaryLinear: values, gradients, its saved state, and adapters on top of it."""
+"""`linear` under autograd and torch.compile; TernaryLinear, its state, and adapters on it."""
 
 import copy
 import io
@@ -10,7 +10,7 @@ import safetensors.torch
 
 import torch
 import trine
-from references import TOLERANCES, error
+from references import TOLERANCES, error, random_int_weight
 from trine.torch import TernaryLinear
 
 
@@ -52,6 +52,44 @@ def test_values_and_gradients(device, dtype, activations, batch, columns, scale_
     for result, reference in zip((y, *actual), (expected, *wanted), strict=True):
         assert result.dtype == dtype
         assert error(result.detach(), reference.detach()) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "dense"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_linear_trains_with_any_weight(device, compiling, kind, compiled):
+    w, dense = random_int_weight(device, 8 if kind == "int8" else 4, 96, (70, 3), offsets=True)
+    trained = [torch.randn(70, device=device, requires_grad=True)]
+    if kind == "dense":
+        w = dense.float().requires_grad_()
+        trained.append(w)
+
+    def layer(x):
+        return trine.linear(x, w, bias=trained[0])
+
+    if compiled:
+        layer = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in 3, 9:
+        x = torch.randn(2, tokens, 96, device=device, requires_grad=True)
+        y, expected = layer(x), oracle(x, w.double() if kind == "dense" else dense, trained[0])
+        gradient = torch.randn_like(y)
+        actual = torch.autograd.grad(y, (x, *trained), gradient)
+        wanted = torch.autograd.grad(expected, (x, *trained), gradient.double())
+        for result, reference in zip((y, *actual), (expected, *wanted), strict=True):
+            assert error(result.detach(), reference.detach()) < 1e-5
+
+
+def test_one_compiled_function_follows_the_layout_of_each_weight(device, compiling):
+    """Quantising gives f16 scales that are exact in bf16, and the random ones are neither."""
+    multiply = torch.compile(trine.linear, fullgraph=True, backend="aot_eager")
+    w, dense = random_int_weight(device, 4, 64, (70, 2), offsets=False)
+    x = torch.randn(3, 64, device=device, dtype=torch.bfloat16)
+    for one in w, trine.IntWeight.quantize(dense.float(), 4, 32), w:
+        assert torch.equal(multiply(x, one), trine.linear(x, one))
+
+
+def test_a_gradient_needs_a_dense_weight_to_be_a_tensor():
+    with pytest.raises(TypeError, match=r"linear: .* must be a PyTorch tensor, got ndarray"):
+        trine.linear(torch.ones(4, requires_grad=True), torch.eye(4).numpy())
 
 
 def test_second_derivatives(device):
@@ -104,6 +142,11 @@ def test_a_pickle_names_no_private_module():
     weight = trine.TernaryWeight.from_dense(torch.eye(4))
     stored = pickle.dumps((weight, TernaryLinear.from_weight(weight)))
     assert not re.search(rb"trine[.\w]*\._", stored)
+
+
+def test_a_pickled_layer_takes_two_bits_a_weight():
+    layer, _ = random_layer("cpu", 201, 1023)
+    assert len(pickle.dumps(layer)) < 201 * (256 + 4) + 2500
 
 
 def test_the_stored_form_is_fixed(device):

@@ -53,7 +53,7 @@ def op_arguments(device):
     softmax = True, 0.2, 7, 30.0, torch.randn(4, device=device), False
     paged = q, *caches, table, lengths, None, *scales, *softmax
     starts = torch.tensor([0, 1, 2], device=device), torch.tensor([0, 20, 23], device=device)
-    x, w, bias, _ = ternary_inputs(device)
+    x, w, bias, dense = ternary_inputs(device)
     trainable = x.requires_grad_(), *w._torch_tiles(), bias.requires_grad_()
     return {
         "cache_write": (k, v, *caches, slots, *scales),
@@ -62,9 +62,10 @@ def op_arguments(device):
         "attention": (q[None], k[None], v[None], None, None, *softmax, True, torch.float32),
         "attention packed": (q, k, v, *starts, *softmax, False, torch.float32),
         "merge_attention": ([k, v], [k[..., 0], v[..., 0]], torch.float32),
-        "ternary_linear": (*trainable, False, torch.float32),
-        "ternary_linear int8": (*trainable, True, torch.bfloat16),
-        "ternary_dequantize": (*w._torch_tiles(), torch.float16),
+        "linear": (*trainable, False, "linear", torch.float32),
+        "linear int8": (*trainable, True, "linear", torch.bfloat16),
+        "linear dense": (x, dense.float().requires_grad_(), None, bias, False, "linear", x.dtype),
+        "dequantize": (*w._torch_tiles(), torch.float16),
     }
 
 
