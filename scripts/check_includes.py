@@ -15,7 +15,7 @@ ALLOWED = {
     "src/cpu": ("cpu/", "quant/", "runtime/", "core/", "hwy/", "immintrin.h", "arm_neon.h"),
     "src/cuda": ("cuda", "quant/", "runtime/", "core/", "cub", "nvrtc.h"),
     "src/ops": ("ops/", "expr/", "quant/", "runtime/", "core/"),
-    "src/io": ("io/", "runtime/array.h", "core/", "nlohmann/"),
+    "src/io": ("io/", "quant/", "runtime/array.h", "core/", "nlohmann/"),
     "src/models": ("models/", "io/", "ops/", "quant/", "runtime/", "core/"),
     "src/engine": ("engine/", "models/", "io/tensor_source.h", "ops/", "runtime/", "core/"),
     "src/c_api": ("c_api/", "ops/", "expr/", "runtime/", "core/"),

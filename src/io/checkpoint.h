@@ -21,6 +21,8 @@ class Checkpoint {
 
   // All of these count their tensors as used, and throw if one is missing or has another shape.
   Array take(const std::string& name);
+  // Floats or codes.
+  const StoredTensor& take_weight(const std::string& name, const Dims& shape);
   Array take_floats(const std::string& name, const Dims& shape);
   std::vector<float> copy_floats(const std::string& name, const Dims& shape);
   bool are_equal(const std::string& name, const std::string& other);
@@ -28,7 +30,7 @@ class Checkpoint {
   void skip(std::string_view ending);
 
   // Throws unless the tensor has the shape that the config implies.
-  void expect_shape(const std::string& name, const Tensor& tensor, const Dims& shape) const;
+  void expect_shape(const std::string& name, const Dims& shape) const;
   // Throws if a tensor is left over, since the model is then not the one that the config describes.
   void expect_all_used() const;
 
@@ -42,7 +44,7 @@ class Checkpoint {
   void copy_misaligned();
 
   const TensorSource& source_;
-  std::map<std::string, Array> tensors_;
+  std::map<std::string, StoredTensor> tensors_;
   std::set<std::string> used_;
   size_t total_bytes_ = 0;
 };

@@ -3,6 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "io/gguf_paths.h"
+#include "io/gguf_source.h"
 #include "io/shards.h"
 
 namespace trine {
@@ -14,6 +16,8 @@ class SafetensorsFolder final : public TensorSource {
   explicit SafetensorsFolder(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   std::string name() const override { return folder_.string(); }
+  std::string config_name() const override { return "config.json"; }
+  std::string stored_name(const std::string& tensor) const override { return tensor; }
 
   JsonObject config() const override {
     JsonObject config = JsonObject::read(folder_ / "config.json");
@@ -31,10 +35,12 @@ class SafetensorsFolder final : public TensorSource {
     return is_listed(path) ? std::optional(JsonObject::read(path)) : std::nullopt;
   }
 
-  std::map<std::string, Array> map_tensors() override {
+  std::map<std::string, StoredTensor> map_tensors() override {
     Shards shards = read_shards(folder_);
     files_ = std::move(shards.files);
-    return std::move(shards.tensors);
+    std::map<std::string, StoredTensor> tensors;
+    for (const auto& [name, array] : shards.tensors) tensors[name] = {array, array.view.shape()};
+    return tensors;
   }
 
   void release(std::span<const std::byte> part) const override {
@@ -49,6 +55,7 @@ class SafetensorsFolder final : public TensorSource {
 }  // namespace
 
 std::unique_ptr<TensorSource> open_tensor_source(const std::filesystem::path& path) {
+  if (const std::optional<std::filesystem::path> file = find_gguf(path)) return open_gguf(*file);
   return std::make_unique<SafetensorsFolder>(path);
 }
 

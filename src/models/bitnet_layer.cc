@@ -22,7 +22,7 @@ CodeMatrix packed_trits(Checkpoint& checkpoint, const std::string& weight, const
     fail(label, " must be packed uint8 by config.json, got ", stored.dtype());
   }
   if (shape[0] % 4 != 0) fail(label, " is packed, but its ", shape[0], " rows are not fours");
-  checkpoint.expect_shape(weight, stored, {shape[0] / 4, shape[1]});
+  checkpoint.expect_shape(weight, {shape[0] / 4, shape[1]});
   return trits_of_packed(label, stored, PackedFormat::kHf);
 }
 

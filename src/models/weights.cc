@@ -6,14 +6,18 @@
 // they are packed at once, while their pages are still in memory.
 #include "models/weights.h"
 
+#include <algorithm>
+#include <cmath>
 #include <iomanip>
 #include <new>
 #include <string>
 #include <utility>
 
 #include "core/fail.h"
+#include "core/floats.h"
 #include "io/checkpoint.h"
 #include "models/bitnet_layer.h"
+#include "models/layer_reader.h"
 
 namespace trine {
 namespace {
@@ -23,30 +27,39 @@ std::string describe_bytes(size_t bytes) {
                 static_cast<double>(bytes) / 1e9, " GB)");
 }
 
+bool is_ternary_floats(const HostLinear& layer) {
+  const auto* codes = std::get_if<CodeMatrix>(&layer.matrix);
+  return codes != nullptr && codes->bits == 2 && is_float(layer.stored.view.dtype());
+}
+
 class Loader {
  public:
   Loader(const Context& context, const ModelSpec& spec, TensorSource& source, DType dtype,
-         const Progress& progress)
+         const ModelOptions& options)
       : spec_(spec),
         checkpoint_(source),
         placement_{context, dtype, [this](auto bytes) { checkpoint_.release(bytes); }},
-        progress_(progress),
-        available_(free_bytes(context)) {}
+        progress_(options.progress),
+        available_(free_bytes(context)),
+        reader_(checkpoint_, options.quantize, available_) {}
 
   Weights load() {
     report(0);
     // Old checkpoints saved this table, which follows from the config.
     checkpoint_.skip(".rotary_emb.inv_freq");
+    // A matrix is in memory twice while it is packed, so the two largest come first.
     read_embedding();
+    const bool shares_table = read_head();
     weights_.layers.resize(spec_.layers.size());
     for (size_t index = 0; index < spec_.layers.size(); ++index) {
       read_layer(spec_.layers[index], weights_.layers[index]);
     }
-    read_head();
+    weights_.rope_frequencies = upload_floats(placement_.context, read_rope_frequencies());
     checkpoint_.expect_all_used();
 
     for (Unplaced& weight : unplaced_) place(std::move(weight));
-    weights_.rope_frequencies = upload_floats(placement_.context, spec_.rope_frequencies);
+    if (shares_table) weights_.head.weight = weights_.embedding;
+    weights_.warnings = reader_.warnings();
     report(checkpoint_.total_bytes());
     return std::move(weights_);
   }
@@ -59,37 +72,38 @@ class Loader {
  private:
   struct Unplaced {
     LinearWeight* destination;
-    std::vector<HostLinear> layers{};
-    size_t stored_bytes = 0;
-    size_t device_bytes = 0;
+    std::vector<PlannedLayer> layers;
   };
 
   void report(size_t done) const {
     if (progress_) progress_(done, checkpoint_.total_bytes());
   }
 
-  void add(HostLinear layer, Unplaced& weight) {
-    const size_t bytes = WeightFormat::least_bytes(placement_, layer);
-    needed_ += bytes;
-    weight.device_bytes += bytes;
-    weight.stored_bytes += layer.stored.bytes().size();
-    weight.layers.push_back(std::move(layer));
+  void add(Unplaced weight) {
+    bool was_read = false;
+    for (const PlannedLayer& planned : weight.layers) {
+      needed_ += WeightFormat::least_bytes(placement_, planned.layer);
+      was_read |= is_ternary_floats(planned.layer);
+    }
+    was_read ? place(std::move(weight)) : unplaced_.push_back(std::move(weight));
+  }
+
+  void expect_room() const {
+    if (needed_ > available_) fail<Error::Kind::kMemory>("");
   }
 
   void place(Unplaced weight) {
-    if (needed_ > available_) fail<Error::Kind::kMemory>("");
-    *weight.destination = LinearWeight::join(placement_, std::move(weight.layers));
+    expect_room();
+    std::vector<HostLinear> layers;
+    for (auto& [layer, finish] : weight.layers) {
+      finish(layer);
+      placed_bytes_ += layer.stored.bytes().size();
+      layers.push_back(std::move(layer));
+    }
+    *weight.destination = LinearWeight::join(placement_, std::move(layers));
     weights_.size += weight.destination->size();
-    placed_bytes_ += weight.stored_bytes;
     // The last report is for the end of the load.
     report(std::min(placed_bytes_, checkpoint_.total_bytes() - 1));
-  }
-
-  HostLinear read_floats(const std::string& weight, const Dims& shape, bool is_table) {
-    const Array floats = checkpoint_.take_floats(weight, shape);
-    // The search could take hours over a matrix that would not fit even at two bits a weight.
-    const bool may_fit = static_cast<size_t>(floats.view.elements()) / 4 <= available_;
-    return may_fit ? HostLinear::smallest(floats, is_table) : HostLinear::dense(floats);
   }
 
   const Quantization* quantization_of(const LinearSpec& linear) const {
@@ -97,14 +111,15 @@ class Loader {
     return quantization && quantization->converts(linear.module) ? &*quantization : nullptr;
   }
 
-  HostLinear read_linear(const LinearSpec& linear, const std::string& weight, int64_t columns) {
+  PlannedLayer read_linear(const LinearSpec& linear, const std::string& weight, int64_t columns) {
     if (const Quantization* quantization = quantization_of(linear)) {
-      return read_bitnet_layer(checkpoint_, *quantization, linear, weight, columns);
+      return {read_bitnet_layer(checkpoint_, *quantization, linear, weight, columns)};
     }
-    HostLinear layer = read_floats(weight, {linear.rows, columns}, /*is_table=*/false);
-    if (linear.has_bias)
-      layer.bias = checkpoint_.copy_floats(linear.module + ".bias", {linear.rows});
-    return layer;
+    PlannedLayer planned = reader_.plan(weight, {linear.rows, columns}, /*is_table=*/false);
+    if (linear.has_bias) {
+      planned.layer.bias = checkpoint_.copy_floats(linear.module + ".bias", {linear.rows});
+    }
+    return planned;
   }
 
   std::optional<Norm> read_norm(const std::optional<NormSpec>& norm, int64_t width) {
@@ -116,12 +131,12 @@ class Loader {
 
   void read_projection(const ProjectionSpec& spec, Projection& projection) {
     projection.norm = read_norm(spec.norm, spec.columns);
-    Unplaced weight{&projection.weight};
+    std::vector<PlannedLayer> layers;
+    layers.reserve(spec.layers.size());
     for (const LinearSpec& linear : spec.layers) {
-      add(read_linear(linear, linear.module + ".weight", spec.columns), weight);
+      layers.push_back(read_linear(linear, linear.module + ".weight", spec.columns));
     }
-    const bool was_read = weight.stored_bytes > 4 * weight.device_bytes;
-    was_read ? place(std::move(weight)) : unplaced_.push_back(std::move(weight));
+    add({&projection.weight, std::move(layers)});
   }
 
   void read_layer(const LayerSpec& spec, Layer& layer) {
@@ -133,28 +148,41 @@ class Loader {
     layer.k_norm = read_norm(spec.k_norm, spec_.dim);
   }
 
-  // It is placed at once, since the head may share it.
   void read_embedding() {
-    Unplaced weight{&weights_.embedding};
-    add(read_floats(spec_.embedding + ".weight", {spec_.vocab, spec_.hidden}, /*is_table=*/true),
-        weight);
-    place(std::move(weight));
+    const Dims shape{spec_.vocab, spec_.hidden};
+    add({&weights_.embedding,
+         {reader_.plan(spec_.embedding + ".weight", shape, /*is_table=*/true)}});
+    expect_room();
   }
 
-  void read_head() {
-    if (!spec_.tied_head) return read_projection(spec_.head, weights_.head);
+  // Returns whether the head is the embedding's table.
+  bool read_head() {
+    if (!spec_.tied_head) {
+      read_projection(spec_.head, weights_.head);
+      return false;
+    }
     weights_.head.norm = read_norm(spec_.head.norm, spec_.hidden);
     const LinearSpec& linear = spec_.head.layers.front();
     const std::string table = spec_.embedding + ".weight";
     const std::string own = linear.module + ".weight";
     // Some tied checkpoints store the matrix twice, and transformers unties two that differ.
     const std::string& stored = checkpoint_.has(own) ? own : table;
-    if (quantization_of(linear) == nullptr && checkpoint_.are_equal(stored, table)) {
-      weights_.head.weight = weights_.embedding;
-    } else {
-      add(read_linear(linear, stored, spec_.hidden),
-          unplaced_.emplace_back(Unplaced{&weights_.head.weight}));
+    if (quantization_of(linear) == nullptr && checkpoint_.are_equal(stored, table)) return true;
+    add({&weights_.head.weight, {read_linear(linear, stored, spec_.hidden)}});
+    return false;
+  }
+
+  std::vector<float> read_rope_frequencies() {
+    std::vector<float> frequencies = spec_.rope_frequencies;
+    if (!checkpoint_.has(kRopeDivisors)) return frequencies;
+    const std::vector<float> divisors = checkpoint_.copy_floats(kRopeDivisors, {spec_.dim / 2});
+    for (size_t i = 0; i < divisors.size(); ++i) {
+      frequencies[i] /= divisors[i];
+      if (!std::isfinite(frequencies[i])) {
+        fail(checkpoint_.label(kRopeDivisors), " holds ", divisors[i], ", which is no divisor");
+      }
     }
+    return frequencies;
   }
 
   const ModelSpec& spec_;
@@ -162,6 +190,7 @@ class Loader {
   Placement placement_;
   const Progress& progress_;
   size_t available_;
+  LayerReader reader_;
   size_t needed_ = 0;        // On the device, by the matrices that have been read so far.
   size_t placed_bytes_ = 0;  // Of the file.
   std::vector<Unplaced> unplaced_;
@@ -172,7 +201,7 @@ class Loader {
 
 Weights load_weights(const Context& context, const ModelSpec& spec, TensorSource& source,
                      DType dtype, const ModelOptions& options) {
-  Loader loader(context, spec, source, dtype, options.progress);
+  Loader loader(context, spec, source, dtype, options);
   std::string cause;
   try {
     return loader.load();

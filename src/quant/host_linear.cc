@@ -34,7 +34,13 @@ HostLinear HostLinear::smallest(const Array& floats, bool is_table) {
   if (std::optional<CodeMatrix> trits = find_trits(floats.view)) {
     return {.matrix = std::move(*trits), .stored = floats};
   }
-  return is_table ? dense(floats) : with_input_scales(floats).value_or(dense(floats));
+  if (std::optional<HostLinear> scaled = is_table ? std::nullopt : with_input_scales(floats)) {
+    return std::move(*scaled);
+  }
+  if (std::optional<CodeMatrix> trits = find_trits_within_a_step(floats.view)) {
+    return {.matrix = std::move(*trits), .stored = floats};
+  }
+  return dense(floats);
 }
 
 Dims HostLinear::shape() const {

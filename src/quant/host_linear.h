@@ -22,8 +22,8 @@ struct HostNorm {
 struct HostLinear {
   // The matrix of floats as it is.
   static HostLinear dense(const Array& floats) { return {.matrix = floats, .stored = floats}; }
-  // The same values in the smallest format that holds them exactly. A table of embeddings has no
-  // input to scale, which rules one format out.
+  // The same values in the smallest format that holds them, exactly or as find_trits_within_a_step
+  // rounds them. A table of embeddings has no input to scale, which rules one format out.
   static HostLinear smallest(const Array& floats, bool is_table);
 
   Dims shape() const;

@@ -1,7 +1,8 @@
-"""Float checkpoints that are already ternary run on the ternary kernels, and lose nothing."""
+"""Float checkpoints that are already ternary run on the ternary kernels, or say why they cannot."""
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import checkpoints
@@ -13,6 +14,9 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 UP_PROJ = "model.layers.1.mlp.up_proj.weight"
 BONSAI = {"family": "qwen3", "intermediate_size": 384, "storage": torch.float16}
+
+# A model that loads as it should gives no warning.
+pytestmark = pytest.mark.filterwarnings("error:.*mostly ternary")
 
 
 def check(folder: Path, device: str, ternary: list[str], dtype: str = "f32") -> trine.Model:
@@ -100,22 +104,56 @@ def test_each_kind_of_matrix_in_one_projection(tmp_path: Path, device: str) -> N
     check(tmp_path, device, names)
 
 
-@pytest.mark.parametrize("place", [(0, 0), (-1, -1)], ids=["first", "last"])
-@pytest.mark.parametrize("name", [UP_PROJ, EMBEDDING])
-def test_one_stray_bit_keeps_a_matrix_dense(
-    name: str, place: tuple[int, int], tmp_path: Path, device: str
+def nudge(weight: torch.Tensor, row: int, columns: slice, steps: int) -> None:
+    """Moves the nonzero weights there away from zero, by so many steps of their type."""
+    part = weight[row, columns]
+    bits = part.view(torch.int32 if weight.dtype == torch.float32 else torch.int16)
+    bits += (part != 0) * steps * (2**13 if weight.dtype == torch.float32 else 1)
+
+
+@pytest.mark.parametrize("storage", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_magnitudes_a_step_apart_become_the_commoner(
+    storage: torch.dtype, tmp_path: Path, device: str
 ) -> None:
+    names = write_bonsai(tmp_path, tie_word_embeddings=True, storage=storage)
+    exact = trine.Model.load(tmp_path, device=device)
+    ids = list(range(VOCAB))
+    expected, size = exact.logits(ids), exact._info["weight_bytes"]
+    del exact
+    tensors = checkpoints.read_tensors(tmp_path)
+    for name in names:
+        nudge(tensors[name], 0, slice(0, 8), 1)
+        nudge(tensors[name], -1, slice(-40, None), -1)  # Most of one half of its group.
+    checkpoints.edit_tensors(tmp_path, tensors)
+    model = trine.Model.load(tmp_path, device=device)
+    assert model._info["weight_bytes"] == size
+    np.testing.assert_array_equal(model.logits(ids), expected)
+    with pytest.raises(ValueError, match="not ternary"):
+        trine.TernaryWeight.from_dense(tensors[UP_PROJ])
+
+
+@pytest.mark.parametrize("row", [0, 200])
+@pytest.mark.parametrize("name", [UP_PROJ, EMBEDDING])
+def test_two_steps_keep_a_matrix_dense(name: str, row: int, tmp_path: Path, device: str) -> None:
     names = write_bonsai(tmp_path, tie_word_embeddings=True)
     weight = checkpoints.read_tensors(tmp_path)[name]
-    neighbours = weight[place[0]].unflatten(0, (-1, 128))[place[1]]
-    weight[place] = (neighbours.abs().max().view(torch.int16) + 1).view(torch.float16)
+    weight[row, 255] = weight[row, 128:].abs().max()
+    nudge(weight, row, slice(255, None), 2)
     checkpoints.edit_tensors(tmp_path, {name: weight})
     names.remove(name)
-    check(tmp_path, device, names)
+    with pytest.warns(UserWarning, match=rf"{name} .* stays dense: \[{row}, 255\] is") as caught:
+        check(tmp_path, device, names)
+    assert sum("ternary" in str(warning.message) for warning in caught) == 1
 
 
 def test_groups_that_the_kernels_cannot_hold_stay_dense(tmp_path: Path, device: str) -> None:
     checkpoints.write_dense(tmp_path)
     checkpoints.round_to_ternary(tmp_path, ("up_proj",), group=32)
     checkpoints.round_to_ternary(tmp_path, ("down_proj",), group=128)  # 344 leaves a short group.
-    check(tmp_path, device, [])
+    with pytest.warns(UserWarning, match="mostly ternary|The same goes") as caught:
+        check(tmp_path, device, [])
+    lines = [str(warning.message) for warning in caught]
+    assert len(lines) == 4
+    assert "0.mlp.up_proj.weight is mostly ternary, but stays dense: [0, 3" in lines[0]
+    assert "344 columns do not divide into groups of 64" in lines[1]
+    assert "for 1 more" in lines[3]
