@@ -11,14 +11,16 @@ add_link_options(${sanitizers})
 
 set(root ${PROJECT_SOURCE_DIR}/../..)
 file(GLOB readers ${root}/src/io/*.cc ${root}/src/models/*.cc ${root}/src/models/architectures/*.cc)
-list(FILTER readers EXCLUDE REGEX "/(checkpoint|bitnet_layer|weights)\\.cc$")  # These need a device.
+# These need a device.
+list(FILTER readers EXCLUDE REGEX "/(checkpoint|bitnet_layer|layer_reader|weights)\\.cc$")
 include(${root}/cmake/architectures.cmake)
 trine_list_architectures(${PROJECT_BINARY_DIR}/architectures.cc)
-add_library(readers STATIC ${readers} ${PROJECT_BINARY_DIR}/architectures.cc ${root}/src/core/tensor.cc)
+add_library(readers STATIC ${readers} ${PROJECT_BINARY_DIR}/architectures.cc one_thread.cc
+  ${root}/src/core/tensor.cc ${root}/src/quant/fewest_scales.cc ${root}/src/quant/ggml_blocks.cc)
 target_include_directories(readers PUBLIC ${root}/include ${root}/src)
 target_link_libraries(readers PUBLIC nlohmann_json::nlohmann_json)
 
-foreach(target config safetensors)
+foreach(target config gguf safetensors)
   add_executable(fuzz_${target} ${target}.cc)
   target_link_libraries(fuzz_${target} PRIVATE readers)
 endforeach()
