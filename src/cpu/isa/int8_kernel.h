@@ -44,7 +44,7 @@ struct Int8Kernel {
 
 }  // namespace trine::cpu
 
-// An optimisation barrier for probes: the compiler must put the vector in a register and cannot
+// An optimisation barrier: the compiler must put the vector in a register and cannot
 // assume its value, so it cannot fold or hoist the arithmetic.
 #ifdef __x86_64__
 #define TRINE_PIN_VECTOR(vector) asm volatile("" : "+v"(vector))

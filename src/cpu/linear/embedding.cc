@@ -12,21 +12,14 @@ namespace {
 
 template <int kBits, class T>
 void look_up(const WeightPanels& table, int64_t id, T* out, int64_t step) {
-  const uint8_t* words = table.data + id / kPanelRows * table.panel_bytes() + id % kPanelRows * 4;
+  const uint8_t* words = first_word(table, id);
   for (int64_t group = 0; group < table.groups; ++group) {
-    const auto read = [&, entry = table.entry(id / kPanelRows, group)](int64_t index) {
-      return table.half_scales ? static_cast<float>(reinterpret_cast<const F16*>(entry)[index])
-                               : reinterpret_cast<const float*>(entry)[index];
-    };
-    const float scale = read(id % kPanelRows);
-    // In f64 the product is exact, so an offset that nearly cancels it loses nothing.
-    const double offset = table.has_offsets ? read(kPanelRows + id % kPanelRows) : 0;
-    const T by_trit[3] = {T(-scale), T(0.0F), T(scale)};
+    const RowScale row(table, id, group);
+    const T by_trit[3] = {T(-row.scale), T(0.0F), T(row.scale)};
     const int64_t end = std::min((group + 1) * table.group_columns, table.columns);
     for (int64_t column = group * table.group_columns; column < end; ++column) {
       const int code = code_at<kBits>(words, column);
-      out[column * step] =
-          kBits == 2 ? by_trit[code + 1] : T(static_cast<float>(code * double{scale} + offset));
+      out[column * step] = kBits == 2 ? by_trit[code + 1] : T(row.dequantise(code));
     }
   }
 }

@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/floats.h"
 #include "core/params.h"
 
 namespace trine::cpu {
@@ -32,6 +33,10 @@ constexpr int64_t bytes_of_columns(int bits, int64_t columns) {
   return columns * (kPanelRows * bits / 8);
 }
 
+inline const uint8_t* first_word(const WeightPanels& weight, int64_t row) {
+  return weight.data + row / kPanelRows * weight.panel_bytes() + row % kPanelRows * 4;
+}
+
 // The signed code in `column` of the row whose first word is at `row`.
 template <int kBits>
 int code_at(const uint8_t* row, int64_t column) {
@@ -39,6 +44,24 @@ int code_at(const uint8_t* row, int64_t column) {
   const int64_t field = column % line_columns(kBits) / 4;
   return (byte >> field * kBits & ((1 << kBits) - 1)) - zero_point(kBits);
 }
+
+// One row's scale and offset in one group.
+struct RowScale {
+  RowScale(const WeightPanels& weight, int64_t row, int64_t group) {
+    const auto read = [&, entry = weight.entry(row / kPanelRows, group)](int64_t index) {
+      return weight.half_scales ? static_cast<float>(reinterpret_cast<const F16*>(entry)[index])
+                                : reinterpret_cast<const float*>(entry)[index];
+    };
+    scale = read(row % kPanelRows);
+    if (weight.has_offsets) offset = read(kPanelRows + row % kPanelRows);
+  }
+
+  // In f64 the product is exact, so an offset that nearly cancels it loses nothing.
+  float dequantise(int code) const { return static_cast<float>(code * double{scale} + offset); }
+
+  float scale = 0;
+  float offset = 0;
+};
 
 // Calls body(std::integral_constant<int, bits>).
 template <class Body>

@@ -1,20 +1,20 @@
 // The linear layer for ternary and integer weights, out = x @ (codes * scale + offset).T + bias,
 // over the layout of layout.h.
 //
-// A first pass copies each row of x to scratch, as f32 or quantised to int8. Each task of the
-// second pass then computes kBlockRows output features for up to kTaskTokens tokens, accumulating
-// in f32. Codes are multiplied as they are. A scale then multiplies their sum, and an offset the
-// sum of x.
+// A first pass copies each row of x to scratch, as f32 or quantised to int8 (prepare-inl.h). Each
+// task of the second pass then computes kBlockRows output features for up to kTaskTokens tokens,
+// accumulating in f32. Codes are multiplied as they are. A scale then multiplies their sum, and an
+// offset the sum of x.
 //
 // - Int8 activations go to the target's micro-kernel (cpu/isa/int8_kernel.h), whose integer sums
 //   are scaled once for each scale group.
 // - Float activations are scaled once for each span. For a few tokens, codes are unpacked in
-//   registers on their way to the multiply-add. For more, a span of the block is unpacked to a
-//   patch of f32, which stays in L1 while it is multiplied by all of the task's tokens. Both add in
-//   the same order, so a token's result does not depend on the rest of the batch.
+//   registers on their way to the multiply-add. For more, 64 x 64 of them, called a patch, are
+//   unpacked to f32. The patch stays in L1 while it is multiplied by all of the task's tokens. Both
+//   add in the same order, so a token's result does not depend on the rest of the batch.
 #include <algorithm>
-#include <bit>
 #include <cmath>
+#include <utility>
 
 #include "cpu/isa/int8_kernel.h"
 #include "cpu/kernels.h"
@@ -26,6 +26,7 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/linear/fields-inl.h"
+#include "cpu/linear/prepare-inl.h"
 #include "cpu/simd/matmul-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -33,107 +34,16 @@ namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kTaskTokens = 258;
+constexpr int64_t kPatchColumns = kLongestSpan;
 // The most tokens for which codes are unpacked in registers.
 constexpr int kFewTokens = kHas32Registers ? 4 : 2;
 
 using Totals = float (*)[kBlockRows];
 
-// The rows of x in scratch. Each has its values, and then words that depend on their type.
-struct PreparedRows {
-  PreparedRows(const PackedLinearParams& params, std::byte* scratch)
-      : data(scratch),
-        stride(prepared_row_bytes(params)),
-        columns(params.weight.padded_columns),
-        span(span_columns(params.weight)),
-        span_shift(std::countr_zero(static_cast<uint64_t>(span))) {}
-
-  // In the order of their fields in a word, which fields-inl.h defines.
-  float* floats(int64_t token) const { return reinterpret_cast<float*>(data + token * stride); }
-  // The sum of the span that starts at `column`. Only weights with offsets have it.
-  float& span_sum(int64_t token, int64_t column) const {
-    return floats(token)[columns + (column >> span_shift)];
-  }
-
-  int8_t* bytes(int64_t token) const { return reinterpret_cast<int8_t*>(data + token * stride); }
-  // The dequantisation scale.
-  float& unit(int64_t token) const { return *reinterpret_cast<float*>(bytes(token) + columns); }
-  // The sum of the bytes before `column`, which is a multiple of the span. It may wrap around.
-  uint32_t& prefix_sum(int64_t token, int64_t column) const {
-    return reinterpret_cast<uint32_t*>(bytes(token) + columns)[1 + (column >> span_shift)];
-  }
-
-  std::byte* data;
-  int64_t stride;
-  int64_t columns;
-  int64_t span;
-  int span_shift;
-};
-
-template <int kBits>
-void copy_row(const PackedLinearParams& params, const PreparedRows& x, int64_t token) {
-  float* values = x.floats(token);
-  read_padded(params.x, params.x.offset(token), params.x.width, x.columns, values);
-  sort_by_field<kBits>(values, x.columns);
-  if (!params.weight.has_offsets) return;
-  for (int64_t first = 0; first < x.columns; first += x.span) {
-    Vector sum = splat(0);
-    for (int64_t i = 0; i < x.span; i += kLanes) sum = hn::Add(sum, load(values + first + i));
-    x.span_sum(token, first) = sum_of(sum);
-  }
-}
-
-void quantise_row(const PackedLinearParams& params, const PreparedRows& x, int64_t token) {
-  constexpr int64_t kChunk = 1024;
-  HWY_ALIGN float chunk[kChunk];
-  const auto read_chunk = [&](int64_t first) HWY_ATTR {
-    const int64_t padded = std::min(kChunk, params.weight.padded_columns - first);
-    read_padded(params.x, params.x.offset(token) + first * params.x.step,
-                std::min(kChunk, params.x.width - first), padded, chunk);
-    return padded;
-  };
-
-  // The absmax is taken on the bits as integers. They order as the magnitudes do, and NaN is the
-  // largest, so it is not lost.
-  auto largest = hn::BitCast(kI32, splat(kMinMagnitude));
-  for (int64_t first = 0; first < params.x.width; first += kChunk) {
-    const int64_t count = read_chunk(first);
-    for (int64_t i = 0; i < count; i += kLanes) {
-      largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(load(chunk + i))));
-    }
-  }
-  const auto peak = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kI32, largest)));
-  const float factor = kInt8Peak / peak;
-  const bool finite = std::isfinite(peak);
-  x.unit(token) = finite ? 1 / factor : std::numeric_limits<float>::quiet_NaN();
-
-  const hn::Rebind<int8_t, hn::ScalableTag<float>> bytes;
-  int8_t* values = x.bytes(token);
-  const int64_t span = x.span;
-  uint32_t* running = &x.prefix_sum(token, 0);
-  *running = 0;
-  for (int64_t first = 0; first < params.weight.padded_columns; first += kChunk) {
-    const int64_t count = read_chunk(first);
-    for (int64_t start = 0; start < count; start += span, ++running) {
-      auto sum = hn::Zero(kI32);
-      for (int64_t i = start; i < start + span; i += kLanes) {
-        // Adding 1.5 * 2^23 rounds to nearest, ties to even, and leaves the integer in the low
-        // bits.
-        const Vector magic = splat(0x1.8p23F);
-        const Vector scaled = finite ? hn::Mul(load(chunk + i), splat(factor)) : splat(0);
-        const auto value =
-            hn::Sub(hn::BitCast(kI32, hn::Add(scaled, magic)), hn::BitCast(kI32, magic));
-        hn::StoreU(hn::DemoteTo(bytes, value), bytes, values + first + i);
-        sum = hn::Add(sum, value);
-      }
-      running[1] = running[0] + hn::GetLane(hn::SumOfLanes(kI32, sum));
-    }
-  }
-}
-
 // One task's tile of the output: kBlockRows weight rows from `row`, by `tokens` tokens from
 // `token`.
 struct Block {
-  const uint8_t* codes() const { return weight.data + row / kPanelRows * weight.panel_bytes(); }
+  const uint8_t* codes() const { return first_word(weight, row); }
 
   const WeightPanels& weight;
   int64_t row;
@@ -143,47 +53,47 @@ struct Block {
   uint8_t* spread;
 };
 
-// The scales and offsets of a block's rows as f32, for one group after another.
-class Group {
- public:
-  explicit Group(const Block& block)
-      : entry_(block.weight.entry(block.row / kPanelRows, 0)),
-        entry_bytes_(block.weight.entry_bytes()),
-        panel_bytes_(block.weight.groups * entry_bytes_),
-        ahead_(entry_ + kBlockPanels * panel_bytes_),
-        columns_(block.weight.group_columns),
-        half_(block.weight.half_scales),
-        has_offsets_(block.weight.has_offsets) {}
+// The scales and offsets of a block's rows in one group.
+struct Group {
+  // Adds the group's part to the totals of the vector of rows from `n`.
+  HWY_INLINE void add(Vector products, Vector scale, bool has_offsets, const float& sum_of_x,
+                      int64_t n, float* totals) const {
+    Vector total = hn::MulAdd(products, scale, load(totals + n));
+    if (has_offsets) total = hn::MulAdd(splat(sum_of_x), load(offsets + n), total);
+    store(total, totals + n);
+  }
 
-  // Moves on to the next group if `column` is the end of this one.
-  HWY_INLINE void reach(int64_t column) {
+  HWY_ALIGN float scales[kBlockRows];
+  HWY_ALIGN float offsets[kBlockRows];
+};
+
+// Reads a block's groups, one after another.
+class GroupReader {
+ public:
+  explicit GroupReader(const Block& block)
+      : weight_(block.weight),
+        entry_(weight_.entry(block.row / kPanelRows, 0)),
+        entry_bytes_(weight_.entry_bytes()),
+        panel_bytes_(weight_.groups * entry_bytes_),
+        ahead_(entry_ + kBlockPanels * panel_bytes_) {}
+
+  // Reads the next group if it starts at `column`.
+  HWY_INLINE void reach(int64_t column, Group& group) {
     if (column < end_) return;
-    half_ ? read_entries<F16>() : read_entries<float>();
-    end_ += columns_;
+    weight_.half_scales ? read<F16>(group) : read<float>(group);
+    end_ += weight_.group_columns;
     entry_ += entry_bytes_;
-    // The entries of the next block follow this one's, and arrive at the same pace.
+    // The entries of the next block follow this one's, and are fetched at the same pace.
     for (int64_t i = 0; i < kBlockPanels * entry_bytes_; i += kLineBytes, ahead_ += kLineBytes) {
       __builtin_prefetch(ahead_, 0, 2);
     }
   }
   int64_t end() const { return end_; }
 
-  // totals += products * scale, for the vector of rows from `n`.
-  HWY_INLINE void add_scaled(Vector products, int64_t n, float* totals) const {
-    store(hn::MulAdd(products, load(scales_ + n), load(totals + n)), totals + n);
-  }
-  HWY_INLINE Vector scales(int64_t n) const { return load(scales_ + n); }
-  bool has_offsets() const { return has_offsets_; }
-  HWY_INLINE void add_offsets(float sum_of_x, float* totals) const {
-    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
-      store(hn::MulAdd(splat(sum_of_x), load(offsets_ + n), load(totals + n)), totals + n);
-    }
-  }
-
  private:
   template <class T>
-  HWY_INLINE void read_entries() {
-    const auto read_half = [&](int first, float* to) HWY_ATTR __attribute__((always_inline)) {
+  HWY_INLINE void read(Group& group) const {
+    const auto convert_rows = [&](int first, float* to) HWY_ATTR __attribute__((always_inline)) {
       const std::byte* entry = entry_;
       for (int panel = 0; panel < kBlockPanels; ++panel, entry += panel_bytes_, to += kPanelRows) {
         for (int64_t n = 0; n < kPanelRows; n += kLanes) {
@@ -191,20 +101,16 @@ class Group {
         }
       }
     };
-    read_half(0, scales_);
-    if (has_offsets_) read_half(kPanelRows, offsets_);
+    convert_rows(0, group.scales);
+    if (weight_.has_offsets) convert_rows(kPanelRows, group.offsets);
   }
 
-  HWY_ALIGN float scales_[kBlockRows];
-  HWY_ALIGN float offsets_[kBlockRows];
+  const WeightPanels& weight_;
   const std::byte* entry_;
   int64_t entry_bytes_;
   int64_t panel_bytes_;  // From the entries of one panel to the next.
   const std::byte* ahead_;
-  int64_t columns_;
   int64_t end_ = 0;
-  bool half_;
-  bool has_offsets_;
 };
 
 // The result has the layout of 8-bit codes, but keeps its zero point.
@@ -236,13 +142,15 @@ void multiply_int8(const PreparedRows& x, const Block& block, const Int8Kernel& 
   const int bits = spread ? 8 : weight.bits;
   const int64_t panel_bytes = bytes_of_columns(bits, weight.padded_columns);
   const int excess = zero_point(weight.bits) - (bits == 8 ? kernel.byte_bias : 0);
+  const bool has_offsets = weight.has_offsets;
   HWY_ALIGN int32_t sums[kInt8Tokens][kBlockRows];
   for (int64_t first = 0; first < block.tokens; first += kInt8Tokens) {
     const auto tokens = static_cast<int>(std::min<int64_t>(kInt8Tokens, block.tokens - first));
-    Group group(block);
+    GroupReader reader(block);
+    Group group;
     for (int64_t begin = 0, end = 0; begin < columns; begin = end) {
-      group.reach(begin);
-      end = std::min({columns, group.end(), begin + weight.most_exact_columns()});
+      reader.reach(begin, group);
+      end = std::min({columns, reader.end(), begin + weight.most_exact_columns()});
       const int64_t done = bytes_of_columns(bits, begin);
       // No other block follows a spread one, so its prefetch never moves on.
       kernel.multiply({codes + done, bits, panel_bytes, (end - begin) / kStepColumns,
@@ -254,12 +162,12 @@ void multiply_int8(const PreparedRows& x, const Block& block, const Int8Kernel& 
             static_cast<int32_t>(x.prefix_sum(token, end) - x.prefix_sum(token, begin));
         const auto correction = hn::Set(kI32, excess * sum_of_x);
         const float unit = x.unit(token);
-        float* to = totals[first + i];
+        const float scaled_sum = static_cast<float>(sum_of_x) * unit;
         for (int64_t n = 0; n < kBlockRows; n += kLanes) {
           const Vector sum = hn::ConvertTo(kF32, hn::Sub(hn::Load(kI32, sums[i] + n), correction));
-          store(hn::MulAdd(sum, hn::Mul(group.scales(n), splat(unit)), load(to + n)), to + n);
+          group.add(sum, hn::Mul(load(group.scales + n), splat(unit)), has_offsets, scaled_sum, n,
+                    totals[first + i]);
         }
-        if (group.has_offsets()) group.add_offsets(static_cast<float>(sum_of_x) * unit, to);
       }
     }
   }
@@ -270,98 +178,131 @@ HWY_INLINE int64_t word_offset(int64_t n, int64_t panel_bytes) {
   return n / kPanelRows * panel_bytes + n % kPanelRows * 4;
 }
 
-// Unpacks and transposes one span: patch[k][n] is the code in field k of the block's row n.
-template <int kBits>
-void unpack_patch(const uint8_t* codes, int64_t panel_bytes, int64_t ahead, int64_t span,
-                  Totals patch) {
-  constexpr int kFields = line_columns(kBits);
-  for (int64_t k = 0; k < span; k += kFields, codes += kLineBytes) {
-    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
-      const uint8_t* from = codes + word_offset(n, panel_bytes);
-      if (n % kPanelRows == 0) __builtin_prefetch(from + ahead);
-      const Words words = load_words(from);
-#pragma GCC unroll 16
-      for (int field = 0; field < kFields; ++field) {
-        store(code_in<kBits>(words, field), patch[k + field] + n);
-      }
-    }
-  }
-}
-
-// Adds the scaled products of one span and a few tokens to their totals.
+// Multiplies a few tokens, with no pass through memory between the packed codes and their sums.
 template <int kBits, int kTokens>
-HWY_INLINE void multiply_in_registers(const uint8_t* codes, int64_t panel_bytes, int64_t ahead,
-                                      Matrix x, int64_t span, const Group& group, Totals totals) {
-  constexpr int kVectors = std::min<int>(kBlockRows / kLanes, kTokens == 1 ? 8 : 4);
+HWY_NOINLINE void multiply_in_registers(const PreparedRows x, const Block& block, Totals totals) {
+  constexpr int kVectors = 4;
   constexpr int kFields = line_columns(kBits);
   constexpr int kRun = kFieldsPerShift<kBits>;
-  for (int64_t n = 0; n < kBlockRows; n += kVectors * kLanes) {
-    Vector sums[kTokens][kVectors];
+  const int64_t panel_bytes = block.weight.panel_bytes();
+  const uint8_t* codes = block.codes();
+  const bool has_offsets = block.weight.has_offsets;
+  const int64_t token = block.token;
+  GroupReader reader(block);
+  Group group;
+  for (int64_t column = 0; column < block.weight.columns; column += x.span) {
+    reader.reach(column, group);
+    const int64_t done = bytes_of_columns(kBits, column);
+    const int64_t ahead = prefetch_distance(panel_bytes - done, panel_bytes);
+    for (int64_t n = 0; n < kBlockRows; n += kVectors * kLanes) {
+      Vector sums[kTokens][kVectors];
 #pragma GCC unroll 16
-    for (int i = 0; i < kTokens * kVectors; ++i) sums[i / kVectors][i % kVectors] = splat(0);
-    const uint8_t* line = codes + word_offset(n, panel_bytes);
-    for (int64_t k = 0; k < span; k += kFields, line += kLineBytes) {
-#pragma GCC unroll 4
-      for (int first = 0; first < kFields; first += kRun) {
+      for (int i = 0; i < kTokens * kVectors; ++i) sums[i / kVectors][i % kVectors] = splat(0);
+      const uint8_t* line = codes + done + word_offset(n, panel_bytes);
+      for (int64_t k = column; k < column + x.span; k += kFields, line += kLineBytes) {
 #pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) {
-          const uint8_t* from = line + word_offset(v * kLanes, panel_bytes);
-          if (first == 0 && v * kLanes % kPanelRows == 0) __builtin_prefetch(from + ahead);
-          const Words words = load_words(from);
+        for (int first = 0; first < kFields; first += kRun) {
+#pragma GCC unroll 8
+          for (int v = 0; v < kVectors; ++v) {
+            const uint8_t* from = line + word_offset(v * kLanes, panel_bytes);
+            if (first == 0 && v * kLanes % kPanelRows == 0) __builtin_prefetch(from + ahead);
+            const Words run = start_run<kBits>(load_words(from), first);
 #pragma GCC unroll 4
-          for (int field = first; field < first + kRun; ++field) {
-            const Vector code = code_in<kBits>(words, field);
+            for (int i = 0; i < kRun; ++i) {
+              const Vector code = code_in<kBits>(run, i);
 #pragma GCC unroll 4
-            for (int t = 0; t < kTokens; ++t) {
-              sums[t][v] = hn::MulAdd(splat(x.data[t * x.stride + k + field]), code, sums[t][v]);
+              for (int t = 0; t < kTokens; ++t) {
+                const Vector input = splat(x.floats(token + t)[k + first + i]);
+                sums[t][v] = hn::MulAdd(input, code, sums[t][v]);
+              }
             }
           }
+          // This makes the next run reload the words, because no registers are free to hold them.
+          asm("" : "+r"(line));
         }
-        // This makes the next run reload the words, because no registers are free to hold them.
-        asm("" : "+r"(line));
+      }
+#pragma GCC unroll 4
+      for (int t = 0; t < kTokens; ++t) {
+        const float sum_of_x = has_offsets ? x.span_sum(token + t, column) : 0;
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) {
+          const int64_t row = n + v * kLanes;
+          group.add(sums[t][v], load(group.scales + row), has_offsets, sum_of_x, row, totals[t]);
+        }
       }
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < kTokens * kVectors; ++i) {
-      group.add_scaled(sums[i / kVectors][i % kVectors], n + i % kVectors * kLanes,
-                       totals[i / kVectors]);
-    }
   }
 }
 
-void multiply_patch(Totals patch, Matrix x, int64_t tokens, int64_t span, const Group& group,
-                    Totals totals) {
-  for (int64_t first = 0; first < tokens; first += kMatmulRows) {
-    multiply({x.data + first * x.stride, x.stride}, {&patch[0][0], kBlockRows},
-             std::min<int64_t>(kMatmulRows, tokens - first), span, kBlockRows,
-             [&group, to = totals + first](int i, int64_t n, Vector sum)
-                 HWY_ATTR { group.add_scaled(sum, n, to[i]); });
-  }
-}
-
+// Unpacks and transposes kPatchColumns from `column`: patch[k][n] is the code in field k of row n.
 template <int kBits>
-void multiply_float(const PreparedRows& x, const Block& block, Totals totals) {
+void unpack_patch(const Block& block, int64_t column, Totals patch) {
+  constexpr int kFields = line_columns(kBits);
+  constexpr int kRun = kFieldsPerShift<kBits>;
   const int64_t panel_bytes = block.weight.panel_bytes();
-  const uint8_t* first_line = block.codes();
-  Group group(block);
-  HWY_ALIGN float patch[kLongestSpan][kBlockRows];
-  for (int64_t column = 0; column < block.weight.columns; column += x.span) {
-    group.reach(column);
-    const int64_t done = bytes_of_columns(kBits, column);
-    const uint8_t* codes = first_line + done;
-    const int64_t ahead = prefetch_distance(panel_bytes - done, panel_bytes);
-    const Matrix inputs{x.floats(block.token) + column, x.stride / int64_t{sizeof(float)}};
-    if (block.tokens <= kFewTokens) {
-      with_constant<kFewTokens>(block.tokens, [&](auto tokens) HWY_ATTR {
-        multiply_in_registers<kBits, tokens()>(codes, panel_bytes, ahead, inputs, x.span, group,
-                                               totals);
-      });
-    } else {
-      unpack_patch<kBits>(codes, panel_bytes, ahead, x.span, patch);
-      multiply_patch(patch, inputs, block.tokens, x.span, group, totals);
+  const int64_t done = bytes_of_columns(kBits, column);
+  const int64_t ahead = prefetch_distance(panel_bytes - done, panel_bytes);
+  const uint8_t* line = block.codes() + done;
+  for (int64_t k = 0; k < kPatchColumns; k += kFields, line += kLineBytes) {
+    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
+      const uint8_t* from = line + word_offset(n, panel_bytes);
+      if (n % kPanelRows == 0) __builtin_prefetch(from + ahead);
+      const Words words = load_words(from);
+#pragma GCC unroll 8
+      for (int first = 0; first < kFields; first += kRun) {
+        const Words run = start_run<kBits>(words, first);
+#pragma GCC unroll 4
+        for (int i = 0; i < kRun; ++i) store(code_in<kBits>(run, i), patch[k + first + i] + n);
+      }
     }
-    for (int64_t i = 0; group.has_offsets() && i < block.tokens; ++i) {
-      group.add_offsets(x.span_sum(block.token + i, column), totals[i]);
+  }
+}
+
+void multiply_patches(const PreparedRows& x, const Block& block, Totals totals) {
+  const int64_t stride = x.stride / int64_t{sizeof(float)};
+  GroupReader reader(block);
+  Group groups[kPatchColumns / kLeastIntGroup];
+  HWY_ALIGN float patch[kPatchColumns][kBlockRows];
+  for (int64_t column = 0; column < block.weight.columns; column += kPatchColumns) {
+    visit_bits(block.weight.bits,
+               [&](auto bits) HWY_ATTR { unpack_patch<bits()>(block, column, patch); });
+    const int64_t spans = ceil_div(std::min(kPatchColumns, block.weight.columns - column), x.span);
+    for (int64_t i = 0; i < spans; ++i) reader.reach(column + i * x.span, groups[i]);
+    for (int64_t first = 0; first < block.tokens; first += kMatmulRows) {
+      for (int64_t i = 0, k = 0; i < spans; ++i, k += x.span) {
+        const auto finish = [&group = groups[i], to = totals + first, stride,
+                             has_offsets = block.weight.has_offsets,
+                             sums_of_x = &x.span_sum(block.token + first, column + k)](
+                                int token, int64_t n, Vector products) HWY_ATTR {
+          group.add(products, load(group.scales + n), has_offsets, sums_of_x[token * stride], n,
+                    to[token]);
+        };
+        multiply({x.floats(block.token + first) + column + k, stride}, {patch[k], kBlockRows},
+                 std::min<int64_t>(kMatmulRows, block.tokens - first), x.span, kBlockRows, finish);
+      }
+    }
+  }
+}
+
+// An infinite activation meets a code and its offset separately, which gives NaN if their signs
+// differ or the code is 0. Such activations decide a total alone, so it is redone from just them.
+void redo_infinities(const PreparedRows& x, int64_t token, const Block& block, float* totals) {
+  const WeightPanels& weight = block.weight;
+  bool is_first = true;
+  for (int64_t field = 0; field < x.columns; ++field) {
+    const float input = x.floats(token)[field];
+    if (std::isfinite(input)) continue;
+    if (std::isnan(input)) {
+      std::fill_n(totals, kBlockRows, input);
+      return;
+    }
+    if (std::exchange(is_first, false)) std::fill_n(totals, kBlockRows, 0.0F);
+    const int64_t column = column_of_field(weight.bits, field);
+    for (int64_t n = 0; n < kBlockRows; ++n) {
+      const uint8_t* words = first_word(weight, block.row + n);
+      const int code = weight.bits == 4 ? code_at<4>(words, column) : code_at<8>(words, column);
+      const RowScale row(weight, block.row + n, column / weight.group_columns);
+      totals[n] += input * row.dequantise(code);
     }
   }
 }
@@ -372,15 +313,23 @@ void run_block(const PackedLinearParams& params, const PreparedRows& x, const Bl
   std::fill_n(&totals[0][0], block.tokens * kBlockRows, 0.0F);
   if (params.int8) {
     multiply_int8(x, block, kernel, totals);
+  } else if (block.tokens > kFewTokens) {
+    multiply_patches(x, block, totals);
   } else {
-    visit_bits(params.weight.bits,
-               [&](auto bits) HWY_ATTR { multiply_float<bits()>(x, block, totals); });
+    visit_bits(params.weight.bits, [&](auto bits) HWY_ATTR {
+      with_constant<kFewTokens>(block.tokens, [&](auto tokens) HWY_ATTR {
+        multiply_in_registers<decltype(bits)::value, tokens()>(x, block, totals);
+      });
+    });
   }
 
   const int64_t rows = std::min<int64_t>(kBlockRows, params.weight.rows - block.row);
   HWY_ALIGN float bias[kBlockRows] = {};
   if (params.bias.data != nullptr) read(params.bias, block.row * params.bias.step, rows, bias);
   for (int64_t i = 0; i < block.tokens; ++i) {
+    if (!params.int8 && params.weight.has_offsets && !std::isfinite(x.row_sum(block.token + i))) {
+      redo_infinities(x, block.token + i, block, totals[i]);
+    }
     for (int64_t n = 0; n < kBlockRows; n += kLanes) {
       store(hn::Add(load(totals[i] + n), load(bias + n)), totals[i] + n);
     }

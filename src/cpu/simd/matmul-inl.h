@@ -21,10 +21,11 @@ struct Matrix {
   int64_t stride;
 };
 
-// `width` must be a multiple of four vectors.
+// `width` must be a multiple of four vectors. `finish` is a copy, so that the compiler need not
+// reload its captures after each store.
 template <int kRows, class Finish>
 HWY_INLINE void multiply_rows(Matrix a, Matrix b, int64_t depth, int64_t width,
-                              const Finish& finish) {
+                              const Finish finish) {
   constexpr int kVectors = kHas32Registers || kRows <= 2 ? 4 : 2;
   for (int64_t column = 0; column < width; column += kVectors * kLanes) {
     Vector sums[kRows][kVectors];

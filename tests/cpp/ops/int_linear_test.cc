@@ -2,7 +2,8 @@
 // in 16 bits, against float64.
 #include <algorithm>
 #include <cmath>
-#include <string>
+#include <span>
+#include <tuple>
 
 #include "harness/property.h"
 #include "harness/ternary.h"
@@ -50,7 +51,7 @@ struct Layer {
     Values scale =
         random.normal(shape, DType::kF32, deviation / static_cast<double>(format.largest_code()));
     for (int64_t i = 15; i < scale.size(); i += 16) scale.data[i] *= i % 32 == 15 ? 1e-4 : 1e-30;
-    // Tiny bf16 values are dropped from some layers, so that theirs are exact in f16 as well.
+    // The bf16 scales of one group size are exact in f16 as well, and so are stored in it.
     if (format.scale_type == DType::kBF16 && format.group == 128)
       scale = scale.rounded(DType::kF16);
     Layer layer{format,
@@ -154,7 +155,8 @@ TRINE_CASES_ON_ALL_TARGETS(IntLinearCases, all_formats());
 
 TEST_P(IntLinearCases, MatchReference) {
   const Format& format = test_case();
-  Random random(static_cast<uint32_t>(std::hash<std::string>()(concat(format))));
+  Random random(static_cast<uint32_t>(format.group * 100 + format.bits * 10 + format.offsets * 5 +
+                                      static_cast<int>(format.scale_type)));
   const int64_t columns = odd_columns(format);
   Layer layer = Layer::random(random, format, 67, columns);
   if (random.integer(0, 1) == 1) layer.bias = random.normal({67}, DType::kF32, 8);
@@ -272,20 +274,29 @@ TEST_P(IntLinear, ScalesKeepTheRangeOfF32) {
   }
 }
 
-TEST_P(IntLinear, NanAndInfinityStayInTheirRows) {
+void check_nan_and_infinity(const Target& target, const Context& context, bool offsets) {
   constexpr int64_t kCounts[] = {2, 40};
   Random random;
-  for (const Format& format : {Format{4, 32, false, DType::kF16}, Format{8, kWholeRows}}) {
+  for (const Format& format :
+       {Format{4, 32, offsets, DType::kF16}, Format{8, kWholeRows, offsets}}) {
     Layer layer = Layer::random(random, format, 20, 160);
     layer.scale = Values::filled(layer.scale.shape, -0.125);
     for (const LinearSetup& setup : kOperands) {
       Values x = random.normal({6, 160}, setup.x_type);
-      x.at(1, 0) = kInf;
+      x.at(1, 1) = x.at(5, 44) = kInf;
       x.at(2, 159) = kNan;
-      x.at(4, 70) = -kInf;
-      check_batches(target(), context(), layer, x, setup, kCounts);
+      x.at(4, 70) = x.at(5, 45) = -kInf;
+      check_batches(target, context, layer, x, setup, kCounts);
     }
   }
+}
+
+TEST_P(IntLinear, NanAndInfinityStayInTheirRows) {
+  check_nan_and_infinity(target(), context(), false);
+}
+
+TEST_P(IntLinear, InfinityTakesTheSignOfTheWholeWeight) {
+  check_nan_and_infinity(target(), context(), true);
 }
 
 TEST_P(IntLinear, SameBitsOnEveryRun) {
