@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +19,9 @@ from trine._engine.request import Completion, Job, Request
 from trine._ops.device import device_index
 from trine._progress import loading_bar
 from trine._streams import is_writable
-from trine._text.tokenizer import Detokenizer, Tokenizer
+from trine._text.folder_tokenizer import folder_tokenizer
+from trine._text.gguf_tokenizer import gguf_tokenizer
+from trine._text.tokenizer import Detokenizer, NoTokenizerError, Tokenizer
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -36,13 +39,23 @@ def _integer(name: str, value: Any, *, least: int = 0) -> int:
     return number
 
 
+def _read_tokenizer(path: Path) -> Tokenizer | str:
+    """The model's tokenizer, or the reason why it has none."""
+    try:
+        if (file := _core.find_gguf(path)) is None:
+            return folder_tokenizer(path)
+        return gguf_tokenizer(_core.gguf_metadata(file), str(file))
+    except NoTokenizerError as reason:
+        return str(reason)
+
+
 class Model:
     """A BitNet, Llama, Mistral, Qwen2 or Qwen3 model.
 
     Threads may share one, and their requests are batched together.
     """
 
-    def __init__(self, native: _core.Model, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, native: _core.Model, tokenizer: Tokenizer | str) -> None:
         if not isinstance(native, _core.Model):
             raise TypeError("make a Model with Model.load")
         self._native = native
@@ -84,7 +97,7 @@ class Model:
         if cache_bytes is not None:
             cache_bytes = _integer("cache_bytes", cache_bytes)
         path = find_model(folder_or_hub_id, revision)
-        tokenizer = Tokenizer.of(path)  # A bad tokenizer fails before the weights are read.
+        tokenizer = _read_tokenizer(path)  # A bad tokenizer fails before the weights are read.
         with loading_bar() as progress:
             native = _core.load_model(
                 path,
@@ -93,7 +106,7 @@ class Model:
                 max_context,
                 cache_bytes,
                 _QUANTIZE[quantize],
-                [],
+                [] if isinstance(tokenizer, str) else tokenizer.stop_tokens,
                 progress,
             )
         if is_writable(sys.stderr):
@@ -180,15 +193,16 @@ class Model:
         if stop:
             self._needed_tokenizer("stop")
         encoded = self._encode_all("prompt", prompts, reply=True)
+        tokenizer = self._tokenizer
         requests = [
-            Request(None if self._tokenizer is None else Detokenizer(self._tokenizer, ids), stop)
+            Request(None if isinstance(tokenizer, str) else Detokenizer(tokenizer, ids), stop)
             for ids in encoded
         ]
         return Job(self._native.start(encoded, dict(options)), requests)
 
     def _needed_tokenizer(self, what: str) -> Tokenizer:
-        if self._tokenizer is None:
-            raise ValueError(f"{what} needs a tokenizer, and the model has no tokenizer.json")
+        if isinstance(self._tokenizer, str):
+            raise ValueError(f"{what} needs a tokenizer, and {self._tokenizer}")
         return self._tokenizer
 
     def _encode_all(self, kind: str, prompts: Iterable[Any], *, reply: bool) -> list[list[int]]:

@@ -1,7 +1,9 @@
 """Reading and quoting files that are not trusted, within the limits of the native readers."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,26 @@ def printable(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
-def quote(error: object) -> str:
+def quote(error: object, longest: int = 300) -> str:
     """Another library's message, which may repeat any part of a file, as one short line.
 
     Raise the new error `from None`, or a traceback shows the message raw.
     """
-    return printable(" ".join(str(error)[:300].split()))
+    return printable(" ".join(str(error)[:longest].split()))
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Turns an error of the tokenizers library into a ValueError that starts with `what`.
+
+    The library raises a bare Exception, or a BaseException if its Rust code panics.
+    """
+    try:
+        yield
+    except (KeyboardInterrupt, MemoryError, SystemExit):
+        raise
+    except BaseException as error:
+        raise ValueError(f"{what}: {quote(error)}") from None
 
 
 def is_listed(path: Path) -> bool:

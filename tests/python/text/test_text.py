@@ -156,6 +156,21 @@ def test_text_holds_only_the_new_ordinary_tokens(speaker):
     assert result.token_ids == [*encode(SPEECH), USER]
 
 
+@pytest.mark.parametrize("older", [{}, {"eos_token": "</s>"}], ids=["alone", "stale-map"])
+@pytest.mark.parametrize("end", ["<|user|>", {"content": "<|user|>"}], ids=["string", "object"])
+def test_an_end_token_that_only_the_tokenizer_names_ends_the_answer(end, older, tmp_path):
+    script = [*encode(">a"), USER, *encode("b"), EOS]
+    checkpoints.write_scripted(tmp_path, script, eos_token_id=EOS)
+    checkpoints.add_tokenizer(tmp_path, eos_token=end)
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(older))
+    model = trine.Model.load(tmp_path, device="cpu")
+    assert model.generate([">", "b"]) == [
+        trine.Completion("a", encode("a"), "stop"),
+        trine.Completion("", [], "stop"),
+    ]
+    assert model.generate([">"], ignore_eos=True, max_tokens=3)[0].text == "ab"
+
+
 @pytest.mark.parametrize(
     ("stop", "max_tokens", "text", "reason"),
     [

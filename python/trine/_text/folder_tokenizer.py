@@ -1,0 +1,95 @@
+"""The tokenizer of a Hugging Face folder: tokenizer.json, and the settings saved beside it."""
+
+from pathlib import Path
+from typing import Any
+
+from trine._text.tokenizer import NoTokenizerError, Tokenizer
+from trine._text.untrusted import blaming, is_listed, read_object, read_text
+
+_MAX_TOKENIZER_BYTES = 64 << 20
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def folder_tokenizer(folder: Path) -> Tokenizer:
+    import tokenizers
+
+    path, source = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    if not is_listed(path):
+        raise NoTokenizerError("the model has no tokenizer.json")
+    config = read_object(source) if is_listed(source) else {}
+    settings = config | _older_settings(folder, config)
+    template: str | None
+    if is_listed(template_file := folder / "chat_template.jinja"):
+        template = read_text(template_file)
+    else:
+        with blaming(f"{source} has a bad chat_template"):
+            template = _saved_template(settings)
+
+    text = read_text(path, _MAX_TOKENIZER_BYTES)
+    with blaming(f"{path} is not a valid tokenizer"):
+        backend = tokenizers.Tokenizer.from_str(text)
+    with blaming(f"{source} has a bad list of tokens"):
+        _add_tokens(backend, settings)
+        # A fine-tune often names its end token only here, and keeps its base model's config.json.
+        ends = filter(None, (_text_of(saved.get("eos_token")) for saved in (config, settings)))
+        stop_tokens = {backend.token_to_id(end) for end in ends} - {None}
+    backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    # Some files keep these settings from training, which would silently cut or pad prompts.
+    backend.no_truncation()
+    backend.no_padding()
+    named = {name: _text_of(token) for name, token in _named_tokens(settings).items()}
+    return Tokenizer(backend, template, named, stop_tokens)
+
+
+def _older_settings(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """As in transformers, special_tokens_map.json overrides a config that lists no added tokens."""
+    path = folder / "special_tokens_map.json"
+    return read_object(path) if "added_tokens_decoder" not in config and is_listed(path) else {}
+
+
+def _text_of(token: Any) -> str | None:
+    """A token is saved as a string, or as an object with its content and flags."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the special tokens that a chat template may use by name, such as `bos_token`."""
+    named = {name: value for name, value in settings.items() if name.endswith("_token")}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        named |= extra
+    return {name: token for name, token in named.items() if _text_of(token) is not None}
+
+
+def _add_tokens(tokenizer: Any, settings: dict[str, Any]) -> None:
+    """Adds the tokens that the settings list. Their flags override those in tokenizer.json."""
+    from tokenizers import AddedToken
+
+    def parse(token: Any, **forced: bool) -> Any:
+        if (text := _text_of(token)) is None:
+            raise ValueError(f"{token!r} is not a token")
+        saved = token if isinstance(token, dict) else {}
+        flags = {flag: saved[flag] for flag in _TOKEN_FLAGS if flag in saved}
+        return AddedToken(text, **flags | forced)
+
+    numbered = settings.get("added_tokens_decoder") or {}
+    tokenizer.add_tokens([parse(numbered[number]) for number in sorted(numbered, key=int)])
+    special = list(_named_tokens(settings).values())
+    for key in ("extra_special_tokens", "additional_special_tokens"):
+        if isinstance(settings.get(key), list):
+            special += settings[key]
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_tokens(
+        [parse(token, special=True) for token in special if _text_of(token) not in known]
+    )
+
+
+def _saved_template(settings: dict[str, Any]) -> str | None:
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {named["name"]: named["template"] for named in template}
+    if isinstance(template, dict):
+        template = template.get("default")
+    if not isinstance(template, str | None):
+        raise ValueError(f"expected a string, got {type(template).__name__}")
+    return template
