@@ -17,6 +17,7 @@ class Hub(http.server.HTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}
+        self.listings = 0  # How many have been asked for.
         self.main = None
         self.has_listing = False
         self.is_mirror = False  # A mirror's 404 has none of the hub's headers.
@@ -32,13 +33,15 @@ class Hub(http.server.HTTPServer):
         return self.main
 
     def listing(self, path):
-        files = self.commits[self.main]
+        commit = next((commit for commit in self.commits if commit in path), self.main)
+        files = self.commits[commit]
         if "/tree/" in path:
             entry = {"type": "file", "oid": "0" * 40}
             return [entry | {"path": name, "size": len(data)} for name, data in files.items()]
-        return {"id": NAME, "sha": self.main, "siblings": [{"rfilename": name} for name in files]}
+        return {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
 
     def answer(self, method, path):
+        self.listings += path.startswith("/api/")
         if self.has_listing and path.startswith(f"/api/models/{NAME}"):
             return 200, {}, json.dumps(self.listing(path)).encode()
         place = urllib.parse.unquote(path).removeprefix(f"/{NAME}/resolve/")

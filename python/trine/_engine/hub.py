@@ -1,7 +1,7 @@
-"""Finding a model's folder, on disk or on the Hugging Face hub.
+"""Finding a model, on disk or on the Hugging Face hub.
 
-Some mirrors of the hub serve files but no listing of a repository, so each file is fetched by
-name. All come from the commit that config.json resolved to, since a branch may move meanwhile.
+Some mirrors of the hub serve files but no listing of a repository, so each file of a folder is
+fetched by name.
 """
 
 import contextlib
@@ -10,21 +10,26 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from trine import _core
+from trine._engine.hub_files import (
+    AbsentError,
+    fetch,
+    fetch_all,
+    fetch_first,
+    is_absent,
+    response_of,
+)
+from trine._engine.hub_gguf import GgufRepository
 from trine._streams import is_writable
-from trine._text.untrusted import quote
 
 # Only data is fetched, never pickles or code. A model need not have any of these files.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _OTHER_SETTINGS = ("chat_template.jinja", "generation_config.json", "special_tokens_map.json")
 # The first of these that exists is used. The index names the shards.
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
-_PARALLEL_DOWNLOADS = 8
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
 
 def find_model(model: str | os.PathLike[str], revision: str | None) -> Path:
@@ -34,39 +39,39 @@ def find_model(model: str | os.PathLike[str], revision: str | None) -> Path:
         if revision is not None:
             kind = "folder" if path.is_dir() else "file"
             raise ValueError(f"revision is for models on the hub, but {path} is a {kind}")
-        if not path.is_dir() and path.suffix.lower() != ".gguf":
+        if not path.is_dir() and _core.find_gguf(path) is None:
             raise NotADirectoryError(
                 f"{path} is a file; give a .gguf file, or the folder that holds config.json"
             )
         return path
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
-        raise FileNotFoundError(f"{model} is neither a folder nor a hub name such as owner/model")
-    return _download(model, revision)
-
-
-def _download(name: str, revision: str | None) -> Path:
+    match = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
+    if match is None:
+        raise FileNotFoundError(
+            f"{model} is neither a folder, a file nor a hub name such as owner/model"
+        )
     _spare_broken_streams()
-    folder = _fetch_config(name, revision).parent
+    name, part = match[1], match[2] or ""
+    gguf_files = GgufRepository(name, revision)
+    if not part and not gguf_files.was_loaded_before():
+        try:
+            return _download_folder(name, revision)
+        except (OSError, ValueError) as error:
+            # A repository of GGUF files has no config.json, or one that is only for show.
+            if not gguf_files.has_no_other_weights():
+                if isinstance(error, AbsentError) and error.file == "config.json":
+                    raise OSError(f"{error} For a GGUF file, write {name}:FILE.gguf") from None
+                raise
+    return gguf_files.download(part)
+
+
+def _download_folder(name: str, revision: str | None) -> Path:
+    folder = fetch_first(name, "config.json", revision)
     # A model that we cannot run is refused before its weights are fetched.
     _core.check_config(folder)
     snapshot = _Snapshot(name, folder)
     snapshot.fetch_settings()
     snapshot.fetch_weights()
     return folder
-
-
-def _fetch_config(name: str, revision: str | None) -> Path:
-    import huggingface_hub as hub
-
-    with _downloading(name, "config.json"):
-        try:
-            return Path(hub.hf_hub_download(name, "config.json", revision=revision))
-        except Exception as error:
-            # huggingface_hub falls back on its cache for only some kinds of network failure.
-            cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
-            if _response_of(error) is None and isinstance(cached, str):
-                return Path(cached)
-            raise
 
 
 class _Snapshot:
@@ -108,8 +113,7 @@ class _Snapshot:
             if self._has(file):
                 break
         missing = [shard for shard in _core.list_shards(self._folder) if not self._has(shard)]
-        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            list(pool.map(self._fetch, sorted(missing)))
+        fetch_all(self._name, sorted(missing), self._commit)
 
     def _has(self, file: str) -> bool:
         return (self._folder / file).exists()
@@ -125,7 +129,7 @@ class _Snapshot:
 
         if self._listing is not None:
             if file in self._listing:
-                self._fetch(file)
+                fetch(self._name, file, self._commit)
             return True
         # This gives a path or the hub's own mark of absence, and None if it knows of neither.
         if hub.try_to_load_from_cache(self._name, file, revision=self._commit) is not None:
@@ -137,48 +141,21 @@ class _Snapshot:
             try:
                 hub.get_hf_file_metadata(url)
             except Exception as error:
-                if self._note_if_not_found(file, error) or was_not_found:
+                if is_absent(error) or was_not_found:
+                    self._note_not_found(file)
                     return True
-                if _response_of(error) is None:
+                if response_of(error) is None:
                     return False
-        self._fetch(file, optional=True)
+        try:
+            fetch(self._name, file, self._commit)
+        except AbsentError:
+            self._note_not_found(file)
         return True
 
-    def _fetch(self, file: str, *, optional: bool = False) -> None:
-        import huggingface_hub as hub
-
-        with _downloading(self._name, file):
-            try:
-                path = hub.hf_hub_download(self._name, file, revision=self._commit)
-            except Exception as error:
-                if optional and self._note_if_not_found(file, error):
-                    return
-                raise
-            if (commit := Path(path).parent.name) != self._commit:
-                raise OSError(f"the server gave commit {commit} in place of {self._commit}")
-
-    def _note_if_not_found(self, file: str, error: Exception) -> bool:
-        """Returns whether the error is a server's answer that the file does not exist."""
-        response = _response_of(error)
-        if (
-            response is None
-            or (response.request.method, response.status_code) != ("HEAD", 404)
-            or response.headers.get("X-Error-Code", "EntryNotFound") != "EntryNotFound"
-        ):
-            return False
+    def _note_not_found(self, file: str) -> None:
         with contextlib.suppress(OSError):  # The cache may be read-only.
             self._not_found.mkdir(parents=True, exist_ok=True)
             (self._not_found / file).touch()
-        return True
-
-
-def _response_of(error: Exception) -> Any:
-    """The HTTP response behind an error, or None if no server answered.
-
-    A mirror's 404 and a network failure both raise LocalEntryNotFoundError. Only the cause differs.
-    """
-    response = getattr(error, "response", None)
-    return getattr(error.__cause__, "response", None) if response is None else response
 
 
 def _cached_listing(name: str, commit: str) -> set[str] | None:
@@ -201,14 +178,3 @@ def _spare_broken_streams() -> None:
         disable_progress_bars()
     if not is_writable(sys.stderr):
         logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
-
-
-@contextlib.contextmanager
-def _downloading(name: str, file: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The hub's errors share no narrower base class.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise OSError(
-            f"{name} is not a folder, and its {quote(file)} cannot be downloaded: {quote(cause)}"
-        ) from None

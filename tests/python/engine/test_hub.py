@@ -1,6 +1,7 @@
 """Loading by hub name, with the real huggingface_hub against a local stand-in for the hub."""
 
 import json
+import re
 import time
 
 import huggingface_hub
@@ -9,6 +10,7 @@ import pytest
 from huggingface_hub import constants, file_download
 
 import checkpoints
+import gguf_files
 import hub_server
 import trine
 from hub_server import NAME, files_of
@@ -230,3 +232,149 @@ def test_a_cached_listing_tells_a_full_cache_from_a_partial_one(hub, files, disc
     (find_model(NAME, None) / "generation_config.json").unlink()
     with pytest.raises(OSError, match=r"its generation_config\.json cannot be downloaded"):
         fetched()
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [(NAME, "config.json"), (NAME, WEIGHTS), (f"{NAME}:a.gguf", "a.gguf")]
+)
+@pytest.mark.parametrize(
+    ("status", "code", "words"),
+    [(401, "GatedRepo", "gated"), (404, "RepoNotFound", "private"), (403, "", "permissions")],
+)
+def test_an_error_keeps_the_hubs_explanation(hub, name, file, status, code, words):
+    reason = "Access is restricted. " * 12 + "Please log in."
+    hub.failures["HEAD", file] = status, {"X-Error-Code": code, "X-Error-Message": reason}
+    with pytest.raises(OSError, match=words) as caught:
+        find_model(name, None)
+    assert reason in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+SPLITS = [f"Q8_0/model-Q8_0-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
+TAGS = ["Q2_0", "Q2_0_g64", "PQ2_0", "F16", "BF16", "Q4_K_M", "Q4_K_S"]
+GGUF_FILES = [*(f"model-{tag}.gguf" for tag in TAGS), "ggml-model-i2_s.gguf", *SPLITS]
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    """Each file holds its own name."""
+    hub.commit({name: name.encode() for name in [*GGUF_FILES, "README.md"]})
+    hub.has_listing = True
+    return hub
+
+
+def chosen(part, revision=None):
+    return find_model(f"{NAME}:{part}" if part else NAME, revision).read_text()
+
+
+def downloads(hub):
+    return sorted(file for method, file in hub.requests if method == "GET")
+
+
+@pytest.mark.parametrize("split", [0, 8], ids=["whole", "split"])
+def test_a_gguf_file_loads_by_its_tag(hub, original, split, tmp_path):
+    (tmp_path / "gguf").mkdir()
+    gguf_files.convert(original, tmp_path / "gguf/model-F32.gguf", split=split)
+    hub.commit(files_of(tmp_path / "gguf") | {"model-Q8_0.gguf": b"x"})
+    hub.has_listing = True
+    ours, local = (trine.Model.load(name, device="cpu") for name in (f"{NAME}:f32", original))
+    chat = [[{"role": "user", "content": "Hello"}]]
+    assert ours.generate(chat, max_tokens=2) == local.generate(chat, max_tokens=2)
+    assert downloads(hub) == sorted(files_of(tmp_path / "gguf"))
+
+
+@pytest.mark.parametrize(
+    ("part", "wanted"),
+    [
+        ("q4_k_m", ["model-Q4_K_M.gguf"]),
+        ("Q2_0", ["model-Q2_0.gguf"]),
+        ("F16", ["model-F16.gguf"]),
+        ("MODEL-f16.GGUF", ["model-F16.gguf"]),
+        ("g6", ["model-Q2_0_g64.gguf"]),
+        ("I2_S", ["ggml-model-i2_s.gguf"]),
+        ("Q8_0", SPLITS),
+    ],
+)
+def test_only_the_named_file_is_fetched(gguf_hub, part, wanted):
+    assert chosen(part) == wanted[0]
+    assert downloads(gguf_hub) == wanted
+
+
+@pytest.mark.parametrize("split", SPLITS[:2])
+def test_an_exact_name_needs_no_listing(gguf_hub, split):
+    assert chosen(split) == SPLITS[0]
+    assert (gguf_hub.listings, downloads(gguf_hub)) == (0, SPLITS)
+
+
+@both_kinds_of_404
+def test_with_no_listing_the_usual_names_are_tried(gguf_hub, is_mirror):
+    gguf_hub.has_listing, gguf_hub.is_mirror = False, is_mirror
+    assert chosen("q4_k_m") == "model-Q4_K_M.gguf"
+    assert chosen("I2_S") == "ggml-model-i2_s.gguf"
+    for part in ("g64", ""):
+        with pytest.raises(OSError, match=rf"{NAME}:FILE\.gguf"):
+            chosen(part)
+
+
+@pytest.mark.parametrize(
+    ("part", "error", "listed"),
+    [
+        ("Q4_K", ValueError, ["model-Q4_K_M.gguf", "model-Q4_K_S.gguf"]),
+        ("Q5", OSError, GGUF_FILES[:-2]),
+        ("README", OSError, GGUF_FILES[:-2]),
+        ("", ValueError, GGUF_FILES[:-2]),
+    ],
+)
+def test_an_unclear_name_lists_the_choices(gguf_hub, part, error, listed):
+    with pytest.raises(error, match=f"write {NAME}:NAME") as caught:
+        chosen(part)
+    assert re.findall(r"\S+\.gguf", str(caught.value)) == sorted(listed)
+    assert not downloads(gguf_hub)
+
+
+@pytest.mark.parametrize("config", ["none", "stub", "whole"])
+def test_a_repositorys_only_gguf_needs_no_name(gguf_hub, files, config, disconnect, waits):
+    configs = {"stub": b'{"model_type": "llama"}', "whole": files["config.json"]}
+    others = {"config.json": configs[config]} if config in configs else {}
+    gguf_hub.commit({name: name.encode() for name in SPLITS} | others)
+    assert chosen("") == SPLITS[0]
+    disconnect()
+    assert chosen("") == SPLITS[0]
+    assert not waits
+
+
+def test_safetensors_come_before_gguf(gguf_hub, files):
+    gguf_hub.commit(files | {"a.gguf": b"x"})
+    assert fetched() == files
+    gguf_hub.commit(files | {"a.gguf": b"x", "config.json": b"[]"})
+    with pytest.raises(ValueError, match=r"config\.json"):
+        fetched()
+
+
+def test_every_split_comes_from_one_commit(gguf_hub):
+    first, later = gguf_hub.main, dict.fromkeys(SPLITS, b"later")
+    gguf_hub.after_request = lambda: downloads(gguf_hub) and gguf_hub.commit(later)
+    folder = find_model(f"{NAME}:Q8_0", None).parent
+    assert sorted(data.decode() for data in files_of(folder).values()) == SPLITS
+    assert chosen("Q8_0") == "later"
+    assert chosen("F16", first) == "model-F16.gguf"
+
+
+@pytest.mark.parametrize("part", ["g6", "q8_0", "model-F16.gguf"])
+def test_a_cached_gguf_loads_offline_by_the_same_name(gguf_hub, part, disconnect, waits):
+    file = chosen(part)
+    gguf_hub.commit({"new.gguf": b"new"})
+    assert chosen("new") == "new"  # The cache's main branch is now a commit without our file.
+    disconnect()
+    assert chosen(part) == file
+    assert not waits
+
+
+def test_a_gguf_that_another_program_cached_loads_offline(gguf_hub, disconnect):
+    cache("model-BF16.gguf", SPLITS[0])
+    disconnect()
+    assert chosen("bf16") == chosen("model-BF16.gguf") == "model-BF16.gguf"
+    with pytest.raises(OSError, match=r"its model-F16\.gguf cannot be downloaded"):
+        chosen("F16")
+    with pytest.raises(OSError, match=f"its {SPLITS[1]} cannot be downloaded"):
+        chosen("Q8_0")
