@@ -272,9 +272,10 @@ def perplexity(
 
 def _bench_kernels(device: str, repeats: int, as_json: bool, plot: Path | None) -> None:
     draw = None if plot is None else kernel_bench.plotter(plot)
-    if device == "auto":
-        device = "cuda" if _core.cuda_device_count() else "cpu"
-    records = kernel_bench.measure(device_index(device), repeats)
+    index, warning = _core.default_device() if device == "auto" else (device_index(device), "")
+    if warning:
+        warnings.warn(warning, stacklevel=1)
+    records = kernel_bench.measure(index, repeats)
     if as_json:
         print("\n".join(json.dumps(dataclasses.asdict(record)) for record in records))
     else:
@@ -324,9 +325,8 @@ def info(
     """Show the devices and NVIDIA libraries that trine can use, or the facts of a model."""
     if model is None:
         _refuse_given(context, *_LOAD_OPTIONS)
-        gpus = [_core.describe(index) for index in range(_core.cuda_device_count())]
         facts = {"trine": trine.__version__, "cpu": _core.describe(CPU)}
-        facts["gpu"] = "; ".join(gpus) or "none"
+        facts["gpu"] = "; ".join(_core.describe_gpus())
         facts |= _core.describe_libraries()
     else:
         facts = _load(context)._info

@@ -7,10 +7,13 @@ import sys
 
 import numpy as np
 import pytest
+import typer
 
 import checkpoints
+import gguf_files
 import trine
 from checkpoints import ASSISTANT, EOS, encode
+from trine._cli.commands import app
 
 
 def run(*arguments, stdin="", **environment):
@@ -168,6 +171,33 @@ def test_bench_needs_no_tokenizer(tmp_path, device):
     assert min(record["prefill_tokens_per_second"], record["decode_tokens_per_second"]) > 0
 
 
+def test_a_gguf_file_chats(chatty, tmp_path):
+    path = gguf_files.convert(chatty, tmp_path / "model.gguf").path
+    assert output_of("chat", path, stdin="H") == "[b]Hi 😀!\n"
+
+
+def test_every_command_can_quantize(dense):
+    for name, command in typer.main.get_command(app).commands.items():
+        assert "quantize" in {parameter.name for parameter in command.params}, name
+    sizes = [
+        trine.Model.load(dense, quantize=kind)._info["weight_bytes"] for kind in (None, "int4")
+    ]
+    assert sizes[1] < sizes[0] / 2
+    assert f" {sizes[1]:,}\n" in output_of("info", dense, "--quantize=int4")
+
+
+def test_a_warning_is_one_plain_line(tmp_path):
+    checkpoints.write_dense(tmp_path)
+    (name, *_) = checkpoints.round_to_ternary(tmp_path, ("0.mlp.up_proj",))
+    weight = checkpoints.read_tensors(tmp_path)[name]
+    weight[-1, :2] = weight.abs().max() * weight.new_tensor([3, 5])
+    checkpoints.edit_tensors(tmp_path, {name: weight})
+    with pytest.warns(UserWarning, match="up_proj") as caught:
+        trine.Model.load(tmp_path, device="cpu")
+    assert [warning.filename for warning in caught] == [__file__]
+    assert run("info", tmp_path, "--device=cpu").stderr == f"trine: warning: {caught[0].message}\n"
+
+
 def test_info(plain):
     facts = dict(line.split(maxsplit=1) for line in output_of("info").splitlines())
     assert facts["trine"] == trine.__version__
@@ -182,7 +212,11 @@ def test_info(plain):
         (["generate", "{folder}/[nowhere]", "H"], "[nowhere]"),
         (["info", "{folder}/nowhere"], "nowhere"),
         (["info", "--dtype", "f32"], "--dtype needs a MODEL"),
+        (["bench", "--quantize", "int8"], "--quantize needs a MODEL"),
+        (["info", "{folder}", "--quantize", "int3"], "int3"),
+        (["info", "{folder}/config.json"], "give a .gguf file"),
         (["generate", "nobody/nothing", "H"], "nobody/nothing"),
+        (["chat", "nobody/nothing:Q4_0"], "nobody/nothing"),
         (["generate", "{folder}", "H", "--chat"], "chat template"),
         (["generate", "{folder}", "H" * 5000], "do not fit the context"),
         (["generate", "{folder}", "H", "--top-p", "2"], "top_p"),
