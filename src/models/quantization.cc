@@ -1,33 +1,93 @@
 #include "models/quantization.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
-#include <string_view>
+
+// A repeat such as {1000} multiplies the states of an automaton, and they bound both the time and
+// the stack of a match.
+#define _GLIBCXX_REGEX_STATE_LIMIT 4096  // NOLINT(bugprone-reserved-identifier)
+#include <regex>
+
+#include "io/file_limits.h"
 
 namespace trine {
 namespace {
 
-// Whether the pattern matches the start of the name, up to a dot or the end.
-bool matches_leading_modules(std::string_view pattern, std::string_view name) {
-  const size_t wildcard = pattern.find(".*");
-  const std::string_view head = pattern.substr(0, wildcard);
-  if (!name.starts_with(head)) return false;
-  name.remove_prefix(head.size());
-  if (wildcard == std::string_view::npos) {
-    return name.empty() || name[0] == '.' || head.ends_with('.');
+constexpr size_t kMaxExpressionBytes = 2048;  // Of all the regular expressions together.
+
+// With traits of this file's own, the linker cannot swap in an instance that has another limit.
+struct Traits : std::regex_traits<char> {};
+using Regex = std::basic_regex<char, Traits>;
+
+// libstdc++'s polynomial mode does not backtrack.
+Regex compile(const std::string& expression) {
+  return Regex(expression, Regex::ECMAScript | Regex::nosubs | std::regex_constants::__polynomial);
+}
+
+// Whether a pattern keeps to the syntax that means the same in Python and in ECMAScript. Lookaheads
+// are left out too, since nested ones take exponential time.
+bool is_portable(const std::string& pattern) {
+  static const Regex kOtherSyntax =
+      compile(R"([^ -~])"                 // Python's characters are not bytes.
+              R"(|\\[^-._dDsSwW])"        // Back-references, \b, \A and other escapes.
+              R"(|\(\?[^:])"              // Lookarounds, flags and named groups.
+              R"(|[*+?}]\+)"              // Possessive repeats.
+              R"(|\[\^?\]|\[[^\]]*\[)");  // A bracket inside a class.
+  return !std::regex_search(pattern, kOtherSyntax);
+}
+
+// Returns the pattern as fnmatch takes it, if it has only names and the wildcard .* in it. Lists of
+// these can be long, and fnmatch is much quicker than std::regex.
+std::optional<std::string> as_glob(std::string_view pattern) {
+  std::string glob;
+  for (; !pattern.empty(); pattern.remove_prefix(1)) {
+    if (pattern.starts_with(".*")) {
+      if (!glob.ends_with('*')) glob += '*';
+      pattern.remove_prefix(1);
+    } else if (std::string_view("\\^$|?*+()[]{}").find(pattern[0]) == std::string_view::npos) {
+      glob += pattern[0];
+    } else {
+      return std::nullopt;
+    }
   }
-  // The pieces in the middle can take their earliest match. Only the last must try every position.
-  pattern.remove_prefix(wildcard + 2);
-  for (size_t next = pattern.find(".*"); next != std::string_view::npos;
-       next = pattern.find(".*")) {
-    const size_t found = name.find(pattern.substr(0, next));
-    if (found == std::string_view::npos) return false;
-    name.remove_prefix(found + next);
-    pattern.remove_prefix(next + 2);
+  return glob;
+}
+
+void read_float_modules(const JsonObject& file, Quantization& quantization) {
+  constexpr const char* kKey = "modules_to_not_convert";
+  if (!file.has(kKey)) quantization.float_modules = {"lm_head"};
+  std::string expressions;
+  for (const std::string& pattern : file.texts(kKey)) {
+    if (const std::optional<std::string> glob = as_glob(pattern)) {
+      const bool may_match =
+          glob->size() <= 2 * kMaxNameBytes + 1 && glob->find('\0') == std::string::npos;
+      if (may_match) quantization.float_modules.push_back(*glob);
+      continue;
+    }
+    const auto refuse = [&](const auto&... cause) {
+      file.fail(kKey, ": the regular expression ", pattern.substr(0, 60), " ", cause...);
+    };
+    expressions += (expressions.empty() ? "" : "|") + pattern;
+    if (expressions.size() > kMaxExpressionBytes) {
+      refuse("goes past the limit of ", kMaxExpressionBytes, " bytes for all of them");
+    }
+    if (!is_portable(pattern)) {
+      refuse("is not supported; trine takes groups, alternatives, classes, repeats, ^ and $");
+    }
+    // The patterns before this one compiled, so a fault is this one's.
+    try {
+      quantization.float_expressions = [regex = compile(expressions)](std::string_view module,
+                                                                      size_t length) {
+        return std::regex_match(module.begin(), module.begin() + length, regex,
+                                length < module.size() ? std::regex_constants::match_not_eol
+                                                       : std::regex_constants::match_default);
+      };
+    } catch (const std::regex_error& error) {
+      refuse(error.code() == std::regex_constants::error_space ? "repeats too much"
+                                                               : "is not valid");
+    }
   }
-  for (size_t skipped = 0; skipped <= name.size(); ++skipped) {
-    if (matches_leading_modules(pattern, name.substr(skipped))) return true;
-  }
-  return false;
 }
 
 }  // namespace
@@ -49,24 +109,25 @@ Quantization Quantization::read(const JsonObject& file) {
   if (file.flag("use_rms_norm", false)) {
     quantization.norm_epsilon = static_cast<float>(file.positive("rms_norm_eps", 1e-6));
   }
-  quantization.float_modules = file.has("modules_to_not_convert")
-                                   ? file.texts("modules_to_not_convert")
-                                   : std::vector<std::string>{"lm_head"};
-  for (const std::string& pattern : quantization.float_modules) {
-    for (size_t i = 0; i < pattern.size(); ++i) {
-      if (std::string_view("\\^$|?+()[]{}").find(pattern[i]) != std::string_view::npos ||
-          (pattern[i] == '*' && (i == 0 || pattern[i - 1] != '.'))) {
-        file.fail("modules_to_not_convert may hold names and the wildcard .* only, got ", pattern);
-      }
-    }
-  }
+  read_float_modules(file, quantization);
   return quantization;
 }
 
+// As in transformers, a module stays float if its name ends with a pattern's text, or if a pattern
+// matches from the start of the name up to its end or to either side of a dot.
 bool Quantization::converts(const std::string& module) const {
-  return std::ranges::none_of(float_modules, [&](const std::string& pattern) {
-    return module.ends_with(pattern) || matches_leading_modules(pattern, module);
-  });
+  if (std::ranges::any_of(float_modules, [&](auto& name) { return module.ends_with(name); })) {
+    return false;
+  }
+  for (size_t length = 1; length <= module.size(); ++length) {
+    if (length < module.size() && module[length] != '.' && module[length - 1] != '.') continue;
+    const std::string start = module.substr(0, length);
+    for (const std::string& glob : float_modules) {
+      if (fnmatch(glob.c_str(), start.c_str(), 0) == 0) return false;
+    }
+    if (float_expressions && float_expressions(module, length)) return false;
+  }
+  return true;
 }
 
 }  // namespace trine

@@ -1,8 +1,10 @@
 // The quantization_config with which transformers describes BitNet layers.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "io/json.h"
@@ -23,7 +25,11 @@ struct Quantization {
 
   Storage storage = Storage::kDividingScale;
   std::optional<float> norm_epsilon{};  // Set when each ternary layer has a norm of its own.
+  // The modules that stay float, as names in which * stands for any text.
   std::vector<std::string> float_modules{};
+  // Set if regular expressions name further ones. It tells whether one of them matches exactly the
+  // first `length` characters of a module's name.
+  std::function<bool(std::string_view module, size_t length)> float_expressions{};
 };
 
 }  // namespace trine
