@@ -121,11 +121,11 @@ def check_int8(device, record_property):
     ones by a few percent. Short prompts keep this rare: it happens to about one token in thirty.
     """
 
-    def check(folder):
+    def check(folder, oracle=None):
         prompts = random_ids(64, 4)
         model = trine.Model.load(folder, device=device, dtype="f32")
         logits = np.stack([model.logits(prompt) for prompt in prompts])
-        expected, margins = logits_and_margins(load_oracle(folder), prompts)
+        expected, margins = logits_and_margins(oracle or load_oracle(folder), prompts)
         errors = relative_error(logits, expected, axis=-1)
         differs = errors >= 1e-5
         widest_margin = margins[differs].max(initial=0)
@@ -271,13 +271,46 @@ class TestTernary:
         ("llama", "online", ["lm_head", "model.layers.*.up_proj"], ["lm_head", "up_proj"]),
         ("llama", "bitlinear", ["down_proj"], ["down_proj"]),
         ("bitnet", "packed", [], []),
+        (
+            "llama",
+            "packed",
+            ["lm_head$", r".*\.1\..*(q|up)_proj"],
+            ["head", "1.mlp.up", "1.self_attn.q"],
+        ),
     ],
-    ids=["suffix", "prefix", "wildcard", "ternary-head", "empty"],
+    ids=["suffix", "prefix", "wildcard", "ternary-head", "empty", "expressions"],
 )
 def test_modules_to_not_convert(family, layout, listed, floats, tmp_path, check_int8):
     checkpoints.write_dense(tmp_path, family, **BIASES)
     checkpoints.ternarise(tmp_path, layout, floats=floats, modules_to_not_convert=listed)
     check_int8(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"tie_word_embeddings": True}, {"attention_bias": True, "num_key_value_heads": 1}],
+    ids=["as-published", "bias-grouped"],
+)
+def test_old_bitnet(settings, tmp_path, check_int8):
+    """It is transformers' BitNet with SiLU and master weights, under other names and defaults."""
+    sizes = {"hidden_size": 200, "intermediate_size": 540, "num_attention_heads": 2}
+    llama = {"hidden_act": "silu", "rms_norm_eps": 1e-6}
+    llama["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000.0}
+    checkpoints.write_dense(tmp_path, "bitnet", **sizes | llama | settings)
+    oracle = load_oracle(checkpoints.ternarise(tmp_path, "online"))
+
+    changes = {}
+    for name, tensor in checkpoints.read_tensors(tmp_path).items():
+        old = name.replace("attn_sub_norm", "inner_attn_ln").replace(
+            "ffn_sub_norm", "ffn_layernorm"
+        )
+        changes |= {name: None, old: tensor}
+    changes["model.layers.0.self_attn.rotary_emb.inv_freq"] = 1e4 ** -torch.arange(0, 1, 0.02)
+    checkpoints.edit_tensors(tmp_path, changes)
+    config = {"architectures": ["BitnetForCausalLM"], "model_type": "llama"}
+    config |= {"weight_bits": 1, "input_bits": 8} | dict.fromkeys(["quantization_config", *llama])
+    checkpoints.edit_json(tmp_path / "config.json", **config)
+    check_int8(tmp_path, oracle)
 
 
 def narrow_oracle_logits(folder, ids, dtype):
