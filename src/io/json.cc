@@ -65,6 +65,36 @@ class Screen : public json::json_sax_t {
   std::string fault_;
 };
 
+// Python writes these words for floats that JSON cannot hold, and the parser refuses them. So each
+// is swapped for a number past the range of f32, which no getter accepts.
+constexpr std::pair<std::string_view, std::string_view> kNonFinite[] = {
+    {"-Infinity", "-9.87e+299"}, {"Infinity", "9.87e+299"}, {"NaN", "9.86e+299"}};
+
+bool is_separator(char c) { return std::string_view(" \t\r\n,:[]}").find(c) != std::string::npos; }
+
+// Swaps the words for their numbers, or the numbers back for their words, outside strings.
+std::string swap_non_finite(std::string_view text, bool to_numbers) {
+  std::string swapped;
+  for (bool quoted = false; !text.empty();) {
+    std::string_view from = text.substr(0, quoted && text[0] == '\\' ? 2 : 1);
+    std::string_view to = from;
+    quoted ^= from == "\"";
+    // A word in the middle of another token is left for the parser to refuse.
+    if (!quoted && (swapped.empty() || is_separator(swapped.back()))) {
+      for (auto [word, number] : kNonFinite) {
+        if (!to_numbers) std::swap(word, number);
+        if (text.starts_with(word) && (text == word || is_separator(text[word.size()]))) {
+          from = word;
+          to = number;
+        }
+      }
+    }
+    swapped += to;
+    text.remove_prefix(from.size());
+  }
+  return swapped;
+}
+
 bool is_int64(const json& value) {
   return value.is_number_integer() && (!value.is_number_unsigned() || value.get<int64_t>() >= 0);
 }
@@ -91,7 +121,8 @@ JsonObject JsonObject::parse(std::string_view text, std::string source, Keys key
 }
 
 JsonObject JsonObject::read(const std::filesystem::path& path) {
-  return parse(MappedFile(path, kMaxJsonBytes).bytes(), path.string());
+  const MappedFile file(path, kMaxJsonBytes);
+  return parse(swap_non_finite(file.bytes(), /*to_numbers=*/true), path.string());
 }
 
 bool JsonObject::has(const std::string& key) const {
@@ -111,7 +142,8 @@ const json& JsonObject::at(const std::string& key) const {
 }
 
 void JsonObject::expected(const std::string& key, const std::string& what) const {
-  fail(key, " must be ", what, ", got ", at(key).dump(-1, ' ', true).substr(0, 60));
+  const std::string value = swap_non_finite(at(key).dump(-1, ' ', true), /*to_numbers=*/false);
+  fail(key, " must be ", what, ", got ", value.substr(0, 60));
 }
 
 std::vector<std::string> JsonObject::keys() const {

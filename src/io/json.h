@@ -24,6 +24,7 @@ class JsonObject {
 
   // `source` names the text in errors. The caller has limited the text's size.
   static JsonObject parse(std::string_view text, std::string source, Keys keys = Keys::kLastWins);
+  // Like Python, this also takes Infinity, -Infinity and NaN. It is an error to get one.
   static JsonObject read(const std::filesystem::path& path);
 
   template <class... Parts>

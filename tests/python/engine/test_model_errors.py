@@ -18,6 +18,7 @@ Q_PROJ = "model.layers.1.self_attn.q_proj"
 INDEX = "model.safetensors.index.json"
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"]}
 MISTRAL = {"architectures": ["MistralForCausalLM"]}
+OLD_BITNET = {"architectures": ["BitnetForCausalLM"]}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -102,6 +103,21 @@ def test_git_lfs_pointer(folder):
         load(folder)
 
 
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+def test_infinity_and_nan_under_keys_that_are_not_read(name, folder):
+    expected = load(folder).logits([1, 2])
+    unread = {"folder": "C:\\", "time_step_limit": [0.0, math.inf], "loss": {"last": math.nan}}
+    edit_json(folder / name, **unread, floor=-math.inf)
+    assert (load(folder).logits([1, 2]) == expected).all()
+
+
+@pytest.mark.parametrize("text", ["{NaN: 1}", '{"a": -NaN}', '{"a": NaN1}', '{"a": 1Infinity}'])
+def test_infinity_and_nan_where_python_refuses_them(text, folder):
+    (folder / "config.json").write_text(text)
+    with refused(ValueError, "config.json: not valid JSON"):
+        load(folder)
+
+
 @pytest.mark.parametrize("text", ['{"vocab_size": 2', "[]"])
 @pytest.mark.parametrize(
     "name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -116,7 +132,8 @@ def test_broken_json(name, text, folder):
     ("changes", "cause"),
     [
         ({"architectures": ["MixtralForCausalLM"]}, "architecture MixtralForCausalLM"),
-        ({"architectures": ["BitnetForCausalLM"]}, "architecture BitnetForCausalLM"),
+        (OLD_BITNET, r"inner_attn_ln\.weight is missing"),
+        (OLD_BITNET | {"input_bits": 4}, r"activations of 4 bits \(input_bits\)"),
         ({"architectures": ["Qwen3MoeForCausalLM"]}, "architecture Qwen3MoeForCausalLM"),
         ({"num_local_experts": 8}, r"mixtures of experts \(num_local_experts\)"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer type linear_attention"),
@@ -145,6 +162,12 @@ def test_broken_json(name, text, folder):
         ({"head_dim": 63}, "must be even.*got 63"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..* has no place"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"rms_norm_eps": math.nan}, "rms_norm_eps must be a number.*got NaN$"),
+        ({"sliding_window": math.inf}, "sliding_window must be a number.*got Infinity$"),
+        ({"max_position_embeddings": math.inf}, "max_position_embeddings must.*got Infinity$"),
+        ({"eos_token_id": [1, -math.inf]}, r"eos_token_id must.*got \[1,-Infinity\]$"),
+        ({"rope_scaling": math.nan}, "rope_scaling must be an object, got NaN$"),
+        ({"hidden_act": '\\" NaN, '}, r'activation \\" NaN,  is'),
     ],
 )
 def test_bad_config(changes, cause, folder, device):
