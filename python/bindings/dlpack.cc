@@ -17,7 +17,14 @@ using Code = nb::dlpack::dtype_code;
 // nanobind describes the tensor, but keeps this header of DLPack 1.x to itself. Its own importer
 // would hide the flag that marks a copy, and writing to a copy would lose the result.
 struct VersionedCapsule {
-  static constexpr uint64_t kReadOnlyOrCopied = 1U | 2U;
+  static constexpr uint64_t kReadOnly = 1;
+  static constexpr uint64_t kCopied = 2;
+
+  static VersionedCapsule& of(nb::handle capsule) {
+    void* header = PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned");
+    if (header == nullptr) throw nb::python_error();
+    return *static_cast<VersionedCapsule*>(header);
+  }
 
   uint32_t major, minor;
   void *context, *deleter;
@@ -138,12 +145,11 @@ Tensor from_capsule(nb::handle capsule, const char* op, const char* name) {
     const auto* tensor = static_cast<dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
     return from_dlpack(*tensor, false, op, name);
   }
-  const auto* managed =
-      static_cast<VersionedCapsule*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
-  if (managed == nullptr) throw nb::python_error();
-  if (managed->major != 1) fail(op, ": ", name, " uses DLPack ", managed->major, ", not 1");
-  const bool read_only = (managed->flags & VersionedCapsule::kReadOnlyOrCopied) != 0;
-  return from_dlpack(managed->tensor, read_only, op, name);
+  const VersionedCapsule& managed = VersionedCapsule::of(capsule);
+  if (managed.major != 1) fail(op, ": ", name, " uses DLPack ", managed.major, ", not 1");
+  const bool read_only =
+      (managed.flags & (VersionedCapsule::kReadOnly | VersionedCapsule::kCopied)) != 0;
+  return from_dlpack(managed.tensor, read_only, op, name);
 }
 
 // This is faster than NumPy's DLPack export, which also refuses the types of ml-dtypes.
@@ -177,15 +183,29 @@ Tensor from_numpy(nb::handle array, const char* op, const char* name) {
           strides, Device::cpu()};
 }
 
-nb::object to_capsule(const Array& array) {
+nb::object to_capsule(const Array& array, nb::handle max_version, bool is_copy) {
   const Tensor& view = array.view;
   const std::vector<size_t> shape(view.shape().begin(), view.shape().end());
-  return nb::cast(nb::ndarray<>(view.data(), shape.size(), shape.data(),
-                                nb::cast(array, nb::rv_policy::copy), view.strides().begin(),
-                                dlpack_type(names_of(view.dtype())), dlpack_type(view.device()),
-                                view.device().index));
+  const nb::object exporter =
+      nb::cast(nb::ndarray<nb::array_api>(
+                   view.data(), shape.size(), shape.data(), nb::cast(array, nb::rv_policy::copy),
+                   view.strides().begin(), dlpack_type(names_of(view.dtype())),
+                   dlpack_type(view.device()), view.device().index),
+               nb::rv_policy::reference);
+  nb::object capsule = exporter.attr("__dlpack__")(nb::arg("max_version") = max_version);
+  if (is_copy && PyCapsule_IsValid(capsule.ptr(), "dltensor") == 0) {
+    VersionedCapsule::of(capsule).flags |= VersionedCapsule::kCopied;
+  }
+  return capsule;
 }
 
-nb::tuple dlpack_device(Device device) { return nb::make_tuple(dlpack_type(device), device.index); }
+DlpackDevice dlpack_device(Device device) { return {dlpack_type(device), device.index}; }
+
+std::optional<Device> from_dlpack_device(DlpackDevice device) {
+  if (device == dlpack_device(Device::cpu())) return Device::cpu();
+  const auto [type, index] = device;
+  if (type != nb::device::cuda::value || index < 0 || index >= cuda_device_count()) return {};
+  return Device::cuda(index);
+}
 
 }  // namespace trine::python

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "runtime/array.h"
 
@@ -20,8 +21,12 @@ std::optional<DType> dtype_named(std::string_view name);
 Tensor from_capsule(nb::handle capsule, const char* op, const char* name);
 Tensor from_numpy(nb::handle array, const char* op, const char* name);
 
-nb::object to_capsule(const Array& array);
-// DLPack's (type, index).
-nb::tuple dlpack_device(Device device);
+// `max_version` is the argument of __dlpack__. A capsule of DLPack 1.x says whether it is a copy.
+nb::object to_capsule(const Array& array, nb::handle max_version, bool is_copy);
+
+using DlpackDevice = std::pair<int, int>;  // Its type and its index.
+DlpackDevice dlpack_device(Device device);
+// Nothing unless it is the CPU or one of this machine's GPUs.
+std::optional<Device> from_dlpack_device(DlpackDevice device);
 
 }  // namespace trine::python

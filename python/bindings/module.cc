@@ -1,4 +1,6 @@
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -34,6 +36,35 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+Array copy_to(const Array& buffer, Device device) {
+  const Context& context = context_for(device);
+  const Array host = on_host(context_for(buffer.view.device()), buffer.view);
+  Array copy = Array::allocate(context, host.view.dtype(), host.view.shape());
+  upload(context, host.view.data(), copy.view);
+  synchronize(context);
+  return copy;
+}
+
+// __dlpack__ of the array API standard. A buffer is complete before Python sees it, so it is ready
+// for any stream.
+nb::object export_buffer(const Array& self, nb::handle /*stream*/, nb::handle max_version,
+                         std::optional<DlpackDevice> dl_device, std::optional<bool> copy) {
+  const Device own = self.view.device();
+  const DlpackDevice wanted = dl_device.value_or(dlpack_device(own));
+  const std::optional<Device> device = from_dlpack_device(wanted);
+  if (!device) {
+    throw nb::buffer_error(concat("dl_device must be the CPU or one of this machine's GPUs, got (",
+                                  wanted.first, ", ", wanted.second, ")")
+                               .c_str());
+  }
+  if (*device != own && copy == false) {
+    throw nb::buffer_error(
+        concat("copy=False, but an array on ", own, " must be copied to reach ", *device).c_str());
+  }
+  const bool copies = *device != own || copy == true;
+  return to_capsule(copies ? copy_to(self, *device) : self, max_version, copies);
+}
+
 // Memory for the results and scratch of frameworks that cannot lend us theirs.
 void bind_buffer(nb::module_& module) {
   nb::class_<Array>(module, "Buffer")
@@ -43,14 +74,9 @@ void bind_buffer(nb::module_& module) {
                  Array(Array::allocate(context_for(device_at(device)),
                                        dtype_named(dtype).value_or(DType::kU8), Dims(shape)));
            })
-      .def("__dlpack__",
-           [](const Array& self, const nb::kwargs& options) {
-             // It is complete before Python sees it, so it is ready for any stream.
-             if (options.contains("copy") && nb::bool_(options["copy"])) {
-               throw nb::buffer_error("a result of trine cannot copy itself; import it, then copy");
-             }
-             return to_capsule(self);
-           })
+      .def("__dlpack__", export_buffer, nb::kw_only(), nb::arg("stream") = nb::none(),
+           nb::arg("max_version") = nb::none(), nb::arg("dl_device") = nb::none(),
+           nb::arg("copy") = nb::none())
       .def("__dlpack_device__",
            [](const Array& self) { return dlpack_device(self.view.device()); });
 }

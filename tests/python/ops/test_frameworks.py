@@ -97,11 +97,6 @@ def test_an_output_that_its_library_copied_is_refused(w):
         trine.ternary_linear(Copied(X), w, out=Copied(np.zeros((2, 2), np.float32)))
 
 
-def test_a_result_never_passes_itself_off_as_a_copy(w):
-    with pytest.raises(BufferError, match="cannot copy"):
-        np.from_dlpack(trine.ternary_linear(Foreign(X), w), copy=True)
-
-
 @pytest.mark.parametrize("library", ["numpy", "cupy", "jax"])
 def test_every_op_gives_what_it_gives_pytorch(device, library, request):
     if library == ("cupy" if device == "cpu" else "numpy"):
