@@ -34,6 +34,10 @@ bool has_avx_vnni() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & kAvxVnni) != 0;
 }
+#elif defined(__aarch64__)
+// Every arm64 processor has NEON. Highway's own test also asks for AES, which a Raspberry Pi 4
+// lacks, but only its cryptographic ops use that, and no kernel calls them.
+constexpr bool kHasNeon = (HWY_TARGETS & HWY_NEON) != 0;
 #endif
 
 // The fastest comes first.
@@ -46,9 +50,9 @@ constexpr Target kTargets[] = {
     {"avx2", Simd::kAvx2, [] { return runs(HWY_AVX2); }, &kInt8Avx2},
     {"sse4", Simd::kSse4, [] { return runs(HWY_SSE4); }, &kInt8Portable},
 #elif defined(__aarch64__)
-    {"neon_dot", Simd::kNeon,
-     [] { return runs(HWY_NEON) && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }, &kInt8NeonDot},
-    {"neon", Simd::kNeon, [] { return runs(HWY_NEON); }, &kInt8Portable},
+    {"neon_dot", Simd::kNeon, [] { return kHasNeon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; },
+     &kInt8NeonDot},
+    {"neon", Simd::kNeon, [] { return kHasNeon; }, &kInt8Portable},
 #endif
     {"portable", Simd::kPortable, [] { return true; }, &kInt8Portable},
 };
