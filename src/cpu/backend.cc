@@ -7,8 +7,8 @@
 #include "core/fail.h"
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
-#include "cpu/memory.h"
 #include "runtime/backend.h"
+#include "runtime/host_memory.h"
 #include "runtime/parallel.h"
 
 namespace trine::cpu {
@@ -35,7 +35,7 @@ class CpuMemory final : public DeviceMemory {
       fail<Error::Kind::kMemory>("cannot allocate ", bytes, " bytes on the CPU");
     return {memory, [](std::byte* pointer) { ::operator delete(pointer, kCacheLine); }};
   }
-  size_t free_bytes() const override { return free_memory(); }
+  size_t free_bytes() const override { return free_host_memory(); }
   void upload(void* to, const void* from, size_t bytes) override {
     std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
   }

@@ -1,5 +1,7 @@
 #include "runtime/gpu_survey.h"
 
+#include <algorithm>
+
 #include "core/fail.h"
 
 namespace trine {
@@ -65,6 +67,12 @@ DefaultDevice default_device(const GpuSurvey& survey) {
       causes += concat(causes.empty() ? "" : "; ", cause);
   }
   return {Device::cpu(), causes.empty() ? "" : concat("running on the CPU, because ", causes)};
+}
+
+// On an integrated GPU the driver counts the page cache as used, although the operating system
+// gives it up on demand. Reading a model's files is enough to fill that cache.
+size_t allocatable_bytes(const GpuMemory& memory, size_t host_free) {
+  return memory.integrated ? std::max(memory.free, std::min(host_free, memory.total)) : memory.free;
 }
 
 }  // namespace trine

@@ -2,6 +2,7 @@
 // facts are plain data, so that the decisions can be tested without a GPU.
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <vector>
 
@@ -37,5 +38,13 @@ struct DefaultDevice {
 
 // The first GPU that trine can run on, or else the CPU.
 DefaultDevice default_device(const GpuSurvey& survey);
+
+struct GpuMemory {
+  size_t free = 0, total = 0;  // As cudaMemGetInfo gives them.
+  bool integrated = false;     // Whether it is the host's memory, as on Jetson and DGX Spark.
+};
+
+// The bytes that can still be allocated. `host_free` is what free_host_memory gives.
+size_t allocatable_bytes(const GpuMemory& memory, size_t host_free);
 
 }  // namespace trine

@@ -13,6 +13,7 @@
 #include "core/fail.h"
 #include "cuda/runtime/library.h"
 #include "runtime/devices.h"
+#include "runtime/host_memory.h"
 
 namespace trine::cuda {
 namespace {
@@ -137,6 +138,12 @@ std::shared_ptr<std::byte> allocate_on(int device, size_t bytes) {
   }
   check_cuda(status, "allocating memory");
   return {static_cast<std::byte*>(memory), released_by(cudaFree)};
+}
+
+size_t free_bytes_on(int device) {
+  GpuMemory memory{.integrated = attribute_of(device, cudaDevAttrIntegrated) != 0};
+  check_cuda(cudaMemGetInfo(&memory.free, &memory.total), "measuring free memory");
+  return allocatable_bytes(memory, free_host_memory());
 }
 
 std::shared_ptr<CUstream_st> make_stream() {

@@ -97,6 +97,9 @@ const char* target_name(Target target);
 // Allocates on the current device, which must be `device`.
 std::shared_ptr<std::byte> allocate_on(int device, size_t bytes);
 
+// The bytes that can still be allocated on the current device, which must be `device`.
+size_t free_bytes_on(int device);
+
 // Creates a stream on the current device. It does not synchronise with the default stream.
 std::shared_ptr<CUstream_st> make_stream();
 

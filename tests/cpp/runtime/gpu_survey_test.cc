@@ -62,5 +62,12 @@ TEST(GpuSurvey, TheFirstUsableGpuIsChosen) {
   }
 }
 
+TEST(GpuSurvey, OnlyAnIntegratedGpuCountsThePageCacheAsFree) {
+  EXPECT_EQ(allocatable_bytes({.free = 2, .total = 120}, 75), 2U);
+  EXPECT_EQ(allocatable_bytes({.free = 2, .total = 120, .integrated = true}, 75), 75U);
+  EXPECT_EQ(allocatable_bytes({.free = 2, .total = 60, .integrated = true}, 75), 60U);
+  EXPECT_EQ(allocatable_bytes({.free = 90, .total = 120, .integrated = true}, 8), 90U);
+}
+
 }  // namespace
 }  // namespace trine::test

@@ -1,4 +1,4 @@
-#include "cpu/memory.h"
+#include "runtime/host_memory.h"
 
 #include <unistd.h>
 
@@ -9,7 +9,7 @@
 #include <sstream>
 #include <string>
 
-namespace trine::cpu {
+namespace trine {
 namespace {
 
 using Path = std::filesystem::path;
@@ -31,7 +31,7 @@ std::optional<size_t> number_after(const Path& path, const std::string& key) {
 
 }  // namespace
 
-size_t free_memory() {
+size_t free_host_memory() {
   const auto kibibytes = number_after("/proc/meminfo", "MemAvailable:");
   size_t bytes = kibibytes ? *kibibytes * 1024 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   const auto keep_within = [&](std::optional<size_t> limit, std::optional<size_t> used) {
@@ -51,4 +51,4 @@ size_t free_memory() {
   }
 }
 
-}  // namespace trine::cpu
+}  // namespace trine

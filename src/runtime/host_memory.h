@@ -2,10 +2,10 @@
 
 #include <cstddef>
 
-namespace trine::cpu {
+namespace trine {
 
 // The bytes that this process could still keep resident, within both the machine's memory and its
 // cgroup limits. The page cache counts as free, because the operating system can reclaim it.
-size_t free_memory();
+size_t free_host_memory();
 
-}  // namespace trine::cpu
+}  // namespace trine
