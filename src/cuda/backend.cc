@@ -60,10 +60,7 @@ class CudaMemory final : public DeviceMemory, public OnGpu {
   }
   size_t free_bytes() const override {
     const DeviceGuard guard(device_);
-    size_t available = 0;
-    size_t total = 0;
-    check_cuda(cudaMemGetInfo(&available, &total), "measuring free memory");
-    return available;
+    return free_bytes_on(device_);
   }
   // The CUDA runtime copies pageable memory to a staging buffer before it returns.
   void upload(void* to, const void* from, size_t bytes) override {
