@@ -54,40 +54,50 @@ std::optional<std::string> as_glob(std::string_view pattern) {
   return glob;
 }
 
+constexpr const char* kFloatModules = "modules_to_not_convert";
+
+[[noreturn]] void refuse(const JsonObject& file, const std::string& expression,
+                         const std::string& cause) {
+  file.fail(kFloatModules, ": the regular expression ", expression.substr(0, 60), " ", cause);
+}
+
+Regex compile_or_refuse(const JsonObject& file, const std::string& expression) {
+  try {
+    return compile(expression);
+  } catch (const std::regex_error& error) {
+    const bool too_large = error.code() == std::regex_constants::error_space;
+    refuse(file, expression, too_large ? "repeats too much" : "is not valid");
+  }
+}
+
 void read_float_modules(const JsonObject& file, Quantization& quantization) {
-  constexpr const char* kKey = "modules_to_not_convert";
-  if (!file.has(kKey)) quantization.float_modules = {"lm_head"};
-  std::string expressions;
-  for (const std::string& pattern : file.texts(kKey)) {
+  if (!file.has(kFloatModules)) quantization.float_modules = {"lm_head"};
+  std::string expressions;  // As alternatives, so that they share the limits.
+  for (const std::string& pattern : file.texts(kFloatModules)) {
     if (const std::optional<std::string> glob = as_glob(pattern)) {
       const bool may_match =
           glob->size() <= 2 * kMaxNameBytes + 1 && glob->find('\0') == std::string::npos;
       if (may_match) quantization.float_modules.push_back(*glob);
       continue;
     }
-    const auto refuse = [&](const auto&... cause) {
-      file.fail(kKey, ": the regular expression ", pattern.substr(0, 60), " ", cause...);
-    };
     expressions += (expressions.empty() ? "" : "|") + pattern;
     if (expressions.size() > kMaxExpressionBytes) {
-      refuse("goes past the limit of ", kMaxExpressionBytes, " bytes for all of them");
+      refuse(file, pattern,
+             concat("goes past the limit of ", kMaxExpressionBytes, " bytes for all of them"));
     }
     if (!is_portable(pattern)) {
-      refuse("is not supported; trine takes groups, alternatives, classes, repeats, ^ and $");
+      refuse(file, pattern,
+             "is not supported; trine takes groups, alternatives, classes, repeats, ^ and $");
     }
-    // The patterns before this one compiled, so a fault is this one's.
-    try {
-      quantization.float_expressions = [regex = compile(expressions)](std::string_view module,
-                                                                      size_t length) {
-        return std::regex_match(module.begin(), module.begin() + length, regex,
-                                length < module.size() ? std::regex_constants::match_not_eol
-                                                       : std::regex_constants::match_default);
-      };
-    } catch (const std::regex_error& error) {
-      refuse(error.code() == std::regex_constants::error_space ? "repeats too much"
-                                                               : "is not valid");
-    }
+    compile_or_refuse(file, pattern);
   }
+  if (expressions.empty()) return;
+  const Regex regex = compile_or_refuse(file, expressions);
+  quantization.float_expressions = [regex](std::string_view module, size_t length) {
+    return std::regex_match(module.begin(), module.begin() + length, regex,
+                            length < module.size() ? std::regex_constants::match_not_eol
+                                                   : std::regex_constants::match_default);
+  };
 }
 
 }  // namespace
