@@ -17,7 +17,7 @@ import torch
 import transformers
 import trine
 import vocabularies
-from checkpoints import oracle_logits, relative_error
+from checkpoints import load_oracle, oracle_logits, relative_error
 from conftest import device, gpu  # noqa: F401 (fixtures)
 from trine._engine.model import _read_tokenizer
 from trine._text.gguf_tokenizer import RULES
@@ -72,12 +72,23 @@ def ids(folder):
 
 
 @pytest.fixture(scope="module")
-def expected(q4_k_m, ids):
-    """transformers reads the file itself, and dequantises it with the gguf package."""
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(
-        q4_k_m.parent, gguf_file=q4_k_m.name, dtype=torch.float32
-    )
-    return oracle_logits(oracle.requires_grad_(False), [ids])[0]
+def expected(q4_k_m, folder, ids):
+    """The logits of transformers on the weights that the gguf package dequantises."""
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(q4_k_m).tensors}
+    types = {tensor.tensor_type.name for tensor in stored.values()}
+    assert types == {"F32", "Q4_K", "Q5_0", "Q6_K", "Q8_0"}
+    oracle = load_oracle(folder)
+    for name, weight in oracle.named_parameters():
+        tensor = stored.pop(gguf_files.gguf_name(name))
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # The file interleaves the two halves of each head.
+            values = values.view(-1, oracle.config.head_dim // 2, 2, weight.shape[1]).transpose(
+                1, 2
+            )
+        weight.copy_(values.reshape(weight.shape))
+    assert not stored
+    return oracle_logits(oracle, [ids])[0]
 
 
 def test_smollm2_has_the_tokens_of_llama_cpp_and_of_its_tokenizer_json(q4_k_m, folder, their_ids):
@@ -109,8 +120,6 @@ def test_sentencepiece_has_the_tokens_of_llama_cpp(add_space_prefix, their_ids, 
 
 
 def test_logits_are_those_of_the_dequantised_weights(q4_k_m, ids, expected, device):  # noqa: F811
-    types = {tensor.tensor_type.name for tensor in gguf.GGUFReader(q4_k_m).tensors}
-    assert types == {"F32", "Q4_K", "Q5_0", "Q6_K", "Q8_0"}
     logits = trine.Model.load(q4_k_m, device=device, dtype="f32").logits(ids)
     assert relative_error(logits, expected) < 1e-4
 

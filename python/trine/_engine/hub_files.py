@@ -31,9 +31,10 @@ def fetch_first(repository: str, file: str, revision: str | None) -> Path:
             path = hub.hf_hub_download(repository, file, revision=revision)
         except Exception as error:
             # huggingface_hub falls back on its cache for only some kinds of network failure.
-            path = hub.try_to_load_from_cache(repository, file, revision=revision)
-            if response_of(error) is not None or not isinstance(path, str):
+            cached = hub.try_to_load_from_cache(repository, file, revision=revision)
+            if response_of(error) is not None or not isinstance(cached, str):
                 raise
+            path = cached
     return _commit_folder(path, file)
 
 

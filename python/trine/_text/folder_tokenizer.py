@@ -32,7 +32,7 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
         _add_tokens(backend, settings)
         # A fine-tune often names its end token only here, and keeps its base model's config.json.
         ends = filter(None, (_text_of(saved.get("eos_token")) for saved in (config, settings)))
-        stop_tokens = {backend.token_to_id(end) for end in ends} - {None}
+        stop_tokens = {index for index in map(backend.token_to_id, ends) if index is not None}
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
     # Some files keep these settings from training, which would silently cut or pad prompts.
     backend.no_truncation()
