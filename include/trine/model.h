@@ -81,8 +81,8 @@ struct Event {
 // batching and prefix caching. One thread may use it at a time.
 class TRINE_API Model {
  public:
-  // The folder holds config.json and safetensors files, which must not change while the model
-  // lives.
+  // Takes a folder with config.json and safetensors files, a GGUF file, or a folder with one GGUF
+  // model. The files must not change while the model lives.
   static Model load(const std::filesystem::path& folder, const ModelOptions& options = {});
 
   Model(Model&& other) noexcept;

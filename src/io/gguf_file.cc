@@ -20,7 +20,7 @@ static_assert(std::endian::native == std::endian::little);
 template <class T>
 T pop(std::string_view& bytes) {
   T value;
-  std::memcpy(&value, bytes.data(), sizeof(T));
+  std::memcpy(&value, &bytes.front(), sizeof(T));
   bytes.remove_prefix(sizeof(T));
   return value;
 }
