@@ -142,7 +142,8 @@ PackedWeight pack_floats(const char* op, const Context& context, const Tensor& m
     if (auto scales = find_scales(context, *kernels, matrix, rounding)) {
       const CodeMatrix format{
           matrix.size(0), matrix.size(1), {}, std::move(*scales), rounding.bits};
-      return pack_in_place(context, *kernels, matrix, Encoding::kFloats, format).value();
+      auto weight = pack_in_place(context, *kernels, matrix, Encoding::kFloats, format);
+      if (weight) return *weight;
     }
   }
   const Array host = on_host(context, matrix);

@@ -28,13 +28,16 @@ const Fused& clear_formula() {
   return kFormula;
 }
 
-// A tensor [..., width] as a matrix whose rows are contiguous and in order, if it is one.
-std::optional<Tensor> as_matrix(const Tensor& tensor) {
+// Whether the rows of a tensor [..., width] are contiguous, evenly spaced and in order.
+bool is_matrix(const Tensor& tensor) {
+  const Rows rows = rows_of(tensor);
+  return rows.axes == 1 && rows.step == 1 && (rows.count <= 1 || rows.strides[0] >= rows.width);
+}
+
+Tensor as_matrix(const Tensor& tensor) {
   const Rows rows = rows_of(tensor);
   const int64_t stride = rows.count > 1 ? rows.strides[0] : rows.width;
-  if (rows.axes > 1 || rows.step != 1 || stride < rows.width) return std::nullopt;
-  return Tensor(tensor.data(), tensor.dtype(), {rows.count, rows.width}, {stride, 1},
-                tensor.device());
+  return {tensor.data(), tensor.dtype(), {rows.count, rows.width}, {stride, 1}, tensor.device()};
 }
 
 // Where the staged tensors lie in scratch. The size must not depend on the strides of x or on
@@ -52,7 +55,7 @@ class Staging {
     const bool widens = context.device().is_cuda() && x.dtype() != weight.dtype();
     x_ = reserve(widens ? DType::kF32 : x.dtype(), x.shape());
     const DType weight_type = widens ? DType::kF32 : weight.dtype();
-    const bool is_ready = weight_type == weight.dtype() && as_matrix(weight);
+    const bool is_ready = weight_type == weight.dtype() && is_matrix(weight);
     weight_ = reserve(weight_type, is_ready ? Dims{0} : weight.shape());
     product_ = reserve(DType::kF32, linear_result_shape(x, weight.shape()));
 
@@ -73,9 +76,9 @@ class Staging {
     } else {
       const bool has_kernel_type =
           !context_.device().is_cuda() || out.dtype() == x_.dtype || out.dtype() == DType::kF32;
-      const bool is_direct = !bias && has_kernel_type && as_matrix(out);
+      const bool is_direct = !bias && has_kernel_type && is_matrix(out);
       dense_linear(context_, operand(x, x_), {operand(weight, weight_)},
-                   as_matrix(is_direct ? out : product).value(), rest());
+                   as_matrix(is_direct ? out : product), rest());
       if (is_direct) return;
     }
     bias ? add(context_, product, *bias, out, rest())
@@ -104,10 +107,9 @@ class Staging {
   Scratch rest() const { return {start_ + staged_bytes_, kernel_bytes_}; }
 
   Tensor operand(const Tensor& given, const Room& room) const {
-    const std::optional<Tensor> matrix = as_matrix(given);
-    if (matrix && given.dtype() == room.dtype) return *matrix;
+    if (is_matrix(given) && given.dtype() == room.dtype) return as_matrix(given);
     copy_formula()(context_, {given}, {placed(room)}, rest());
-    return as_matrix(placed(room)).value();
+    return as_matrix(placed(room));
   }
 
   const Context& context_;
