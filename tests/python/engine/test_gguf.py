@@ -251,6 +251,5 @@ def test_stop_tokens(keys, stops, tmp_path, path):
     if text := keys.get("tokenizer.ggml.tokens"):
         keys = keys | {"tokenizer.ggml.tokens": [*map(str, range(EOS)), text]}
     convert(tmp_path, path, keys=keys)
-    native = _core.load_model(path, -1, None, None, None, _core.Quantize.none, [], lambda *_: None)
-    (result,) = trine.Model(native, None).generate([[1]], max_tokens=4)
+    (result,) = trine.Model.load(path, device="cpu").generate([[1]], max_tokens=4)
     assert result.finish_reason == ("stop" if stops else "length")
