@@ -10,6 +10,7 @@ import decode_suite
 import decoder_suite
 import engine_suite
 import fused_suite
+import grouped_suite
 import llama_cpp_suite
 import load_suite
 import model_suite
@@ -35,8 +36,11 @@ SUITES = {
     "causal-256": causal_suite.dim_256,
     "ternary": ternary_suite.ternary,
     "ternary-f32": ternary_suite.ternary_f32,
-    "ternary-groups": ternary_suite.ternary_groups,
+    "ternary-groups": grouped_suite.ternary_groups,
     "ternary-sweep": ternary_suite.ternary_sweep,
+    "int4": grouped_suite.int4,
+    "int8": grouped_suite.int8,
+    "int-small-groups": grouped_suite.small_groups,
     "fused": fused_suite.fused,
     "fused-backward": fused_suite.fused_backward,
     "fused-calls": fused_suite.fused_calls,

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 import trine
-from timing import Bench, Call, Result, relative_error
+from timing import Bench, Result, relative_error
 
 # (N, K) of BitNet 2B-4T's output, QKV, gate-up and down projections, then one much larger layer.
 SHAPES = [(2560, 2560), (3840, 2560), (13824, 2560), (2560, 6912), (55296, 5120)]
@@ -22,35 +22,23 @@ class Layer:
     def __init__(self, bench: Bench, rows: int, columns: int, dtype: torch.dtype) -> None:
         self.bench = bench
         self.name = f"{rows} x {columns}"
-        self.trits = torch.randint(-1, 2, (rows, columns), dtype=torch.int8)
-        self.weights = self.packed(SCALE)
-        dense = self.trits.to(bench.device).to(dtype) * SCALE
+        self.trits = torch.randint(-1, 2, (rows, columns), dtype=torch.int8, device=bench.device)
+        copies = bench.copies(rows * columns // 4)
+        self.weights = [trine.TernaryWeight.from_trits(self.trits, SCALE) for _ in copies]
+        dense = self.trits.to(dtype) * SCALE
         self.matrices = [dense.clone() for _ in bench.copies(dense.nbytes)]
 
-    def packed(self, scale: float | torch.Tensor) -> list[trine.TernaryWeight]:
-        trits = self.trits.to(self.bench.device)
-        copies = self.bench.copies(trits.numel() // 4)
-        return [trine.TernaryWeight.from_trits(trits, scale) for _ in copies]
-
-    def compare(
-        self, tokens: int, activations: str, grouped: list[trine.TernaryWeight] | None = None
-    ) -> Result:
-        """Times the layer against the dense matmul, or `grouped` scales against a single scale."""
+    def compare(self, tokens: int, activations: str) -> Result:
         rows, columns = self.trits.shape
         dtype = self.matrices[0].dtype
         x, out = (self.bench.random(tokens, width, dtype=dtype) for width in (columns, rows))
         # Compute-bound work on a CPU gains nothing from a warm cache, so one copy is enough.
         count = None if self.bench.on_gpu or tokens == 1 else 1
-
-        def calls(weights: list[trine.TernaryWeight]) -> list[Call]:
-            layer = partial(trine.ternary_linear, x, activations=activations, out=out)
-            return [partial(layer, weight) for weight in weights[:count]]
-
+        layer = partial(trine.ternary_linear, x, activations=activations, out=out)
+        ours = [partial(layer, weight) for weight in self.weights[:count]]
         kind = "f32" if dtype == torch.float32 else "bf16"
-        ours, peer = calls(self.weights), f"{'cuBLAS' if self.bench.on_gpu else 'PyTorch'} {kind}"
+        peer = f"{'cuBLAS' if self.bench.on_gpu else 'PyTorch'} {kind}"
         theirs = [partial(torch.matmul, x, matrix.T, out=out) for matrix in self.matrices[:count]]
-        if grouped:
-            ours, peer, theirs = calls(grouped), "one scale", ours
         expected = theirs[0]().clone()
         return self.bench.compare(
             f"ternary {self.name}, M={tokens}, {activations}",
@@ -64,16 +52,15 @@ class Layer:
         )
 
 
-def _print_means(label: str, results: list[Result]) -> None:
-    """Prints the geometric mean over the shapes, for each batch size and kind of activations."""
+def print_means(bench: Bench, results: list[Result]) -> None:
+    """Prints each case's geometric mean over 2B-4T's own shapes, and over all the shapes."""
     by_case = defaultdict(list)
-    for result in results:
+    for result in results if bench.on_gpu else []:
         by_case[result.name.partition(", ")[2]].append(result)
     for case, same in by_case.items():
-        mine = statistics.geometric_mean(result.microseconds for result in same)
-        other = statistics.geometric_mean(result.peer_microseconds for result in same)
-        name = f"geometric mean of {label}, {case}"
-        print(f"{name:<44}{mine:>9.1f} us {other / mine:6.2f}x {same[0].peer}")
+        ratios = [result.peer_microseconds / result.microseconds for result in same]
+        own, every = statistics.geometric_mean(ratios[:4]), statistics.geometric_mean(ratios)
+        print(f"{case:<36}{own:6.2f}x {same[0].peer} on 2B-4T's shapes, {every:.2f}x on all")
 
 
 def _run(
@@ -83,17 +70,12 @@ def _run(
     *,
     dtype: torch.dtype | None = None,
     kinds: tuple[str, ...] = ("int8", "float"),
-    group: int | None = None,
 ) -> None:
     results = []
     for rows, columns in shapes if bench.on_gpu else [(13824, 2560)]:
         layer = Layer(bench, rows, columns, dtype or bench.dtype)
-        grouped = group and layer.packed(torch.full((rows, columns // group), SCALE))
-        results += [layer.compare(tokens, kind, grouped) for kind in kinds for tokens in batches]
-    if bench.on_gpu:
-        own = tuple(f"{rows} x {columns}," for rows, columns in SHAPES[:4])
-        _print_means("2B-4T's", [result for result in results if result.name.startswith(own)])
-        _print_means("all", results)
+        results += [layer.compare(tokens, kind) for kind in kinds for tokens in batches]
+    print_means(bench, results)
 
 
 def ternary(bench: Bench) -> None:
@@ -102,10 +84,6 @@ def ternary(bench: Bench) -> None:
 
 def ternary_f32(bench: Bench) -> None:
     _run(bench, SHAPES, [1, 4096] if bench.on_gpu else [1], dtype=torch.float32, kinds=("float",))
-
-
-def ternary_groups(bench: Bench) -> None:
-    _run(bench, SHAPES, [1, 16], group=128)
 
 
 def ternary_sweep(bench: Bench) -> None:

@@ -105,7 +105,7 @@ class CudaLinear final : public LinearKernels, public OnGpu {
  public:
   using OnGpu::OnGpu;
 
-  PanelCodec panel_codec(int /*bits*/) const override { return {pack_panel, unpack_panel}; }
+  PanelCodec panel_codec(int bits) const override { return cuda::panel_codec(bits); }
   bool can_fuse(const PackedLinearParams& params) const override { return cuda::can_fuse(params); }
   size_t packed_linear_scratch(const PackedLinearParams& params) const override {
     return cuda::packed_linear_scratch(params);

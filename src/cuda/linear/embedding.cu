@@ -1,4 +1,4 @@
-// An embedding lookup in a ternary weight, whose layout is in layout.h. A block takes part of one
+// An embedding lookup in a packed weight, whose layout is in layout.h. A block takes part of one
 // output row. Each thread unpacks and stores single elements, so the output may have any strides.
 #include "cuda/device/floats.cuh"
 #include "cuda/launches.h"
@@ -16,15 +16,17 @@ struct Arguments {
 
 // A weight has at most 2^30 rows and columns, so 32-bit indices are enough.
 __device__ float weight_at(const WeightPanels& table, unsigned row, unsigned column) {
-  const auto* chunk =
-      reinterpret_cast<const uint32_t*>(table.data + row / kPanelRows * table.panel_bytes() +
-                                        static_cast<int64_t>(column / kChunkColumns) * kChunkBytes);
-  const unsigned lane = 4 * (row % 8) + column / 2 % 4;
-  const unsigned bit =
-      16 * (column % 2) + 8 * (column / 8 % 2) + 4 * (column / 16 % 2) + 2 * (row / 8 % 2);
-  const int trit = static_cast<int>(__ldg(chunk + 4 * lane + column / 32 % 4) << (30 - bit)) >> 30;
-  const unsigned group = column / static_cast<unsigned>(table.group_columns);
-  return static_cast<float>(trit) * __ldg(table.scales + group * table.padded_rows + row);
+  const auto* chunk = reinterpret_cast<const uint32_t*>(
+      table.data + row / kPanelRows * table.panel_bytes() +
+      static_cast<int64_t>(column / kChunkColumns) * chunk_bytes(table.bits));
+  const CodePlace place = place_of(table.bits, row % kPanelRows, column % kChunkColumns);
+  const auto code = static_cast<float>(code_in(__ldg(chunk + place.word), table.bits, place));
+  const std::byte* entry =
+      table.entry(row / kPanelRows, column / static_cast<unsigned>(table.group_columns));
+  const Floats values{entry, table.half_scales ? DType::kF16 : DType::kF32};
+  const float scale = load_float(values, row % kPanelRows);
+  if (!table.has_offsets) return code * scale;
+  return fmaf(code, scale, load_float(values, kPanelRows + row % kPanelRows));
 }
 
 __global__ void __launch_bounds__(kThreads) look_up(const __grid_constant__ Arguments arguments) {

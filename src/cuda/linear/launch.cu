@@ -1,4 +1,5 @@
 #include <bit>
+#include <numeric>
 
 #include "cuda/launches.h"
 #include "cuda/linear/arguments.cuh"
@@ -7,12 +8,18 @@ namespace trine::cuda {
 
 void packed_linear(const Gpu& gpu, const PackedLinearParams& params, std::byte* scratch) {
   const int64_t row_bytes = prepared_row_bytes(params);
-  const auto halves = static_cast<unsigned>(params.weight.group_columns / kScaleGroupMultiple);
+  // A single group is as good as the widest one that there could be.
+  const auto slices = static_cast<unsigned>(
+      params.weight.groups > 1 ? params.weight.group_columns / kSliceColumns : 1 << 30);
   LinearArguments arguments{
       .params = params,
       .plan = plan_packed_linear(params, gpu.facts),
       .chunks = static_cast<int>(params.weight.padded_columns / kChunkColumns),
-      .group_shift = std::has_single_bit(halves) ? std::countr_zero(halves) : -1,
+      .group_slices = Divisor(static_cast<int>(slices)),
+      .group_shift = std::countr_zero(slices),
+      .group_mask = std::gcd(static_cast<int>(slices), kChunkSlices) - 1,
+      .entry_bytes = params.weight.entry_bytes(),
+      .has_groups = !params.weight.has_row_scales(),
       .aligned_x = is_aligned(params.x, 16),
       .aligned_out = is_aligned(params.out, 16),
       .activations = scratch,
@@ -29,7 +36,7 @@ void packed_linear(const Gpu& gpu, const PackedLinearParams& params, std::byte* 
     arguments.row_bytes = params.x.width * size_of(params.x.dtype);
   }
   if (arguments.plan.kernel == LinearKernel::kSm80) return launch_sm80_linear(gpu, arguments);
-  visit_operand(arguments.plan.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
+  visit_operand(arguments.plan.arithmetic.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
     launch_sm90_linear<kOperand>(gpu, arguments);
   });
 }

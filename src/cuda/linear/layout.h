@@ -1,13 +1,16 @@
-// The GPU's layout of packed trits, and of the activations that are multiplied with them. As in
+// The GPU's layout of packed weights, and of the activations that are multiplied with them. As in
 // Marlin, the weights are reordered once so that a kernel unpacks them straight into fragments.
 //
 // The weights are the A operand of mma, one panel (16 rows) at a time. A panel is a series of
-// chunks. A chunk is 128 columns, the kernels' step along K, and holds 16 bytes for each of the 32
-// lanes. Word w of lane 4g + t holds all that the lane needs of columns [32w, 32w + 32). If the row
-// is g + 8r and the column within those 32 is 16c + 8h + 2t + e, the trit is a 2-bit two's
-// complement number at bit 16e + 8h + 4c + 2r. One shift and one mask then give a fragment
-// register: either two 16-bit floats in their natural order, or four int8 in the order (e, h). Int8
-// activations are permuted into that same order as they are quantised.
+// chunks. A chunk is 128 columns, the kernels' step along K, and is made of slices of 16 columns.
+// It is stored as one, two or four planes, for codes of 2, 4 or 8 bits. A plane holds four 32-bit
+// words for each of the 32 lanes, so a lane reads its part with one load.
+//
+// Lane 4g + t holds rows g + 8r, and columns 8h + 2t + e of each slice. Whatever the width, such a
+// code is a two's complement number in byte 2e + h of its word; place_of() has the rest. One shift
+// and one mask then give a fragment register: either two 16-bit floats in their natural order, or
+// four int8 in the order (e, h). Int8 activations are permuted into that same order as they are
+// quantised.
 //
 // The activations are the B operand, with one row for each token. A chunk of a row is one or more
 // boxes. A box is 128 bytes, the width of a swizzled TMA copy, and holds 128 int8 or 64 16-bit
@@ -18,13 +21,42 @@
 
 #include "core/params.h"
 
+namespace trine {
+struct PanelCodec;
+}
+
 namespace trine::cuda {
 
 inline constexpr int kChunkColumns = kPackedColumnMultiple;
-inline constexpr int kChunkBytes = kChunkColumns * kPanelRows / 4;  // One chunk of one panel.
+inline constexpr int kSliceColumns = 16;
+inline constexpr int kChunkSlices = kChunkColumns / kSliceColumns;
+inline constexpr int kPlaneBytes = 32 * 16;
 inline constexpr int kBoxBytes = 128;
 
-void pack_panel(const int8_t* trits, int64_t columns, uint8_t* panel);
-void unpack_panel(const uint8_t* panel, int64_t columns, int8_t* trits);
+TRINE_HOST_DEVICE constexpr int chunk_planes(int bits) { return bits / 2; }
+// One chunk of one panel.
+TRINE_HOST_DEVICE constexpr int chunk_bytes(int bits) { return chunk_planes(bits) * kPlaneBytes; }
+
+struct CodePlace {
+  int word;   // Among the 32-bit words of the chunk.
+  int shift;  // The position of the code's lowest bit.
+};
+
+// `row` is counted within the panel, and `column` within the chunk.
+TRINE_HOST_DEVICE constexpr CodePlace place_of(int bits, int row, int column) {
+  // A lane's codes fill the fields of a byte, and then its words, in the order (slice, r).
+  const int bit = (column / kSliceColumns * 2 + row / 8) * bits;
+  const int own_word = bit / 8;
+  const int lane = 4 * (row % 8) + column / 2 % 4;
+  return {(own_word / 4 * 32 + lane) * 4 + own_word % 4,
+          16 * (column % 2) + 8 * (column / 8 % 2) + bit % 8};
+}
+
+// The code at a place, from the word that holds it.
+TRINE_HOST_DEVICE constexpr int code_in(uint32_t word, int bits, CodePlace place) {
+  return static_cast<int32_t>(word << (32 - bits - place.shift)) >> (32 - bits);
+}
+
+PanelCodec panel_codec(int bits);
 
 }  // namespace trine::cuda

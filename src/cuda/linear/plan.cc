@@ -2,20 +2,52 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 
 namespace trine::cuda {
 namespace {
 
-Operand operand_of(const PackedLinearParams& params) {
-  if (params.int8) return Operand::kInt8;
-  if (params.x.dtype == DType::kF32) return Operand::kSplitF32;
-  return params.x.dtype == DType::kF16 ? Operand::kF16 : Operand::kBF16;
+bool is_too_long(const WeightPanels& weight) {
+  return weight.padded_columns > weight.most_exact_columns();
 }
 
-bool is_stepwise(const PackedLinearParams& params) {
-  return params.weight.groups > 1 || operand_of(params) == Operand::kSplitF32 ||
-         params.weight.padded_columns > params.weight.most_exact_columns();
+// Integer weights that cannot be folded take the exact path of f32, whatever the type of x. Scales
+// in f32 may be out of the range of f16.
+Operand operand_of(const PackedLinearParams& params) {
+  const WeightPanels& weight = params.weight;
+  const bool is_f16 = params.x.dtype == DType::kF16;
+  const bool can_fold =
+      !is_too_long(weight) && (!is_f16 || weight.half_scales || weight.has_row_scales());
+  if (params.int8) return Operand::kInt8;
+  if (params.x.dtype == DType::kF32 || (weight.bits > 2 && !can_fold)) return Operand::kSplitF32;
+  return is_f16 ? Operand::kF16 : Operand::kBF16;
+}
+
+Arithmetic arithmetic_of(const PackedLinearParams& params) {
+  const WeightPanels& weight = params.weight;
+  const Operand operand = operand_of(params);
+  const Arithmetic folded{weight.bits, operand, Scaling::kFolded};
+  if (weight.bits > 2 && exists(folded)) return folded;
+  const bool by_row =
+      weight.has_row_scales() && operand != Operand::kSplitF32 && !is_too_long(weight);
+  return {weight.bits, operand, by_row ? Scaling::kRows : Scaling::kStepwise};
+}
+
+// Whether stepwise trits could be folded instead, with no rounding.
+bool can_fold_trits(const WeightPanels& weight, const Arithmetic& kind) {
+  return kind.bits == 2 && kind.scaling == Scaling::kStepwise && !is_too_long(weight) &&
+         (kind.operand == Operand::kF16 ? weight.half_scales : weight.exact_in_bf16);
+}
+
+// The most scale groups that so many chunks can touch, if they start at a multiple of that many.
+int groups_in(const WeightPanels& weight, const Arithmetic& kind, int chunks) {
+  if (weight.has_row_scales() && kind.scaling != Scaling::kStepwise) return 0;
+  if (weight.groups == 1) return 1;
+  const int64_t columns = chunks * kChunkColumns;
+  const int64_t group = weight.group_columns;
+  const int64_t latest_start = group - std::gcd(group, columns);
+  return static_cast<int>(ceil_div(latest_start + columns, group));
 }
 
 int64_t chunks_of(const PackedLinearParams& params) {
@@ -26,9 +58,9 @@ int64_t chunks_of(const PackedLinearParams& params) {
 // much shared memory.
 bool plan_stream(const PackedLinearParams& params, const DeviceFacts& facts, LinearPlan& plan) {
   const int64_t tokens = params.x.count;
-  const int64_t columns = tokens * terms_of(plan.operand);
+  const int64_t columns = tokens * terms_of(plan.arithmetic.operand);
   constexpr int kMmaColumns = 8;
-  const int limit = facts.target == Target::kSm90 ? kSm90SharedBytes : kSm80SharedBytes;
+  const int limit = facts.shared_limit() - kStaticSharedBytes;
   if (facts.target == Target::kGeneral || tokens > StreamLayout::kMaxTokens ||
       columns > kMmaColumns || tokens * prepared_row_bytes(params) > limit) {
     return false;
@@ -42,15 +74,21 @@ bool plan_stream(const PackedLinearParams& params, const DeviceFacts& facts, Lin
   StreamLayout layout{static_cast<int>(panels / blocks), static_cast<int>(panels % blocks)};
   layout.warp_chunks =
       static_cast<int>(ceil_div(block_panels * chunks_of(params), StreamLayout::kWarps));
-  layout.ring_bytes = std::min(layout.warp_chunks, StreamLayout::kRingChunks) *
-                      StreamLayout::slot_bytes(plan.stepwise);
+  const int stage_groups = groups_in(params.weight, plan.arithmetic, 1);
+  layout.slot_bytes = chunk_bytes(params.weight.bits) + stage_groups * params.weight.entry_bytes();
   // The padding puts the tokens in different banks of shared memory.
   layout.token_bytes = static_cast<int>(prepared_row_bytes(params)) + 16;
-  layout.activations_at = StreamLayout::kWarps * layout.ring_bytes;
-  layout.sums_at = layout.activations_at + static_cast<int>(tokens) * layout.token_bytes;
-  layout.shared_bytes = layout.sums_at + (block_panels + StreamLayout::kWarps) * kPanelRows *
-                                             static_cast<int>(round_up(columns, 2)) * 4;
-  if (layout.shared_bytes > limit - kStaticSharedBytes) return false;
+  const auto fits_with = [&](int ring_chunks) {
+    layout.ring_chunks = ring_chunks;
+    layout.ring_bytes = std::min(layout.warp_chunks, ring_chunks) * layout.slot_bytes;
+    layout.activations_at = StreamLayout::kWarps * layout.ring_bytes;
+    layout.sums_at = layout.activations_at + static_cast<int>(tokens) * layout.token_bytes;
+    layout.shared_bytes = layout.sums_at + (block_panels + StreamLayout::kWarps) * kPanelRows *
+                                               static_cast<int>(round_up(columns, 2)) * 4;
+    return layout.shared_bytes <= limit;
+  };
+  const int full_ring = StreamLayout::full_ring(params.weight.bits);
+  if (!fits_with(full_ring) && !fits_with(full_ring / 2)) return false;
   // With PDL a layer's blocks start on whichever SMs have room, and two blocks of one layer on the
   // same SM double its time. In a model, every second layer accumulates into the residual. That
   // layer asks for more than half of shared memory, so it gets one block on each SM and leaves room
@@ -59,6 +97,7 @@ bool plan_stream(const PackedLinearParams& params, const DeviceFacts& facts, Lin
     layout.shared_bytes = std::max(layout.shared_bytes, round_up(kSm90SharedBytes / 2, 1 << 10));
   }
   plan.stream = layout;
+  plan.stage_groups = stage_groups;
   plan.blocks = plan.row_blocks = blocks;
   return true;
 }
@@ -66,12 +105,16 @@ bool plan_stream(const PackedLinearParams& params, const DeviceFacts& facts, Lin
 // Estimates the layer's time with this tile, in cycles. Each chunk takes as long as the slower of
 // the tensor cores and the loads from L2. Tiles of fewer tokens reach less of the tensor cores'
 // peak rate.
-double estimate(const LinearTile& tile, const PackedLinearParams& params, Operand operand,
+double estimate(const LinearTile& tile, const PackedLinearParams& params, const Arithmetic& kind,
                 const DeviceFacts& facts) {
-  const int boxes = chunk_boxes(operand);
-  const double step = tile.tokens == 16 ? 20 : std::max(tile.tokens / 2.0 + 6, 35.0);
+  const int boxes = chunk_boxes(kind.operand);
+  const double unpacking = kind.bits > 2 && kind.operand != Operand::kInt8 ? 8 : 0;
+  const double promoting = kind.scaling == Scaling::kStepwise && tile.tokens > 16 ? 6 : 0;
+  const double step =
+      promoting +
+      (tile.tokens == 16 ? 20 + unpacking : std::max(tile.tokens / 2.0 + 6, 35 + unpacking));
   const double multiplying = (tile.rows / 16.0 * step + 16) * boxes;
-  const double copying = (tile.rows * 32.0 + tile.tokens * boxes * kBoxBytes) / 48;
+  const double copying = (tile.rows * 16.0 * kind.bits + tile.tokens * boxes * kBoxBytes) / 48;
   const double ending = 1200 + tile.rows * tile.tokens / 16.0;
   const int64_t tiles =
       ceil_div(params.weight.rows, tile.rows) * ceil_div(params.x.count, tile.tokens);
@@ -79,15 +122,43 @@ double estimate(const LinearTile& tile, const PackedLinearParams& params, Operan
          (static_cast<double>(chunks_of(params)) * std::max(multiplying, copying) + ending);
 }
 
+// Sizes Hopper's pipeline. A stage holds the activations of its chunks, then their codes, and then
+// their scales.
+void plan_pipeline(const WeightPanels& weight, const LinearTile& tile, LinearPlan& plan) {
+  const int panels = tile.rows / kPanelRows;
+  const int chunk = chunk_boxes(plan.arithmetic.operand) * tile.tokens * kBoxBytes +
+                    panels * chunk_bytes(weight.bits);
+  plan.stage_groups = groups_in(weight, plan.arithmetic, tile.depth_groups);
+  plan.stage_bytes = round_up(
+      tile.depth_groups * chunk + panels * plan.stage_groups * weight.entry_bytes(), 1 << 10);
+  const int room = kSm90SharedBytes - kStaticSharedBytes - sm90_other_bytes(tile);
+  plan.stages = std::min(room / plan.stage_bytes, kMaxPipelineStages);
+}
+
 void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, LinearPlan& plan) {
-  const bool hopper = facts.target == Target::kSm90 && params.out.axes == 1;
-  plan.kernel = hopper ? LinearKernel::kSm90 : LinearKernel::kSm80;
+  const Arithmetic usual = plan.arithmetic;
+  const bool hopper = facts.target == Target::kSm90 && params.out.axes == 1 &&
+                      has_kernel(LinearKernel::kSm90, kSm90Tiles[0], usual);
+  LinearPlan trial{.kernel = hopper ? LinearKernel::kSm90 : LinearKernel::kSm80};
   const auto tiles = hopper ? std::span<const LinearTile>(kSm90Tiles) : kSm80Tiles;
-  const auto best = std::ranges::min_element(tiles, {}, [&](const LinearTile& tile) {
-    return plan.stepwise && !tile.stepwise_too ? INFINITY
-                                               : estimate(tile, params, plan.operand, facts);
-  });
-  plan.tile = static_cast<int>(best - tiles.begin());
+  const Arithmetic folded{usual.bits, usual.operand, Scaling::kFolded};
+  double least = INFINITY;
+  for (const LinearTile& tile : tiles) {
+    const bool folds =
+        can_fold_trits(params.weight, usual) && has_kernel(trial.kernel, tile, folded);
+    trial.arithmetic = folds ? folded : usual;
+    trial.tile = static_cast<int>(&tile - tiles.data());
+    if (hopper) plan_pipeline(params.weight, tile, trial);
+    if (!has_kernel(trial.kernel, tile, trial.arithmetic) || (hopper && trial.stages < 2)) continue;
+    double cycles = estimate(tile, params, trial.arithmetic, facts);
+    if (const char* forced = std::getenv("TRINE_TILE");
+        forced && *forced && atoi(forced) == trial.tile)
+      cycles = 0;  // EXPERIMENT
+    if (cycles >= least) continue;
+    least = cycles;
+    plan = trial;
+  }
+  const LinearTile* best = &tiles[plan.tile];
   plan.row_blocks = static_cast<int>(ceil_div(params.weight.rows, best->rows));
   plan.token_blocks = static_cast<int>(ceil_div(params.x.count, best->tokens));
   plan.blocks = plan.row_blocks * plan.token_blocks;
@@ -95,7 +166,7 @@ void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, Line
   if (hopper) plan.blocks = std::min(plan.blocks, facts.multiprocessors);
 
   const Rows& x = params.x;
-  const bool ready = (plan.operand == Operand::kF16 || plan.operand == Operand::kBF16) &&
+  const bool ready = (usual.operand == Operand::kF16 || usual.operand == Operand::kBF16) &&
                      is_aligned(x, 16) && x.axes == 1 && x.width > 0 && x.width % 64 == 0 &&
                      x.strides[0] >= x.width && x.strides[0] < kMapStrideLimit / 2;
   plan.prepares = !ready || facts.target == Target::kGeneral;
@@ -104,16 +175,15 @@ void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, Line
 }  // namespace
 
 LinearPlan plan_packed_linear(const PackedLinearParams& params, const DeviceFacts& facts) {
-  LinearPlan plan{.operand = operand_of(params)};
-  plan.stepwise = is_stepwise(params);
+  LinearPlan plan{.arithmetic = arithmetic_of(params)};
   if (!plan_stream(params, facts, plan)) plan_tiles(params, facts, plan);
   return plan;
 }
 
 bool can_fuse(const PackedLinearParams& params) {
   const Floats& norm = params.fusion.norm.weight;
-  return params.int8 && !is_stepwise(params) && is_aligned(params.x, 16) &&
-         params.x.width % kPieceColumns == 0 &&
+  return arithmetic_of(params) == Arithmetic{2, Operand::kInt8, Scaling::kRows} &&
+         is_aligned(params.x, 16) && params.x.width % kPieceColumns == 0 &&
          (norm.data == nullptr || (norm.dtype == DType::kF32 && norm.step == 1 &&
                                    reinterpret_cast<uintptr_t>(norm.data) % 16 == 0)) &&
          (!params.fusion.accumulate || params.out.dtype == DType::kF32);

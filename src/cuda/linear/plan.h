@@ -1,4 +1,4 @@
-// Chooses the kernel and the tile size of a ternary linear layer on the host, from shapes alone.
+// Chooses the kernel and the tile size of a packed linear layer on the host, from shapes alone.
 // Rows and columns are those of the weight matrix, N and K of the GEMM, and tokens are its M.
 #pragma once
 
@@ -25,6 +25,44 @@ TRINE_HOST_DEVICE constexpr int chunk_boxes(Operand operand) {
   return operand == Operand::kInt8 ? 1 : 2 * terms_of(operand);
 }
 
+// When the scales of the weights are applied.
+enum class Scaling {
+  // In the epilogue, which suits one scale for each row.
+  kRows,
+  // As the weights are unpacked to 16-bit floats, as in Marlin. That is exact for trits, whose
+  // scales must
+  // be exact in that type, and rounds an integer weight to it.
+  kFolded,
+  // The kernel promotes its sums: at the end of each group, and at least once a chunk, it scales
+  // the tensor
+  // cores' accumulators and adds them to separate f32 totals. That serves all other group scales,
+  // int8 sums
+  // that could overflow, and f32 inputs, whose accuracy the tensor cores' truncating additions
+  // would spoil
+  // over a long row.
+  kStepwise,
+};
+
+// What a kernel is compiled for, apart from its tile.
+struct Arithmetic {
+  int bits = 2;
+  Operand operand = Operand::kInt8;
+  Scaling scaling = Scaling::kRows;
+
+  friend bool operator==(const Arithmetic&, const Arithmetic&) = default;
+};
+
+// Integer weights are always folded if the operand is a 16-bit float, and never otherwise.
+constexpr bool exists(const Arithmetic& kind) {
+  const bool can_fold = kind.operand == Operand::kF16 || kind.operand == Operand::kBF16;
+  switch (kind.scaling) {
+    case Scaling::kRows: return kind.operand == Operand::kInt8 || (can_fold && kind.bits == 2);
+    case Scaling::kFolded: return can_fold;
+    case Scaling::kStepwise: return !can_fold || kind.bits == 2;
+  }
+  return false;
+}
+
 enum class LinearKernel {
   kStream,  // The GEMV kernel for a few tokens. It prepares them itself, so it is one launch.
   kSm80,    // A tiled GEMM on mma and cp.async.
@@ -38,33 +76,62 @@ enum class LinearKernel {
 struct LinearTile {
   int rows = 0;
   int tokens = 0;
-  // Whether it also has a stepwise variant (see LinearPlan), which needs twice the accumulators.
-  bool stepwise_too = false;
+  // Every tile serves trits with row scales. To save compile time, and because a stepwise kernel
+  // needs twice the accumulators, only some serve more.
+  enum { kTritRows, kFoldedToo, kEverything } serves = kTritRows;
   int row_groups = 1;
   int depth_groups = 1;
 };
 
-inline constexpr LinearTile kSm80Tiles[] = {{64, 16, true}, {128, 32, true}, {256, 64}};
+inline constexpr LinearTile kSm80Tiles[] = {{64, 16, LinearTile::kEverything},
+                                            {128, 32, LinearTile::kEverything},
+                                            {256, 64, LinearTile::kFoldedToo}};
 
 inline constexpr LinearTile kSm90Tiles[] = {
-    {64, 16, true, 1, 4},   {128, 16, true, 1, 4},  {64, 32, false, 1, 4},  {64, 64, true, 1, 2},
-    {128, 64, false, 1, 2}, {256, 64, false, 2, 1}, {128, 96, false, 2, 1}, {256, 96, false, 2, 1},
-    {128, 128, true, 2, 1}, {256, 128, false, 2, 1}};
+    {64, 16, LinearTile::kEverything, 1, 4},   {128, 16, LinearTile::kEverything, 1, 4},
+    {64, 32, LinearTile::kFoldedToo, 1, 4},    {64, 64, LinearTile::kEverything, 1, 2},
+    {128, 64, LinearTile::kFoldedToo, 1, 2},   {256, 64, LinearTile::kFoldedToo, 2, 1},
+    {128, 96, LinearTile::kTritRows, 2, 1},    {256, 96, LinearTile::kTritRows, 2, 1},
+    {128, 128, LinearTile::kEverything, 2, 1}, {256, 128, LinearTile::kFoldedToo, 2, 1}};
+
+// Whether a tiled kernel is compiled for this arithmetic. Folding trits pays only with wgmma, which
+// tiles of 16 tokens do not use, and promoting integer weights within a chunk is possible only with
+// mma.
+constexpr bool has_kernel(LinearKernel kernel, const LinearTile& tile, const Arithmetic& kind) {
+  const bool hopper = kernel == LinearKernel::kSm90;
+  const bool everything = tile.serves == LinearTile::kEverything;
+  if (!exists(kind)) return false;
+  switch (kind.scaling) {
+    case Scaling::kRows: return kind.bits == 2 || everything;
+    case Scaling::kFolded:
+      if (!hopper && kind.bits == 8) return everything;  // A larger tile would spill registers.
+      return tile.serves != LinearTile::kTritRows &&
+             (kind.bits > 2 || (hopper && tile.tokens > 16));
+    case Scaling::kStepwise: return everything && (kind.bits == 2 || !hopper);
+  }
+  return false;
+}
+
+// The shared memory of Hopper's kernel that is not part of its pipeline (see sm90_ring.cuh), with
+// the slack for aligning that pipeline.
+constexpr int sm90_other_bytes(const LinearTile& tile) {
+  const int partial_sums = (tile.depth_groups - 1) * tile.rows * tile.tokens * 4;
+  return (1 << 10) + 528 + tile.row_groups * (tile.tokens * 4 + 2560) + partial_sums;
+}
+inline constexpr int kMaxPipelineStages = 32;
 
 // How the GEMV kernel (stream.cu) divides its work and its shared memory. That memory holds each
 // warp's cp.async pipeline of weight chunks (its ring), then the activations, then partial sums.
 struct StreamLayout {
   static constexpr int kWarps = 16;
   static constexpr int kMaxTokens = 4;
-  static constexpr int kRingChunks = 10;
   static constexpr int kMaxPanels = 32;  // The most that one block takes.
 
-  // The size of one pipeline stage. In a stepwise kernel it also holds the scales of the chunk's
-  // two halves.
-  TRINE_HOST_DEVICE static constexpr int slot_bytes(bool stepwise) {
-    return kChunkBytes + (stepwise ? 2 * kPanelRows * 4 : 0);
-  }
+  // The chunks in a warp's ring, where shared memory allows. Otherwise it has half as many.
+  TRINE_HOST_DEVICE static constexpr int full_ring(int bits) { return 20 / bits; }
 
+  int ring_chunks = 0;
+  int slot_bytes = 0;    // One chunk of codes, and then its scale entries.
   int block_panels = 0;  // Panels in each block. The first `longer_blocks` blocks have one more.
   int longer_blocks = 0;
   int warp_chunks = 0;  // The most chunks that one warp takes.
@@ -77,24 +144,25 @@ struct StreamLayout {
 
 struct LinearPlan {
   LinearKernel kernel = LinearKernel::kStream;
-  Operand operand = Operand::kInt8;
-  // A stepwise kernel promotes its sums: as often as every 64 columns, it scales the tensor cores'
-  // accumulators and adds them to separate f32 totals. That is needed for group scales, for int8
-  // sums that could overflow, and for f32 inputs, whose accuracy the tensor cores' truncating
-  // additions would spoil over a long row.
-  bool stepwise = false;
+  Arithmetic arithmetic{};
   // Whether prepare.cu first writes the activations to scratch. If not, x is read in place.
   bool prepares = false;
   int tile = 0;  // An index into kSm80Tiles or kSm90Tiles.
   int row_blocks = 0;
   int token_blocks = 1;
   int blocks = 0;
+  // The scale entries that one panel needs in a pipeline stage. It is 0 if the main loop needs
+  // none.
+  int stage_groups = 0;
+  // Hopper's pipeline.
+  int stages = 0;
+  int stage_bytes = 0;
   StreamLayout stream{};
 };
 
 LinearPlan plan_packed_linear(const PackedLinearParams& params, const DeviceFacts& facts);
 
-// Whether the kernels support the prologue and epilogue in params.fusion. They need int8
+// Whether the kernels support the prologue and epilogue in params.fusion. They need trits, int8
 // activations, one scale for each weight row, and rows of x that are whole, aligned pieces. A
 // norm's weight, and an output that is accumulated into, must be f32.
 bool can_fuse(const PackedLinearParams& params);

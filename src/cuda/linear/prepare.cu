@@ -1,4 +1,4 @@
-// Prepares x for the tiled ternary kernels: quantises or converts it, and writes it to scratch in
+// Prepares x for the tiled kernels: quantises or converts it, and writes it to scratch in
 // the layout of layout.h. Each block takes one token.
 #include <algorithm>
 
@@ -37,7 +37,7 @@ void launch_prepare(const Gpu& gpu, const LinearArguments& arguments) {
                   .threads = round_up(ceil_div(pieces, ceil_div(pieces, kMaxThreads)), 32),
                   .early_start = true};
   if (has_fusion(arguments)) return launch(gpu, prepare<Operand::kInt8, true>, grid, arguments);
-  visit_operand(arguments.plan.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
+  visit_operand(arguments.plan.arithmetic.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
     launch(gpu, prepare<kOperand>, grid, arguments);
   });
 }

@@ -1,5 +1,5 @@
-// The tiled ternary GEMM on mma. It computes the transposed output, so that the weights take the
-// 16-wide M side of the instruction and the tokens take the 8-wide N side.
+// The tiled GEMM of packed weights on mma. It computes the transposed output, so that the weights
+// take the 16-wide M side of the instruction and the tokens take the 8-wide N side.
 //
 // A block computes one tile, and its four warps divide the weight rows. Both operands reach shared
 // memory through a multi-stage cp.async pipeline. Each pipeline stage holds one chunk (layout.h) of
@@ -14,7 +14,9 @@ constexpr int kLinearThreads = 128;
 template <class Traits>
 constexpr int kStageBytes = Traits::kWeightBytes + Traits::kActivationBytes;
 template <class Traits>
-constexpr int kStages = kStageBytes<Traits> <= 8 << 10 ? 6 : 3;
+constexpr int kStages = kStageBytes<Traits> <= 8 << 10    ? 6
+                        : kStageBytes<Traits> <= 32 << 10 ? 3
+                                                          : 2;
 
 template <class Traits>
 __device__ __forceinline__ void copy_chunk(const LinearArguments& arguments, int warp_row,
@@ -22,11 +24,15 @@ __device__ __forceinline__ void copy_chunk(const LinearArguments& arguments, int
   const WeightPanels& weight = arguments.params.weight;
   const int lane = threadIdx.x % 32;
   const uint8_t* panels = weight.data + warp_row / kPanelRows * weight.panel_bytes() +
-                          int64_t{chunk} * kChunkBytes + lane * 16;
+                          int64_t{chunk} * chunk_bytes(Traits::kBits) + lane * 16;
 #pragma unroll
-  for (int p = 0; p < Traits::kPanels; ++p) {
-    ptx::copy_async(stage + (threadIdx.x / 32 * Traits::kPanels + p) * kChunkBytes + lane * 16,
-                    panels + p * weight.panel_bytes(), warp_row < weight.padded_rows);
+  for (int i = 0; i < Traits::kPanels * chunk_planes(Traits::kBits); ++i) {
+    const int p = i % Traits::kPanels;
+    const int plane = i / Traits::kPanels;
+    ptx::copy_async(stage + plane * Traits::kPlaneStride +
+                        (threadIdx.x / 32 * Traits::kPanels + p) * kPlaneBytes + lane * 16,
+                    panels + p * weight.panel_bytes() + plane * kPlaneBytes,
+                    warp_row < weight.padded_rows);
   }
   const unsigned piece = threadIdx.x % 8;
 #pragma unroll 4
@@ -67,22 +73,23 @@ __global__ void __launch_bounds__(kLinearThreads, 1)
   for (int chunk = 0; chunk < kStages<Traits> - 1; ++chunk) fetch(chunk);
 
   WarpSums<Traits> sums;
+  // A warp past the last row has only zero codes, and may read any scales.
+  const int first_panel = warp_row < params.weight.padded_rows ? warp_row / kPanelRows : 0;
   for (int chunk = 0; chunk < arguments.chunks; ++chunk) {
     ptx::wait_copies<kStages<Traits> - 2>();
     __syncthreads();
     fetch(chunk + kStages<Traits> - 1);
+    const auto entry_of = [&](int panel, int slice) {
+      return params.weight.entry(first_panel + panel,
+                                 min(group_of<Traits>(arguments, chunk * kChunkSlices + slice),
+                                     static_cast<int>(params.weight.groups) - 1));
+    };
     // If this were unrolled, both halves would be unpacked at once and the accumulators would
     // spill.
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
-      multiply_half(stage(chunk) + threadIdx.x / 32 * Traits::kPanels * kChunkBytes,
-                    stage(chunk) + Traits::kWeightBytes, half, sums);
-      if constexpr (Traits::kStepwise) {
-        const WeightPanels& weight = params.weight;
-        sums.scale_step(weight.scales + group_of(arguments, 2 * chunk + half) * weight.padded_rows +
-                        (warp_row < weight.padded_rows ? warp_row : 0));
-        memset(sums.sums, 0, sizeof(sums.sums));
-      }
+      multiply_tile_half(arguments, stage(chunk) + threadIdx.x / 32 * Traits::kPanels * kPlaneBytes,
+                         stage(chunk) + Traits::kWeightBytes, half, entry_of, sums);
     }
   }
   WarpOutput<Traits>(params, warp_row, token)
@@ -96,15 +103,16 @@ __global__ void __launch_bounds__(kLinearThreads, 1)
 namespace trine::cuda {
 
 void launch_sm80_linear(const Gpu& gpu, const LinearArguments& arguments) {
-  visit_operand(arguments.plan.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
-    visit_tile<kOperand, kSm80Tiles>(arguments.plan, [&]<class Traits>(Traits) {
-      constexpr int kSharedBytes = sm80::kStages<Traits> * sm80::kStageBytes<Traits>;
-      static_assert(kSharedBytes + kStaticSharedBytes <= kSm80SharedBytes);
-      launch(
-          gpu, sm80::tiled_product<Traits>,
-          {static_cast<unsigned>(arguments.plan.blocks), sm80::kLinearThreads, kSharedBytes, true},
-          arguments);
-    });
+  visit_operand(arguments.plan.arithmetic.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
+    visit_tile<kOperand, LinearKernel::kSm80, kSm80Tiles>(
+        arguments.plan, [&]<class Traits>(Traits) {
+          constexpr int kSharedBytes = sm80::kStages<Traits> * sm80::kStageBytes<Traits>;
+          static_assert(kSharedBytes + kStaticSharedBytes <= kSm80SharedBytes);
+          launch(gpu, sm80::tiled_product<Traits>,
+                 {static_cast<unsigned>(arguments.plan.blocks), sm80::kLinearThreads, kSharedBytes,
+                  true},
+                 arguments);
+        });
   });
 }
 

@@ -1,6 +1,6 @@
-// The tiled ternary GEMM on Hopper. The weights are unpacked in registers, and wgmma takes only its
-// A operand from there. So the kernel computes the transposed output, with the weights as A and the
-// activations, in shared memory, as B.
+// The tiled GEMM of packed weights on Hopper. The weights are unpacked in registers, and wgmma
+// takes only its A operand from there. So the kernel computes the transposed output, with the
+// weights as A and the activations, in shared memory, as B.
 //
 // The kernel is persistent and warp-specialised. One producer thread feeds a multi-stage TMA
 // pipeline, whose layout is in sm90_ring.cuh. The consumer warpgroups divide a tile's rows or, for
@@ -23,23 +23,17 @@ __device__ __forceinline__ void finish_products(WarpSums<Ring>& sums) {
   for (int i = 0; i < Ring::kSums; ++i) ptx::pin(sums.sums[i % Ring::kPanels][i / Ring::kPanels]);
 }
 
-// Whether the accumulators must be promoted after each half of a chunk. Once a chunk is enough if
-// both halves are in the same scale group, except for f32.
+// Returns the entry_of() that WarpSums needs, for chunk `depth` of a pipeline stage. The stage
+// holds the entries of each panel in turn.
 template <class Ring>
-__device__ __forceinline__ bool has_halves_apart(const LinearArguments& arguments) {
-  return Ring::kStepwise && (Ring::kOperand == Operand::kSplitF32 ||
-                             arguments.params.weight.group_columns % kChunkColumns != 0);
-}
-
-// Returns a warp's scales for one of the half chunks in a pipeline stage.
-template <class Ring>
-__device__ __forceinline__ const float* scales_of(const LinearArguments& arguments,
-                                                  const std::byte* stage, int first_chunk, int half,
-                                                  int warp) {
-  const int group =
-      group_of(arguments, 2 * first_chunk + half) - group_of(arguments, 2 * first_chunk);
-  return reinterpret_cast<const float*>(stage + Ring::kScalesAt) + group * Ring::kRows +
-         warp * Ring::kPanels * kPanelRows;
+__device__ __forceinline__ auto entries_of(const LinearArguments& arguments, const std::byte* stage,
+                                           int first_chunk, int depth, int warp) {
+  return [&arguments, stage, first_chunk, depth, warp](int panel, int slice) {
+    const int group = groups_from<Ring>(arguments, first_chunk, depth * kChunkSlices + slice);
+    return stage + Ring::kScalesAt +
+           ((warp * Ring::kPanels + panel) * arguments.plan.stage_groups + group) *
+               arguments.entry_bytes;
+  };
 }
 
 // Multiplies chunk `depth` of a pipeline stage, for tiles of 16 tokens. These use mma, because a
@@ -49,15 +43,12 @@ __device__ __forceinline__ void multiply_narrow_chunk(const LinearArguments& arg
                                                       const std::byte* stage, int first_chunk,
                                                       int depth, int warp, WarpSums<Ring>& sums) {
   const std::byte* weights =
-      stage + Ring::kWeightsAt + depth * Ring::kWeightBytes + warp * Ring::kPanels * kChunkBytes;
+      stage + Ring::kWeightsAt + depth * Ring::kWeightBytes + warp * Ring::kPanels * kPlaneBytes;
   constexpr int kUnrolled = Ring::kOperand == Operand::kSplitF32 ? 1 : 2;  // As registers allow.
 #pragma unroll kUnrolled
   for (int half = 0; half < 2; ++half) {
-    multiply_half(weights, stage + depth * Ring::kActivationBytes, half, sums);
-    if (Ring::kStepwise && (half == 1 || has_halves_apart<Ring>(arguments))) {
-      sums.scale_step(scales_of<Ring>(arguments, stage, first_chunk, 2 * depth + half, warp));
-      memset(sums.sums, 0, sizeof(sums.sums));
-    }
+    multiply_tile_half(arguments, weights, stage + depth * Ring::kActivationBytes, half,
+                       entries_of<Ring>(arguments, stage, first_chunk, depth, warp), sums);
   }
 }
 
@@ -75,19 +66,23 @@ __device__ __forceinline__ void multiply_chunk(const LinearArguments& arguments,
   constexpr int kHalf = kHalfSteps<kOperand>;
   const uint64_t tokens =
       ptx::describe_swizzled(ptx::shared_address(stage) + depth * Ring::kActivationBytes);
-  const auto* weights =
-      reinterpret_cast<const uint4*>(stage + Ring::kWeightsAt + depth * Ring::kWeightBytes);
-  uint4 packed[Ring::kPanels];
+  const std::byte* weights =
+      stage + Ring::kWeightsAt + depth * Ring::kWeightBytes + warp * Ring::kPanels * kPlaneBytes;
+  HalfChunk<Ring::kBits> codes[2][Ring::kPanels];
 #pragma unroll
-  for (int p = 0; p < Ring::kPanels; ++p)
-    packed[p] = weights[(warp * Ring::kPanels + p) * 32 + threadIdx.x % 32];
+  for (int p = 0; p < Ring::kPanels; ++p) {
+    HalfChunk<Ring::kBits>::load_both(weights + p * kPlaneBytes, Ring::kPlaneStride, codes[0][p],
+                                      codes[1][p]);
+  }
+  const auto entry_of = entries_of<Ring>(arguments, stage, first_chunk, depth, warp);
   const bool halves_apart = has_halves_apart<Ring>(arguments);
 
 #pragma unroll
   for (int step = 0; step < 2 * kHalf; ++step) {
+    sums.unpack(arguments, codes[step / kHalf], step / kHalf, step % kHalf, entry_of,
+                a[step % Ring::kInFlight]);
 #pragma unroll
     for (int p = 0; p < Ring::kPanels; ++p) {
-      unpack_step<kOperand>(packed[p], step, a[step % Ring::kInFlight][p]);
 #pragma unroll
       for (uint32_t& word : a[step % Ring::kInFlight][p]) ptx::pin(word);
     }
@@ -106,8 +101,7 @@ __device__ __forceinline__ void multiply_chunk(const LinearArguments& arguments,
     if (Ring::kStepwise && step == 0) earlier_done();
     if (Ring::kStepwise && (step + 1 == 2 * kHalf || (step + 1 == kHalf && halves_apart))) {
       finish_products(sums);
-      sums.scale_step(
-          scales_of<Ring>(arguments, stage, first_chunk, 2 * depth + step / kHalf, warp));
+      sums.promote(arguments.params.weight, step / kHalf * 4, entry_of);
     } else {
       ptx::wait_products<Ring::kInFlight - 1>();
     }
@@ -175,7 +169,7 @@ __device__ __forceinline__ void consume(const LinearArguments& arguments, const 
   const int warp = row_group * 4 + threadIdx.x / 32 % 4;
   const int tiles = arguments.plan.row_blocks * arguments.plan.token_blocks;
   float* units = extras.units[row_group];
-  Turn<Ring> turn;
+  Turn turn;
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const Corner corner = corner_of<Ring>(arguments.plan, tile);
     ptx::wait_for_previous_kernel();
@@ -198,9 +192,10 @@ __device__ __forceinline__ void consume(const LinearArguments& arguments, const 
     };
     // A pipeline stage may reach past the last chunk. TMA fills the excess with zeros.
 #pragma unroll 1
-    for (int chunk = 0; chunk < arguments.chunks; chunk += Ring::kChunks, turn.advance(1)) {
+    for (int chunk = 0; chunk < arguments.chunks;
+         chunk += Ring::kChunks, turn.advance(1, arguments.plan.stages)) {
       ptx::wait_barrier(ptx::shared_address(&extras.full[turn.stage]), turn.parity);
-      const std::byte* stage = stages + turn.stage * Ring::kStageBytes;
+      const std::byte* stage = stages + turn.stage * arguments.plan.stage_bytes;
       if constexpr (kNarrow) {
         multiply_narrow_chunk(arguments, stage, chunk, depth, warp, sums);
       } else {
@@ -247,10 +242,10 @@ __global__ void __launch_bounds__(Ring::kThreads, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(128) std::byte shared[];
   ptx::let_next_kernel_start();
+  const LinearPlan& plan = maps.arguments.plan;
   std::byte* stages = shared + (0 - ptx::shared_address(shared)) % ptx::kSwizzleBytes;
-  auto& extras =
-      *reinterpret_cast<typename Ring::Extras*>(stages + Ring::kStages * Ring::kStageBytes);
-  if (threadIdx.x < Ring::kStages) {
+  auto& extras = *reinterpret_cast<typename Ring::Extras*>(stages + plan.stages * plan.stage_bytes);
+  if (threadIdx.x < plan.stages) {
     ptx::init_barrier(ptx::shared_address(&extras.full[threadIdx.x]), 1);
     ptx::init_barrier(ptx::shared_address(&extras.empty[threadIdx.x]), Ring::kConsumers / 32);
     ptx::publish_shared();
@@ -276,11 +271,12 @@ void launch_sm90_linear(const Gpu& gpu, const LinearArguments& arguments) {
   const LinearTile& tile = kSm90Tiles[arguments.plan.tile];
   sm90::LinearMaps maps{.arguments = arguments};
   const int chunks = tile.depth_groups;
+  const int planes = chunk_planes(weight.bits);
   maps.weights = make_tensor_map(
       weight.data,
-      {{kChunkBytes / 4, kChunkBytes / 4},
+      {{kPlaneBytes / 4, kPlaneBytes / 4},
        {weight.padded_rows / kPanelRows, tile.rows / kPanelRows, weight.panel_bytes()},
-       {arguments.chunks, chunks, kChunkBytes}},
+       {arguments.chunks * planes, chunks * planes, kPlaneBytes}},
       false);
   maps.activations = make_tensor_map(
       arguments.activations,
@@ -288,22 +284,20 @@ void launch_sm90_linear(const Gpu& gpu, const LinearArguments& arguments) {
        {arguments.params.x.count, tile.tokens, arguments.row_stride},
        {arguments.row_bytes / kBoxBytes, chunks * chunk_boxes(kOperand), kBoxBytes}},
       true);
-  if (arguments.plan.stepwise) {
-    const int64_t columns = chunks * kChunkColumns;
-    const bool in_step = columns % weight.group_columns == 0;
-    maps.stage_groups =
-        static_cast<int>(ceil_div(columns, weight.group_columns)) + (in_step ? 0 : 1);
-    const int64_t group_bytes = weight.padded_rows * 4;
-    maps.scales = make_tensor_map(weight.scales,
-                                  {{weight.padded_rows, tile.rows},
-                                   {weight.groups, maps.stage_groups, group_bytes},
-                                   {1, 1, weight.groups * group_bytes}},
-                                  false);
+  if (arguments.plan.stage_groups > 0) {
+    const int entry = weight.entry_bytes();
+    maps.scales = make_tensor_map(
+        weight.scales,
+        {{entry / 4, entry / 4},
+         {weight.groups, arguments.plan.stage_groups, entry},
+         {weight.padded_rows / kPanelRows, tile.rows / kPanelRows, weight.groups * entry}},
+        false);
   }
-  visit_tile<kOperand, kSm90Tiles>(arguments.plan, [&]<class Traits>(Traits) {
+  visit_tile<kOperand, LinearKernel::kSm90, kSm90Tiles>(arguments.plan, [&]<class Traits>(Traits) {
     using Ring = sm90::Ring<Traits>;
     launch(gpu, sm90::tiled_product<Ring>,
-           {static_cast<unsigned>(arguments.plan.blocks), Ring::kThreads, Ring::kSharedBytes, true},
+           {static_cast<unsigned>(arguments.plan.blocks), Ring::kThreads,
+            arguments.plan.stages * arguments.plan.stage_bytes + Ring::kOtherBytes, true},
            maps);
   });
 }

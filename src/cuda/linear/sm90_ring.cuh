@@ -1,4 +1,4 @@
-// The shared memory of Hopper's ternary GEMM, and the producer thread that fills it.
+// The shared memory of Hopper's GEMM of packed weights, and the producer thread that fills it.
 //
 // The producer feeds a multi-stage pipeline with TMA, and each pipeline stage has a full and an
 // empty mbarrier. The weights do not depend on the previous kernel, so with programmatic dependent
@@ -21,7 +21,6 @@ struct LinearMaps {
   CUtensorMap scales;
   CUtensorMap activations;
   LinearArguments arguments;
-  int stage_groups;  // The most scale groups that one pipeline stage touches.
 };
 
 // Adds the sizes of the pipeline, which is a ring buffer in shared memory, to a kernel's traits.
@@ -34,32 +33,27 @@ struct Ring : Traits {
   // is a warpgroup, mostly idle, instead of one warp.
   static constexpr bool kLarge = kSums * (Base::kStepwise ? 2 : 1) >= 96;
   static constexpr int kThreads = kConsumers + (kLarge ? 128 : 32);
-  // How many steps may have wgmma in flight at once. Each needs its own A fragments.
-  static constexpr int kInFlight = 4 / Base::kPanels;
+  // How many steps may have wgmma in flight at once. Each needs its own A fragments. With more
+  // than two, the branches that load an integer weight's scales make ptxas serialise them all.
+  static constexpr int kInFlight = Base::kFolded && Base::kBits > 2 ? 2 : 4 / Base::kPanels;
   static constexpr int kChunks = Base::kDepthGroups;
 
   // A pipeline stage holds the activations of its chunks, aligned for the swizzle, then their
   // weights, and then their scales.
   static constexpr int kWeightsAt = kChunks * Base::kActivationBytes;
   static constexpr int kScalesAt = kWeightsAt + kChunks * Base::kWeightBytes;
-  static constexpr int kStageBytes = round_up(
-      kScalesAt + (Base::kStepwise ? 2 * kChunks * Base::kRows * 4 : 0), ptx::kSwizzleBytes);
 
-  static constexpr int kMaxStages = 32;
   struct Extras {
-    uint64_t full[kMaxStages];
-    uint64_t empty[kMaxStages];
+    uint64_t full[kMaxPipelineStages];
+    uint64_t empty[kMaxPipelineStages];
     float units[Base::kRowGroups][Base::kTokens];
     uint4 turning[4 * Base::kRowGroups][8][5];  // Each warp's buffer for the epilogue's transpose.
     uint32_t partial[(Base::kDepthGroups - 1) * kSums * 128 + 1];
   };
 
-  // This includes the slack for aligning the first pipeline stage.
-  static constexpr int kOtherBytes = ptx::kSwizzleBytes + sizeof(Extras);
-  static constexpr int kRoom = kSm90SharedBytes - kStaticSharedBytes - kOtherBytes;
-  static constexpr int kStages = std::min(kRoom / kStageBytes, int{kMaxStages});
-  static constexpr int kSharedBytes = kStages * kStageBytes + kOtherBytes;
-  static_assert(kStages >= 2);
+  static constexpr int kOtherBytes =
+      sm90_other_bytes({Base::kRows, Base::kTokens, {}, Base::kRowGroups, Base::kDepthGroups});
+  static_assert(ptx::kSwizzleBytes + sizeof(Extras) <= kOtherBytes);
   static_assert(Base::kRowGroups == 1 || Base::kDepthGroups == 1);
 };
 
@@ -80,12 +74,11 @@ __device__ Corner corner_of(const LinearPlan& plan, int tile) {
 }
 
 // A position in the pipeline, like CUTLASS's PipelineState: a pipeline stage and its phase bit.
-template <class Ring>
 struct Turn {
-  __device__ void advance(int stages) {
-    stage += stages;
-    if (stage < Ring::kStages) return;
-    stage -= Ring::kStages;
+  __device__ void advance(int by, int stages) {
+    stage += by;
+    if (stage < stages) return;
+    stage -= stages;
     parity ^= 1;
   }
 
@@ -97,23 +90,26 @@ template <class Ring>
 __device__ void produce(const LinearMaps& maps, uint32_t stages, typename Ring::Extras& extras) {
   const LinearArguments& arguments = maps.arguments;
   const auto full = [&](int stage) { return ptx::shared_address(&extras.full[stage]); };
-  const int bytes = Ring::kScalesAt + (Ring::kStepwise ? maps.stage_groups * Ring::kRows * 4 : 0);
+  const LinearPlan& plan = arguments.plan;
+  const int bytes =
+      Ring::kScalesAt + Ring::kRows / kPanelRows * plan.stage_groups * arguments.entry_bytes;
   const auto copy_weights = [&](int stage, int row, int chunk) {
-    const uint32_t to = stages + stage * Ring::kStageBytes;
+    const uint32_t to = stages + stage * plan.stage_bytes;
     ptx::arrive_expecting(full(stage), bytes);
-    ptx::copy_box(to + Ring::kWeightsAt, &maps.weights, 0, row / kPanelRows, chunk, full(stage));
-    if constexpr (Ring::kStepwise) {
-      ptx::copy_box(to + Ring::kScalesAt, &maps.scales, row, group_of(arguments, 2 * chunk), 0,
-                    full(stage));
+    ptx::copy_box(to + Ring::kWeightsAt, &maps.weights, 0, row / kPanelRows,
+                  chunk * chunk_planes(Ring::kBits), full(stage));
+    if ((Ring::kStepwise || Ring::kFolded) && plan.stage_groups > 0) {
+      ptx::copy_box(to + Ring::kScalesAt, &maps.scales, 0,
+                    group_of<Ring>(arguments, chunk * kChunkSlices), row / kPanelRows, full(stage));
     }
   };
   const auto copy_activations = [&](int stage, int token, int chunk) {
-    ptx::copy_box(stages + stage * Ring::kStageBytes, &maps.activations, 0, token,
+    ptx::copy_box(stages + stage * plan.stage_bytes, &maps.activations, 0, token,
                   chunk * Ring::kBoxes, full(stage));
   };
 
   const Corner first = corner_of<Ring>(arguments.plan, blockIdx.x);
-  const int early = min(Ring::kStages, ceil_div(arguments.chunks, Ring::kChunks));
+  const int early = min(plan.stages, ceil_div(arguments.chunks, Ring::kChunks));
   ptx::prefetch_map(&maps.activations);
   // While the prepare kernel runs there is time to fill the whole pipeline with weights. Without
   // that kernel, more than a few pipeline stages of them would delay the first activations.
@@ -123,13 +119,13 @@ __device__ void produce(const LinearMaps& maps, uint32_t stages, typename Ring::
   for (int stage = 0; stage < ahead; ++stage)
     copy_activations(stage, first.token, stage * Ring::kChunks);
 
-  Turn<Ring> turn;
-  turn.advance(ahead);
+  Turn turn;
+  turn.advance(ahead, plan.stages);
   int chunk = ahead * Ring::kChunks;
   const int tiles = arguments.plan.row_blocks * arguments.plan.token_blocks;
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x, chunk = 0) {
     const Corner corner = corner_of<Ring>(arguments.plan, tile);
-    for (; chunk < arguments.chunks; chunk += Ring::kChunks, turn.advance(1)) {
+    for (; chunk < arguments.chunks; chunk += Ring::kChunks, turn.advance(1, plan.stages)) {
       ptx::wait_barrier(ptx::shared_address(&extras.empty[turn.stage]), turn.parity ^ 1);
       copy_weights(turn.stage, corner.row, chunk);
       copy_activations(turn.stage, corner.token, chunk);

@@ -1,5 +1,5 @@
-// The ternary GEMV: a linear layer for up to four tokens, in one launch. Its speed is that at which
-// the weights stream from memory.
+// The GEMV of packed weights: a linear layer for up to four tokens, in one launch. Its speed is
+// that at which the weights stream from memory.
 //
 // A block takes consecutive panels, whose chunks (layout.h) are contiguous in memory. As in
 // stream-K, its warps take equal ranges of those chunks regardless of where panels end, so K is
@@ -11,24 +11,21 @@
 // of an f32. Warp w leaves its partial sums for panel p in slot p + w of shared memory, and finally
 // one thread for each output row adds them up in a fixed order.
 #include "cuda/linear/activations.cuh"
-#include "cuda/linear/weights.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/linear/warp_product.cuh"
 #include "cuda/ptx/launch.cuh"
-#include "cuda/ptx/mma.cuh"
 
 namespace trine::cuda {
 namespace {
 
 constexpr int kWarps = StreamLayout::kWarps;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kRing = StreamLayout::kRingChunks;
 static_assert(StreamLayout::kMaxPanels * kPanelRows <= kThreads, "a thread ends one row");
 
 // A position in the block's range of chunks, and the stage of the warp's pipeline that holds it.
 struct Cursor {
-  __device__ void advance(int chunks) {
+  __device__ void advance(int chunks, int ring_chunks) {
     ++index;
-    slot = slot + 1 == kRing ? 0 : slot + 1;
+    slot = slot + 1 == ring_chunks ? 0 : slot + 1;
     if (++chunk < chunks) return;
     chunk = 0;
     ++panel;
@@ -67,13 +64,27 @@ __device__ __forceinline__ void prepare_tokens(const LinearArguments& arguments,
   row.template write<kOperand>(quantiser.factor, to + token * arguments.plan.stream.token_bytes);
 }
 
-template <Operand kOperand, bool kStepwise, bool kFused = false>
-__global__ void __launch_bounds__(kThreads, 2)
+// A warp multiplies one panel by the eight columns of mma, among which the terms of an f32 also
+// lie.
+template <class Base>
+struct StreamTraits : Base {
+  static constexpr int kPanels = 1;
+  static constexpr int kTokens = 8;
+  static constexpr int kTerms = 1;
+};
+
+// With two blocks on an SM, one layer loads its weights while the one before it is running. Only
+// stepwise integer weights need too many registers for that.
+template <class Traits, bool kFused = false>
+__global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 2 ? 1 : 2)
     stream_product(const __grid_constant__ LinearArguments arguments) {
+  constexpr Operand kOperand = Traits::kOperand;
   constexpr int kTerms = terms_of(kOperand);
-  constexpr int kSlotBytes = StreamLayout::slot_bytes(kStepwise);
+  constexpr int kRing = StreamLayout::full_ring(Traits::kBits);
+  constexpr int kChunkBytes = chunk_bytes(Traits::kBits);
+  constexpr bool kReadsEntries = Traits::kStepwise || Traits::kFolded;
   constexpr int kHalfBytes = chunk_boxes(kOperand) * kBoxBytes / 2;
-  using Result = std::conditional_t<kStepwise, float, SumOf<kOperand>>;
+  using Result = typename WarpSums<Traits>::Result;
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ float units[StreamLayout::kMaxTokens];
   // A fused layer normally triggers PDL later, in prepare_tokens. After a short one, though, the
@@ -98,37 +109,51 @@ __global__ void __launch_bounds__(kThreads, 2)
   const std::byte* ring = shared + warp * layout.ring_bytes;
   const uint8_t* source = weight.data + first_row / kPanelRows * weight.panel_bytes() + lane * 16;
 
+  const int slot_bytes = kReadsEntries ? layout.slot_bytes : kChunkBytes;
+  const std::byte* entries = weight.entry(first_row / kPanelRows, 0);
+  const int panel_entry_bytes = static_cast<int>(weight.groups) * arguments.entry_bytes;
+
   Cursor next{begin, begin / chunks, begin % chunks, 0};
   Cursor at = next;
   const auto fetch = [&] {
     if (next.index < end) {
-      const uint32_t to = ptx::shared_address(ring) + next.slot * kSlotBytes + lane * 16;
-      ptx::copy_async(to, source + next.index * kChunkBytes);
-      if (kStepwise && lane < 8) {
-        ptx::copy_async(to + kChunkBytes,
-                        weight.scales +
-                            group_of(arguments, 2 * next.chunk + lane / 4) * weight.padded_rows +
-                            (first_row + next.panel * kPanelRows + lane % 4 * 4));
+      const uint32_t to = ptx::shared_address(ring) + next.slot * slot_bytes + lane * 16;
+#pragma unroll
+      for (int byte = 0; byte < kChunkBytes; byte += kPlaneBytes) {
+        ptx::copy_async(to + byte, source + next.index * kChunkBytes + byte);
       }
-      next.advance(chunks);
+      if constexpr (kReadsEntries) {
+        const int first =
+            group_of<Traits>(arguments, next.chunk * kChunkSlices) * arguments.entry_bytes;
+#pragma unroll
+        for (int byte = 0; byte < (Traits::kBits > 2 ? 2 : 1) * kPlaneBytes; byte += kPlaneBytes) {
+          if (kChunkBytes + byte + lane * 16 >= slot_bytes) break;
+          // The groups of the padding are filled with zeros.
+          const int within = first + byte + lane * 16;
+          ptx::copy_async(to + kChunkBytes + byte,
+                          entries + (next.panel * panel_entry_bytes + within),
+                          within < panel_entry_bytes);
+        }
+      }
+      next.advance(chunks, layout.ring_chunks);
     }
     ptx::commit_copies();
   };
 #pragma unroll 1
-  for (int i = 0; i < kRing; ++i) fetch();
-  const float scale =
-      !kStepwise && threadIdx.x < rows ? __ldg(weight.scales + first_row + threadIdx.x) : 1;
+  for (int i = 0; i < layout.ring_chunks; ++i) fetch();
+  const float scale = threadIdx.x < rows ? row_scale<Traits>(weight, first_row + threadIdx.x) : 1;
   // The warps that contribute to this thread's output row. The pins make the divisions happen here,
   // while the loads are in flight, and not in the epilogue.
   int first_warp = threadIdx.x / kPanelRows * chunks / layout.warp_chunks;
   int last_warp = ((threadIdx.x / kPanelRows + 1) * chunks - 1) / layout.warp_chunks;
-  if constexpr (kTerms == 1) {  // f32 has no registers to spare.
+  if constexpr (kTerms == 1 && Traits::kBits < 8) {  // The others have no registers to spare.
     ptx::pin(first_warp);
     ptx::pin(last_warp);
   }
 
   prepare_tokens<kOperand, kFused>(arguments, shared + layout.activations_at, units);
-  const float bias = bias_of(params, first_row + threadIdx.x);
+  // Loading the bias now hides its latency, where there is a register to keep it in.
+  float bias = kTerms == 1 ? bias_of(params, first_row + threadIdx.x) : 0;
   __syncthreads();
 
   const int columns = static_cast<int>(params.x.count) * kTerms;
@@ -138,55 +163,64 @@ __global__ void __launch_bounds__(kThreads, 2)
                                column / kTerms * layout.token_bytes + column % kTerms * kBoxBytes;
   // [slots, columns, kPanelRows]
   auto* results = reinterpret_cast<Result*>(shared + layout.sums_at);
-  SumOf<kOperand> sums[2][4] = {};  // One for each half of a chunk.
-  float totals[4] = {};
+  // Each half of a chunk has its own accumulators, so that two chains of mma overlap. Scales that
+  // last for a chunk need one set.
+  WarpSums<Traits> sums[kReadsEntries ? 1 : 2];
 #pragma unroll 1
   while (at.index < end) {
-    ptx::wait_copies<kRing - 1>();
-    if constexpr (kStepwise) __syncwarp();
-    const std::byte* slot = ring + at.slot * kSlotBytes;
-    const uint4 packed = reinterpret_cast<const uint4*>(slot)[lane];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int step = 0; step < kHalfSteps<kOperand>; step += 2) {
-        uint32_t a[4];
-        uint32_t b[4];
-        ptx::load_matrices(b, activations + (2 * at.chunk + half) * kHalfBytes + step * 32);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          unpack_step<kOperand>(packed, half * kHalfSteps<kOperand> + step + i, a);
-          ptx::mma<ElementOf<kOperand>>(sums[half], a, b[2 * i], b[2 * i + 1]);
-        }
+    if (layout.ring_chunks == kRing) {
+      ptx::wait_copies<kRing - 1>();
+    } else {
+      ptx::wait_copies<kRing / 2 - 1>();
+    }
+    if constexpr (kReadsEntries) __syncwarp();
+    const std::byte* slot = ring + at.slot * slot_bytes;
+    const auto load_tokens = [&](uint32_t (&b)[4], int step, int) {
+      constexpr int kSteps = kHalfSteps<kOperand>;
+      ptx::load_matrices(
+          b, activations + (2 * at.chunk + step / kSteps) * kHalfBytes + step % kSteps * 32);
+    };
+    const auto entry_of = [&](int, int slice) {
+      return slot + kChunkBytes +
+             groups_from<Traits>(arguments, at.chunk, slice) * arguments.entry_bytes;
+    };
+    HalfChunk<Traits::kBits> codes[2][1];
+    if constexpr (Traits::kBits == 2 && kTerms == 1) {
+      HalfChunk<2>::load_both(slot, kPlaneBytes, codes[0][0], codes[1][0]);
+      multiply_half(arguments, codes[0], 0, load_tokens, entry_of, sums[0]);
+      multiply_half(arguments, codes[1], 1, load_tokens, entry_of, sums[kReadsEntries ? 0 : 1]);
+    } else {
+      // Wider codes, and f32, leave registers for only one half at a time.
+      constexpr int kUnrolled = Traits::kStepwise ? 1 : 2;
+#pragma unroll kUnrolled
+      for (int half = 0; half < 2; ++half) {
+        codes[0][0] = HalfChunk<Traits::kBits>::load(slot, kPlaneBytes, half);
+        multiply_half(arguments, codes[0], half, load_tokens, entry_of,
+                      sums[kReadsEntries ? 0 : half]);
       }
     }
-    if constexpr (kStepwise) {
-      const float* scales = reinterpret_cast<const float*>(slot + kChunkBytes) + lane / 4;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        totals[i % 4] += static_cast<float>(sums[i / 4][i % 4]) * scales[i / 2 * 8];
-        sums[i / 4][i % 4] = 0;
-      }
-      __syncwarp();
-    }
+    if constexpr (kReadsEntries) __syncwarp();
     fetch();
     const int panel = at.panel;
-    at.advance(chunks);
+    at.advance(chunks, layout.ring_chunks);
     if (at.chunk != 0 && at.index < end) continue;
     Result* to = results + ((panel + warp) * pairs + lane % 4) * 2 * kPanelRows + lane / 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Result result =
-          kStepwise ? static_cast<Result>(totals[i]) : static_cast<Result>(sums[0][i] + sums[1][i]);
+      Result result = 0;
+#pragma unroll
+      for (WarpSums<Traits>& set : sums) {
+        result += set.result(0, i);
+        set.result(0, i) = 0;
+      }
       if (lane % 4 < pairs) to[i % 2 * kPanelRows + i / 2 * 8] = result;
-      totals[i] = 0;
-      sums[0][i] = sums[1][i] = 0;
     }
   }
 
   const int panel = threadIdx.x / kPanelRows;
   __syncthreads();
   if (threadIdx.x >= rows) return;
+  if constexpr (kTerms > 1) bias = bias_of(params, first_row + threadIdx.x);
 #pragma unroll 1
   for (int token = 0; token < params.x.count; ++token) {
     Result sum = 0;
@@ -199,8 +233,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         sum += from[(panel + w) * pairs * 2 * kPanelRows];
     }
     const int64_t offset = params.out.offset(token) + (first_row + threadIdx.x) * params.out.step;
-    const float result =
-        scaled_result<kOperand>(static_cast<float>(sum), scale, units[token], bias);
+    const float result = scaled_result<Traits>(static_cast<float>(sum), scale, units[token], bias);
     if (kFused && params.fusion.accumulate) {
       add_result(static_cast<float*>(params.out.data) + offset, result);
     } else {
@@ -214,14 +247,17 @@ __global__ void __launch_bounds__(kThreads, 2)
 void launch_stream_linear(const Gpu& gpu, const LinearArguments& arguments) {
   const LinearPlan& plan = arguments.plan;
   const Grid grid{static_cast<unsigned>(plan.blocks), kThreads, plan.stream.shared_bytes, true};
-  if (has_fusion(arguments))
-    return launch(gpu, stream_product<Operand::kInt8, false, true>, grid, arguments);
-  visit_operand(plan.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
-    constexpr bool kAlwaysStepwise = kOperand == Operand::kSplitF32;
-    launch(
-        gpu,
-        plan.stepwise ? stream_product<kOperand, true> : stream_product<kOperand, kAlwaysStepwise>,
-        grid, arguments);
+  if (has_fusion(arguments)) {
+    using Traits = StreamTraits<ArithmeticTraits<2, Operand::kInt8, Scaling::kRows>>;
+    return launch(gpu, stream_product<Traits, true>, grid, arguments);
+  }
+  visit_operand(plan.arithmetic.operand, [&]<Operand kOperand>(OperandTag<kOperand>) {
+    visit_arithmetic<kOperand>(plan.arithmetic, [&]<class Base>(Base) {
+      // Promoting trits once a chunk costs less than folding them.
+      if constexpr (Base::kBits > 2 || !Base::kFolded) {
+        launch(gpu, stream_product<StreamTraits<Base>>, grid, arguments);
+      }
+    });
   });
 }
 

@@ -1,4 +1,4 @@
-// One warp's accumulators and epilogue in the tiled ternary kernels. mma and wgmma lay their
+// One warp's accumulators and epilogue in the packed linear kernels. mma and wgmma lay their
 // accumulators out alike: for each panel, lane 4g + t holds rows g and g + 8 of tokens 8j + 2t and
 // 8j + 2t + 1.
 #pragma once
@@ -8,24 +8,83 @@
 
 namespace trine::cuda {
 
+// In its functions, entry_of(panel, slice) gives the scale entry of one of the warp's panels, for a
+// slice of the current chunk.
 template <class Traits>
 struct WarpSums {
   static constexpr int kPanels = Traits::kPanels;
   static constexpr int kCount = Traits::kTokens / 2;
+  static constexpr Operand kOperand = Traits::kOperand;
   // Integers add up exactly in any order, so int8 sums stay integers for as long as they can.
-  using Result = std::conditional_t<Traits::kStepwise, float, SumOf<Traits::kOperand>>;
+  using Result = std::conditional_t<Traits::kStepwise, float, SumOf<kOperand>>;
 
-  // The promotion of a stepwise kernel: scales the accumulators and adds them to the f32 totals.
-  // `scales` starts at the warp's first row.
-  __device__ __forceinline__ void scale_step(const float* scales) {
+  // Unpacks the A fragments for one step of half a chunk, and folds their scales in if the kernel
+  // does that.
+  template <class EntryOf>
+  __device__ __forceinline__ void unpack(const LinearArguments& arguments,
+                                         const HalfChunk<Traits::kBits> (&codes)[kPanels], int half,
+                                         int step, EntryOf entry_of, uint32_t (&a)[kPanels][4]) {
+    if constexpr (Traits::kFolded) {
+      const int slice = 4 * half + step;
+      const bool may_start = Traits::kBits > 2 || step == 0;
+      if (may_start && (slice == 0 ? arguments.has_groups : (slice & arguments.group_mask) == 0)) {
+        load_folds(arguments.params.weight, slice, entry_of);
+      }
+    }
 #pragma unroll
     for (int p = 0; p < kPanels; ++p) {
-      const float* from = scales + p * kPanelRows + threadIdx.x % 32 / 4;
-      const float pair[2] = {from[0], from[8]};
+      codes[p].template unpack<kOperand>(step, a[p]);
+      if constexpr (Traits::kFolded) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        totals[p][i] += static_cast<float>(sums[p][i]) * pair[i / 2 % 2];
+        for (int i = 0; i < 4; ++i) {
+          a[p][i] = fma_pairs<kOperand>(a[p][i], folds[p].scales[i % 2], folds[p].offsets[i % 2]);
+        }
+      }
     }
+  }
+
+  template <class EntryOf>
+  __device__ __forceinline__ void load_folds(const WeightPanels& weight, int slice,
+                                             EntryOf entry_of) {
+    const auto read = [&](int panel, int offsets, uint32_t (&pairs)[2]) {
+      const float2 values = read_entry(weight, entry_of(panel, slice), offsets);
+      pairs[0] = pack_pair<ElementOf<kOperand>>(values.x, values.x);
+      pairs[1] = pack_pair<ElementOf<kOperand>>(values.y, values.y);
+    };
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) read(p, 0, folds[p].scales);
+    if (Traits::kBits > 2 && weight.has_offsets) {
+#pragma unroll
+      for (int p = 0; p < kPanels; ++p) read(p, 1, folds[p].offsets);
+    }
+  }
+
+  // The promotion of a stepwise kernel: scales the accumulators and adds them to the f32 totals. An
+  // offset multiplies the sum of the group's activations.
+  template <class EntryOf>
+  __device__ __forceinline__ void promote(const WeightPanels& weight, int slice, EntryOf entry_of) {
+    const auto add = [&](int panel, const SumOf<kOperand>(&from)[kCount], float2 pair) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        totals[panel][i] += static_cast<float>(from[i]) * (i / 2 % 2 == 0 ? pair.x : pair.y);
+      }
+    };
+#pragma unroll
+    for (int p = 0; p < kPanels; ++p) add(p, sums[p], read_entry(weight, entry_of(p, slice), 0));
+    if (Traits::kBits > 2 && weight.has_offsets) {
+#pragma unroll
+      for (int p = 0; p < kPanels; ++p) {
+        const float2 offsets = read_entry(weight, entry_of(p, slice), 1);
+        add(p, inputs, {offsets.x / kCodeUnit<Traits>, offsets.y / kCodeUnit<Traits>});
+      }
+    }
+  }
+
+  __device__ __forceinline__ void clear_sums() {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) inputs[i] = 0;
+#pragma unroll
+    for (int i = 0; i < kPanels * kCount; ++i) sums[i / kCount][i % kCount] = 0;
   }
 
   __device__ __forceinline__ Result& result(int panel, int i) {
@@ -36,8 +95,20 @@ struct WarpSums {
     }
   }
 
-  SumOf<Traits::kOperand> sums[kPanels][kCount] = {};
+  // The current group's scales and offsets for the lane's two rows, each as a pair of 16-bit
+  // floats.
+  struct Fold {
+    static constexpr uint32_t kOnes = kOperand == Operand::kF16 ? 0x3C003C00U : 0x3F803F80U;
+
+    uint32_t scales[2] = {kOnes, kOnes};
+    uint32_t offsets[2] = {};
+  };
+
+  // A kernel pays registers only for the members that its kind of scaling uses.
+  SumOf<kOperand> sums[kPanels][kCount] = {};
+  SumOf<kOperand> inputs[kCount] = {};  // The sums of the activations alone.
   float totals[kPanels][kCount] = {};
+  Fold folds[kPanels];
 };
 
 // The epilogue, which applies scales and biases to a warp's accumulators and stores the results.
@@ -50,8 +121,7 @@ struct WarpOutput {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const int row = row_of(half);
-      scales[half] =
-          !Traits::kStepwise && row < params.weight.rows ? __ldg(params.weight.scales + row) : 1;
+      scales[half] = row_scale<Traits>(params.weight, row);
       biases[half] = bias_of(params, row);
     }
   }
@@ -64,8 +134,7 @@ struct WarpOutput {
   __device__ __forceinline__ float value(WarpSums<Traits>& sums, int half, int index,
                                          float unit) const {
     const auto sum = sums.result(half / 2, index / 2 * 4 + half % 2 * 2 + index % 2);
-    return scaled_result<Traits::kOperand>(static_cast<float>(sum), scales[half], unit,
-                                           biases[half]);
+    return scaled_result<Traits>(static_cast<float>(sum), scales[half], unit, biases[half]);
   }
 
   __device__ __forceinline__ static int token_of(int index) {
@@ -92,7 +161,7 @@ struct WarpOutput {
         }
       }
     };
-    if constexpr (Traits::kOperand == Operand::kInt8 && !Traits::kStepwise) {
+    if constexpr (Traits::kOperand == Operand::kInt8 && !Traits::kStepwise && Traits::kBits == 2) {
       if (params.fusion.accumulate) {
         return for_each(static_cast<float*>(params.out.data),
                         [](float* to, float result) { add_result(to, result); });

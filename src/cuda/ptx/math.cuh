@@ -12,6 +12,13 @@ __device__ inline float exp2(float x) {
   return result;
 }
 
+// (word & mask) ^ flip. Given two constants, the compiler would spend an instruction on each.
+__device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flip) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
+  return result;
+}
+
 // Converts four e4m3 values to four f16, in order. Before sm_89 there is no instruction for this,
 // and cuda_fp8.h would branch on each value.
 __device__ inline uint2 widen_fp8(uint32_t bytes) {

@@ -8,6 +8,7 @@
 #include "cuda/linear/layout.h"
 #include "cuda/linear/plan.h"
 #include "harness/values.h"
+#include "runtime/kernels.h"
 
 namespace trine::cuda {
 namespace {
@@ -180,7 +181,8 @@ PackedLinearParams linear_params(int64_t tokens, int64_t rows, int64_t columns,
   params.weight = {.rows = rows,
                    .columns = columns,
                    .padded_rows = round_up(rows, kPackedRowMultiple),
-                   .padded_columns = round_up(columns, kPackedColumnMultiple)};
+                   .padded_columns = round_up(columns, kPackedColumnMultiple),
+                   .group_columns = round_up(columns, kPackedColumnMultiple)};
   return params;
 }
 
@@ -208,7 +210,7 @@ TEST(LinearPlan, OnlyAlignedHalvesAreReadInPlace) {
 
 TEST(LinearPlan, SumsAreStepwiseOnlyWhereTheyMustBe) {
   const auto stepwise = [](const PackedLinearParams& params) {
-    return plan_packed_linear(params, kFacts).stepwise;
+    return plan_packed_linear(params, kFacts).arithmetic.scaling == Scaling::kStepwise;
   };
   PackedLinearParams params = linear_params(1, 64, WeightPanels().most_exact_columns());
   EXPECT_FALSE(stepwise(params));
@@ -227,6 +229,7 @@ TEST(LinearPlan, TheStreamKernelFitsTheSmallestSharedMemoryOfItsTarget) {
     params.int8 = random.integer(0, 1) == 0;
     params.fusion.accumulate = random.integer(0, 1) == 0;
     params.weight.groups = random.integer(1, 2);
+    params.weight.bits = 2 << random.integer(0, 2);
     const auto multiprocessors = static_cast<int>(random.integer(1, 200));
     for (const auto& [target, limit] : {std::pair{Target::kSm80, 99}, {Target::kSm90, 227}}) {
       ASSERT_LT(plan_packed_linear(params, {multiprocessors, target}).stream.shared_bytes,
@@ -251,7 +254,7 @@ TEST(LinearPlan, BlocksJustCoverTheOutputAndEveryTileIsUsed) {
     }
     const LinearTile tile =
         (plan.kernel == LinearKernel::kSm80 ? kSm80Tiles : kSm90Tiles)[plan.tile];
-    ASSERT_TRUE(tile.stepwise_too || !plan.stepwise);
+    ASSERT_TRUE(has_kernel(plan.kernel, tile, plan.arithmetic));
     ASSERT_EQ(plan.row_blocks, ceil_div(rows, tile.rows));
     ASSERT_EQ(plan.token_blocks, ceil_div(tokens, tile.tokens));
     used.emplace(plan.kernel, plan.tile);
@@ -259,26 +262,75 @@ TEST(LinearPlan, BlocksJustCoverTheOutputAndEveryTileIsUsed) {
   EXPECT_EQ(used.size(), std::size(kSm80Tiles) + std::size(kSm90Tiles));
 }
 
-TEST(PanelLayout, PutsEachTritWhereItsHeaderSaysAndReadsItBack) {
-  constexpr int64_t kColumns = 3 * kChunkColumns;
-  test::Random random;
-  std::vector<int8_t> trits(kPanelRows * kColumns);
-  for (int8_t& trit : trits) trit = static_cast<int8_t>(random.integer(-1, 1));
-  std::vector<uint32_t> words(trits.size() / 16, ~0U);
-  pack_panel(trits.data(), kColumns, reinterpret_cast<uint8_t*>(words.data()));
+TEST(LinearPlan, OneTokenKeepsItsKernelOnLargeLayersOfSmallerCards) {
+  const auto stream = [](int64_t columns, int shared_kilobytes) {
+    const LinearPlan plan = plan_packed_linear(linear_params(1, 8192, columns),
+                                               {108, Target::kSm80, shared_kilobytes << 10});
+    EXPECT_EQ(plan.kernel, LinearKernel::kStream);
+    EXPECT_LT(plan.stream.shared_bytes, shared_kilobytes << 10);
+    return plan.stream.ring_chunks;
+  };
+  EXPECT_EQ(stream(28672, 163), 10) << "an A100";
+  EXPECT_EQ(stream(14336, 99), 5) << "an RTX 4090";
+}
 
-  for (int64_t row = 0; row < kPanelRows; ++row) {
-    for (int64_t column = 0; column < kColumns; ++column) {
-      const int64_t lane = 4 * (row % 8) + column / 2 % 4;
-      const uint32_t word = words[(column / kChunkColumns * 32 + lane) * 4 + column / 32 % 4];
-      const int64_t bit =
-          16 * (column % 2) + 8 * (column / 8 % 2) + 4 * (column / 16 % 2) + 2 * (row / 8);
-      ASSERT_EQ(word >> bit & 3U, trits[row * kColumns + column] & 3U) << row << ", " << column;
+TEST(LinearPlan, EveryFormatGetsAKernelThatExistsAndFits) {
+  test::Random random;
+  const auto coin = [&] { return random.integer(0, 1) == 0; };
+  for (int trial = 0; trial < 20000; ++trial) {
+    const int64_t group = 16 << random.integer(0, 5);
+    const int64_t groups = coin() ? 1 : random.integer(2, 1 << random.integer(1, 9));
+    PackedLinearParams params =
+        linear_params(random.integer(1, 1 << random.integer(1, 10)), random.integer(1, 20000),
+                      group * groups, test::kFloatTypes[trial % 3]);
+    WeightPanels& weight = params.weight;
+    params.int8 = coin();
+    weight.bits = 2 << random.integer(group < kScaleGroupMultiple ? 1 : 0, 2);
+    weight.groups = groups;
+    if (groups > 1) weight.group_columns = group;
+    weight.has_offsets = weight.bits > 2 && coin();
+    weight.half_scales = groups > 1 && coin();
+    weight.exact_in_bf16 = coin();
+    const LinearPlan plan =
+        plan_packed_linear(params, {132, coin() ? Target::kSm80 : Target::kSm90});
+    ASSERT_TRUE(exists(plan.arithmetic));
+    if (plan.kernel == LinearKernel::kStream) {
+      ASSERT_TRUE(weight.bits > 2 || plan.arithmetic.scaling != Scaling::kFolded);
+      ASSERT_LE(plan.stage_groups * weight.entry_bytes(), (weight.bits > 2 ? 2 : 1) * kPlaneBytes);
+      continue;
     }
+    const bool hopper = plan.kernel == LinearKernel::kSm90;
+    const LinearTile tile = (hopper ? kSm90Tiles : kSm80Tiles)[plan.tile];
+    ASSERT_TRUE(has_kernel(plan.kernel, tile, plan.arithmetic));
+    if (!hopper) continue;
+    ASSERT_GE(plan.stages, 2);
+    ASSERT_LT(plan.stages * plan.stage_bytes + sm90_other_bytes(tile), kSm90SharedBytes);
   }
-  std::vector<int8_t> unpacked(trits.size(), 7);
-  unpack_panel(reinterpret_cast<const uint8_t*>(words.data()), kColumns, unpacked.data());
-  EXPECT_EQ(unpacked, trits);
+}
+
+TEST(PanelLayout, PutsEachCodeWhereItsHeaderSaysAndReadsItBack) {
+  constexpr int kColumns = 3 * kChunkColumns;
+  test::Random random;
+  for (const int bits : {2, 4, 8}) {
+    std::vector<int8_t> codes(kPanelRows * kColumns);
+    const int half = 1 << (bits - 1);
+    for (int8_t& code : codes) code = static_cast<int8_t>(random.integer(-half, half - 1));
+    std::vector<uint32_t> words(codes.size() * bits / 32, ~0U);
+    panel_codec(bits).pack(codes.data(), kColumns, reinterpret_cast<uint8_t*>(words.data()));
+
+    for (int row = 0; row < kPanelRows; ++row) {
+      for (int column = 0; column < kColumns; ++column) {
+        const CodePlace place = place_of(bits, row, column % kChunkColumns);
+        const uint32_t word = words[column / kChunkColumns * chunk_bytes(bits) / 4 + place.word];
+        ASSERT_EQ(code_in(word, bits, place), codes[row * kColumns + column])
+            << bits << ": " << row << ", " << column;
+      }
+    }
+    std::vector<int8_t> unpacked(codes.size(), 7);
+    panel_codec(bits).unpack(reinterpret_cast<const uint8_t*>(words.data()), kColumns,
+                             unpacked.data());
+    EXPECT_EQ(unpacked, codes);
+  }
 }
 
 }  // namespace

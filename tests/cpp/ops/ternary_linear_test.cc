@@ -122,6 +122,7 @@ TEST(TernaryLinearShapes, ReachEveryGpuKernel) {
                        .padded_rows = round_up(shape.rows, kPackedRowMultiple),
                        .padded_columns = round_up(shape.x[1], kPackedColumnMultiple),
                        .groups = shape.scale.size() == 2 ? shape.scale[1] : 1};
+      params.weight.group_columns = params.weight.padded_columns / params.weight.groups;
       params.int8 = setup.activations == Activations::kInt8;
       for (const auto target : {cuda::Target::kSm80, cuda::Target::kSm90}) {
         reached.emplace(cuda::plan_packed_linear(params, {132, target}).kernel,
