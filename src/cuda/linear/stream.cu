@@ -102,8 +102,11 @@ __global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 
   const int block = blockIdx.x;
   const int first_row =
       (block * layout.block_panels + min(block, layout.longer_blocks)) * kPanelRows;
-  const int rows = min((layout.block_panels + (block < layout.longer_blocks)) * kPanelRows,
-                       static_cast<int>(weight.rows) - first_row);
+  const auto rows_of_block = [&](int index) {
+    return min((layout.block_panels + (index < layout.longer_blocks)) * kPanelRows,
+               static_cast<int>(weight.rows) - first_row);
+  };
+  const int rows = rows_of_block(block);
   const int begin = warp * layout.warp_chunks;
   const int end = min(begin + layout.warp_chunks, ceil_div(rows, kPanelRows) * chunks);
   const std::byte* ring = shared + warp * layout.ring_bytes;
@@ -219,7 +222,10 @@ __global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 
 
   const int panel = threadIdx.x / kPanelRows;
   __syncthreads();
-  if (threadIdx.x >= rows) return;
+  // Keeping `rows` through the main loop would spill a register for f32.
+  int same_block = block;
+  if constexpr (kTerms > 1) ptx::pin(same_block);
+  if (threadIdx.x >= rows_of_block(same_block)) return;
   if constexpr (kTerms > 1) bias = bias_of(params, first_row + threadIdx.x);
 #pragma unroll 1
   for (int token = 0; token < params.x.count; ++token) {

@@ -120,8 +120,13 @@ DeviceInfo inspect_device(int device) {
   require_usable(survey, device);
   const DeviceGuard guard(device);
   const Target best = runs_sm90_code() ? Target::kSm90 : Target::kSm80;
-  return {survey.gpus[device].name,
-          {attribute_of(device, cudaDevAttrMultiProcessorCount), lowered_by_environment(best)}};
+  DeviceFacts facts{attribute_of(device, cudaDevAttrMultiProcessorCount),
+                    lowered_by_environment(best)};
+  // A lowered target stands for the smallest card that has it.
+  if (facts.target == best) {
+    facts.shared_bytes = attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  }
+  return {survey.gpus[device].name, facts};
 }
 
 std::shared_ptr<std::byte> allocate_on(int device, size_t bytes) {
