@@ -15,21 +15,8 @@ import numpy as np
 import torch
 from engine_suite import Generate, decode_rate, loaded, prefill_rate
 from random_bitnet import CONFIG, LINEARS, NORMS
+from random_gguf import MODULES
 from timing import Bench, Result
-
-_NAMES = {
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.attn_sub_norm": "attn_sub_norm",
-    "mlp.ffn_sub_norm": "ffn_sub_norm",
-}
 
 
 def _write_gguf(path: Path) -> None:
@@ -56,10 +43,10 @@ def _write_gguf(path: Path) -> None:
     }
     for layer in range(CONFIG["num_hidden_layers"]):
         for name, blocks in packed.items():
-            writer.add_tensor(f"blk.{layer}.{_NAMES[name]}.weight", blocks, raw_dtype=kind)
+            writer.add_tensor(f"blk.{layer}.{MODULES[name]}.weight", blocks, raw_dtype=kind)
         for name, width in NORMS.items():
             weight = random.standard_normal(width, np.float32)
-            writer.add_tensor(f"blk.{layer}.{_NAMES[name]}.weight", weight)
+            writer.add_tensor(f"blk.{layer}.{MODULES[name]}.weight", weight)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

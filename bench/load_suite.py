@@ -63,31 +63,36 @@ def _seconds_to_read(path: Path) -> float:
 def load(bench: Bench) -> None:
     # These are imported here because they import PyTorch, which the measured process must not load.
     import random_bitnet
-    from timing import Result
+    import random_gguf
 
     with tempfile.TemporaryDirectory() as folder:
         random_bitnet.write(Path(folder))
-        path = Path(folder) / "model.safetensors"
-        size = path.stat().st_size
-        for source in ("disk", "file cache"):
-            if source == "disk":
-                _evict(path)
-            floor = _seconds_to_read(path)
-            if source == "disk":
-                _evict(path)
-            command = [sys.executable, __file__, folder, bench.device]
-            found = json.loads(subprocess.check_output(command))
-            name = f"first token of 2B-4T's size, from the {source}"
-            memory = f"{found['peak'] / size:.2f}x resident"
-            bench.record(
-                Result(name, found["total"] * 1e6, memory, "reading it", floor * 1e6, None)
-            )
-            print(
-                f"  loading {found['load']:.2f} s of {found['total']:.2f} s; "
-                f"in CPU time {found['cpu_load']:.2f} s of {found['cpu_total']:.2f} s; "
-                f"resident {found['peak'] / 1e6:,.0f} MB at the peak and "
-                f"{found['final'] / 1e6:,.0f} MB at the end, for a file of {size / 1e6:,.0f} MB"
-            )
+        _load_cold_and_warm(bench, folder, Path(folder) / "model.safetensors")
+        path = Path(folder) / "model.gguf"
+        random_gguf.write(path)
+        _load_cold_and_warm(bench, str(path), path)
+
+
+def _load_cold_and_warm(bench: Bench, model: str, path: Path) -> None:
+    from timing import Result
+
+    size = path.stat().st_size
+    for source in ("disk", "file cache"):
+        if source == "disk":
+            _evict(path)
+        floor = _seconds_to_read(path)
+        if source == "disk":
+            _evict(path)
+        found = json.loads(subprocess.check_output([sys.executable, __file__, model, bench.device]))
+        name = f"first token of 2B-4T's size, {path.suffix[1:]} from the {source}"
+        memory = f"{found['peak'] / size:.2f}x resident"
+        bench.record(Result(name, found["total"] * 1e6, memory, "reading it", floor * 1e6, None))
+        print(
+            f"  loading {found['load']:.2f} s of {found['total']:.2f} s; "
+            f"in CPU time {found['cpu_load']:.2f} s of {found['cpu_total']:.2f} s; "
+            f"resident {found['peak'] / 1e6:,.0f} MB at the peak and "
+            f"{found['final'] / 1e6:,.0f} MB at the end, for a file of {size / 1e6:,.0f} MB"
+        )
 
 
 if __name__ == "__main__":

@@ -73,10 +73,12 @@ def main() -> None:
         model = trine.Model.load(MODEL, device=args.device)
         # A token carries the space before its word, so a space at the end would mislead the model.
         tell_story(model, args.prompt.rstrip(), args.seed)
-    except (RuntimeError, ValueError) as error:
-        sys.exit(f"demo: {error}")
-    report(model)
-    suggest_chats()
+        report(model)
+        suggest_chats()
+        print(end="", flush=True)
+    except (OSError, RuntimeError, ValueError) as error:
+        sys.stdout = None  # If stdout is at fault, Python must not try to flush it again at exit.
+        sys.exit(1 if isinstance(error, BrokenPipeError) else f"demo: {error}")
 
 
 if __name__ == "__main__":

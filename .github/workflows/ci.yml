@@ -34,3 +34,17 @@ jobs:
           git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - uses: actions/checkout@v4
       - run: .ci/run
+
+  sanitizers:
+    runs-on: ubuntu-latest
+    container: debian:12
+    timeout-minutes: 90
+    env:
+      DEBIAN_FRONTEND: noninteractive
+    steps:
+      - name: Install the build tools
+        run: |
+          apt-get update -qq
+          apt-get install -qq --no-install-recommends ca-certificates git g++ cmake ninja-build pkgconf libhwy-dev nlohmann-json3-dev libgtest-dev
+      - uses: actions/checkout@v4
+      - run: scripts/test-variant sanitizers

@@ -23,7 +23,7 @@ using Progress = std::function<void(size_t done, size_t total)>;
 enum class Quantize { kNone, kInt8, kInt4 };
 
 struct ModelOptions {
-  // By default the first GPU if there is one, and otherwise the CPU.
+  // By default the first GPU that trine can use, and otherwise the CPU.
   std::optional<Device> device{};
   // The type of the activations and the KV cache. By default both are bf16 on the GPU, and the CPU
   // has f32 activations with a bf16 cache.

@@ -83,9 +83,10 @@ int64_t to_count(const char* name, nb::handle value) {
 }
 
 float to_number(const char* name, nb::handle value) {
-  double number = 0;
-  if (!nb::try_cast(value, number)) refuse_type("Model.generate", name, "a number", value);
-  return static_cast<float>(number);
+  if (!nb::isinstance(value, nb::module_::import_("numbers").attr("Real"))) {
+    refuse_type("Model.generate", name, "a number", value);
+  }
+  return static_cast<float>(static_cast<double>(nb::float_(value)));
 }
 
 // An option that `given` lacks keeps its default, and other keys are ignored.
@@ -105,6 +106,7 @@ GenerateOptions options_in(const nb::dict& given) {
 }
 
 std::unique_ptr<Job> start(Session& model, Sequences prompts, const nb::dict& options) {
+  const NativeScope scope;  // Converting an option may run Python code.
   auto job = std::make_unique<Job>(model, Job::Owner::kLastThreadToUseIt);
   job->add(std::move(prompts), options_in(options));
   return job;

@@ -12,8 +12,7 @@ Prefill::Prefill(Engine& engine, Sequences sequences, Consumer consume)
   for (const std::span<const int32_t> tokens : sequences_) total_ += std::ssize(tokens);
 }
 
-void Prefill::step(PagePool::Lease& unfinished) {
-  if (unfinished.pages().empty()) done_ -= std::exchange(position_, 0);
+bool Prefill::step(PagePool::Lease& unfinished) {
   engine_.scheduler.collect_all();
   Batch batch;
   std::deque<PagePool::Lease> leases;
@@ -38,7 +37,7 @@ void Prefill::step(PagePool::Lease& unfinished) {
     position_ = 0;
     ++next_;
   }
-  if (rows == 0) return;
+  if (rows == 0) return false;
 
   engine_.decoder.submit(batch);
   engine_.decoder.collect();
@@ -46,6 +45,7 @@ void Prefill::step(PagePool::Lease& unfinished) {
     consume_(done_ + row, engine_.decoder.logits(row, std::min(row + kMaxSequences, rows)));
   }
   done_ += rows;
+  return true;
 }
 
 }  // namespace trine

@@ -49,6 +49,8 @@ class Scheduler {
   std::vector<Event> step();
   void cancel(RequestId id);
   bool idle() const { return waiting_.empty() && running_.empty() && events_.empty(); }
+  // After a step with no events, this means that other work holds the pages that a request needs.
+  bool lacks_pages() const { return running_.empty() && !waiting_.empty(); }
 
   // These two let other work use the decoder and the pool between steps. The first waits for the
   // batches in flight. The second also preempts requests until so many pages are available, or none

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <random>
 #include <set>
 #include <utility>
@@ -44,11 +45,36 @@ class Session::Turn {
   }
 
   template <class Work>
-  void run(const Loan* own, Work work) {
-    session_.apply_changes(own);
+  void run(Work work) {
+    session_.apply_changes();
     lock_.unlock();
     work();
     lock_.lock();
+  }
+
+  // Runs a batch of the loan's call, and returns false if there were too few pages for one. An
+  // error is kept for the thread that made the call.
+  bool advance(Loan& loan) {
+    bool has_run = true;
+    loan.is_running = true;
+    try {
+      run([&] { has_run = loan.prefill.step(loan.lease); });
+    } catch (...) {
+      if (!lock_.owns_lock()) lock_.lock();
+      loan.error = std::current_exception();
+      loan.lease.clear();
+    }
+    loan.is_running = false;
+    return has_run;
+  }
+
+  // Work that lacks pages spends its turn on the call that holds them. To wait for that call would
+  // be a deadlock if the work was started by the call's own callback.
+  void advance_oldest_loan() {
+    const auto holder = std::ranges::find_if(session_.loans_, [](const Loan& loan) {
+      return !loan.has_ended && !loan.lease.pages().empty();
+    });
+    if (holder != session_.loans_.end()) advance(*holder);
   }
 
  private:
@@ -143,16 +169,12 @@ void Session::drop_all(Job& job) {
   job.events_.clear();
 }
 
-void Session::apply_changes(const Loan* own) {
+void Session::apply_changes() {
   for (const RequestId id : std::exchange(cancellations_, {})) engine_.scheduler.cancel(id);
   for (auto next = arrivals_.begin(); next != arrivals_.end(); next = arrivals_.erase(next)) {
     engine_.scheduler.add(next->first, next->second.prompt, next->second.options);
   }
   std::erase_if(loans_, [](const Loan& loan) { return loan.has_ended; });
-  // A callback that uses the session must not wait for pages that its own caller holds.
-  for (Loan& loan : loans_) {
-    if (&loan != own && loan.thread == std::this_thread::get_id()) loan.lease.clear();
-  }
 }
 
 void Session::deliver(const std::vector<Event>& events) {
@@ -173,21 +195,28 @@ void Session::read(Prefill& prefill, const Progress& progress) {
   };
   Lock lock(mutex_);
   check_usable();
-  Loan& loan = loans_.emplace_back(engine_.pool);
+  Loan& loan = loans_.emplace_back(prefill, engine_.pool);
+  std::exception_ptr error;
   try {
-    while (prefill.done() < prefill.total()) {
-      turns_.take(lock, report);
-      Turn(*this, lock).run(&loan, [&] { prefill.step(loan.lease); });
+    const auto is_over = [&] { return loan.error || prefill.done() == prefill.total(); };
+    while (!is_over()) {
+      if (turns_.take(lock, report, is_over)) {
+        Turn turn(*this, lock);
+        if (!turn.advance(loan)) turn.advance_oldest_loan();
+      }
       lock.unlock();
       report();
       lock.lock();
     }
+    error = loan.error;
   } catch (...) {
     if (!lock.owns_lock()) lock.lock();
-    loan.has_ended = true;
-    throw;
+    error = std::current_exception();
   }
+  // Another thread may be running a batch of this call.
+  if (turns_.take(lock, {}, [&] { return !loan.is_running; })) turns_.give_back();
   loan.has_ended = true;
+  if (error) std::rethrow_exception(error);
 }
 
 void Session::logits(std::span<const int32_t> tokens, std::span<float> out,
@@ -249,8 +278,9 @@ std::vector<Event> Session::Job::poll(const Interrupt& interrupt) {
   if (session_.turns_.take(lock, interrupt, [this] { return !events_.empty() || live_.empty(); })) {
     Turn turn(session_, lock);
     std::vector<Event> events;
-    turn.run(nullptr, [&] { events = session_.engine_.scheduler.step(); });
+    turn.run([&] { events = session_.engine_.scheduler.step(); });
     session_.deliver(events);
+    if (events.empty() && session_.engine_.scheduler.lacks_pages()) turn.advance_oldest_loan();
   }
   return std::exchange(events_, {});
 }

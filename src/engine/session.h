@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <filesystem>
 #include <list>
 #include <map>
@@ -88,12 +89,15 @@ class Session {
     Job* job;
     RequestId number;
   };
-  // The pages of a sequence that a call of logits or score has read only in part.
+  // A call of logits or score, with the pages of the sequence that it has read only in part.
   struct Loan {
-    explicit Loan(PagePool& pool) : lease(pool) {}
+    Loan(Prefill& call, PagePool& pool) : prefill(call), lease(pool) {}
 
+    Prefill& prefill;
     PagePool::Lease lease;
     std::thread::id thread = std::this_thread::get_id();
+    std::exception_ptr error;
+    bool is_running = false;
     bool has_ended = false;
   };
 
@@ -105,12 +109,12 @@ class Session {
   void deliver(const std::vector<Event>& events);
   void continue_in_child();
   // This needs the turn too.
-  void apply_changes(const Loan* own);
+  void apply_changes();
 
   Engine engine_;  // Only the thread that has the turn may use it.
 
-  mutable std::mutex
-      mutex_;  // Guards the members below and those of every Job. It is held briefly.
+  // Guards the members below and those of every Job. It is held briefly.
+  mutable std::mutex mutex_;
   Turns turns_;
   RequestId next_id_ = 0;
   std::map<RequestId, Reader> readers_;  // Of the requests that have not ended.

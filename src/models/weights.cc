@@ -85,11 +85,28 @@ class Loader {
       needed_ += WeightFormat::least_bytes(placement_, planned.layer);
       was_read |= is_ternary_floats(planned.layer);
     }
-    was_read ? place(std::move(weight)) : unplaced_.push_back(std::move(weight));
+    if (!was_read) return unplaced_.push_back(std::move(weight));
+    expect_room_for_trits();
+    place(std::move(weight));
   }
 
   void expect_room() const {
     if (needed_ > available_) fail<Error::Kind::kMemory>("");
+  }
+
+  // No format takes less than 2 bits a weight, so the config alone can show that packing is in
+  // vain.
+  void expect_room_for_trits() {
+    size_t least = 0;
+    for (const LayerSpec& layer : spec_.layers) {
+      for (const auto* projection :
+           {&layer.qkv, &layer.attention_out, &layer.gate_up, &layer.down}) {
+        for (const LinearSpec& linear : projection->layers)
+          least += linear.rows * projection->columns / 4;
+      }
+    }
+    if (least > available_) needed_ = std::max(needed_, least);
+    expect_room();
   }
 
   void place(Unplaced weight) {

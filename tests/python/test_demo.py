@@ -50,3 +50,10 @@ def test_a_prompt_that_is_too_long_gets_one_line():
     done = run_demo("dragon " * 600)
     assert (done.returncode, done.stdout) == (1, "")
     assert re.fullmatch(r"demo: .*do not fit the context of 512\n", done.stderr)
+
+
+def test_a_full_stdout_gets_one_line():
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, EXAMPLES / "demo.py"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stderr) == (1, "demo: [Errno 28] No space left on device\n")

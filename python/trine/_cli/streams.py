@@ -28,7 +28,7 @@ class _Output(io.TextIOBase):
     def fileno(self) -> int:
         try:
             return int(self._stream.fileno())
-        except STREAM_ERRORS:
+        except Exception:
             return super().fileno()  # It raises what callers expect of a stream with no descriptor.
 
     def isatty(self) -> bool:

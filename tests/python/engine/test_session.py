@@ -56,6 +56,13 @@ DAEMONS = {
     "generate": "in_background(generate)",
     "score": "in_background(score); in_background(generate)",
     "load": "in_background(lambda: trine.Model.load(sys.argv[1], device=sys.argv[2]))",
+    "options": """
+        class Slow:
+            def __index__(self):
+                return len([i for i in range(20_000)])
+        for _ in range(2):
+            in_background(lambda: model.generate([], max_tokens=Slow()))
+    """,
     "ops": """
         x = np.ones((1, 300, 4, 64), np.float32)
         w = trine.TernaryWeight.from_trits(np.ones((64, 64), np.int8))
@@ -177,18 +184,28 @@ def test_scores_and_requests_share_a_cache_that_holds_only_one_of_them(folder, d
         np.testing.assert_array_equal(result.result(), alone)
 
 
-def test_a_signal_handler_may_use_the_model_in_the_middle_of_a_score(folder, device):
+@pytest.mark.parametrize("spare_tokens", [0, 64])
+def test_a_signal_handler_may_use_the_model_throughout_a_score(folder, device, spare_tokens):
     length = 8 * load(folder, device)._info["step_tokens"]
-    model, ids = load(folder, device, length), random_ids(length)
+    model, ids = load(folder, device, length + spare_tokens), random_ids(length)
     (expected,), answer = model.score([ids]), model.generate([[1]], max_tokens=3)
-    answers = []
-    previous = signal.signal(
-        signal.SIGUSR1, lambda *_: answers.append(model.generate([[1]], max_tokens=3))
-    )
-    timer = threading.Timer(0.01, signal.raise_signal, [signal.SIGUSR1])
-    timer.start()
+    answers, timers = [], []
+
+    def signal_soon():
+        timers.append(threading.Timer(0.001, signal.raise_signal, [signal.SIGUSR1]))
+        timers[-1].start()
+
+    def handle(*_):
+        answers.append(model.generate([[1]], max_tokens=3))
+        assert len(answers) < 1000, "the score makes no progress"
+        if scores is None:
+            signal_soon()
+
+    scores, previous = None, signal.signal(signal.SIGUSR1, handle)
+    signal_soon()
     (scores,) = model.score([ids])
-    timer.join()
+    for timer in timers:
+        timer.join()
     signal.signal(signal.SIGUSR1, previous)
     np.testing.assert_array_equal(scores, expected)
-    assert answers == [answer]
+    assert answers == [answer] * len(timers)
