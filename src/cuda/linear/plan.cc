@@ -8,6 +8,8 @@
 namespace trine::cuda {
 namespace {
 
+constexpr int kMaxSplits = 4;
+
 bool is_too_long(const WeightPanels& weight) {
   return weight.padded_columns > weight.most_exact_columns();
 }
@@ -71,7 +73,8 @@ bool plan_stream(const PackedLinearParams& params, const DeviceFacts& facts, Lin
   // take two blocks of the next kernel.
   const auto blocks = static_cast<int>(std::min(panels, waves * facts.multiprocessors));
   const auto block_panels = static_cast<int>(ceil_div(panels, blocks));
-  StreamLayout layout{static_cast<int>(panels / blocks), static_cast<int>(panels % blocks)};
+  StreamLayout layout{.block_panels = static_cast<int>(panels / blocks),
+                      .longer_blocks = static_cast<int>(panels % blocks)};
   layout.warp_chunks =
       static_cast<int>(ceil_div(block_panels * chunks_of(params), StreamLayout::kWarps));
   const int stage_groups = groups_in(params.weight, plan.arithmetic, 1);
@@ -88,7 +91,7 @@ bool plan_stream(const PackedLinearParams& params, const DeviceFacts& facts, Lin
     return layout.shared_bytes <= limit;
   };
   const int full_ring = StreamLayout::full_ring(params.weight.bits);
-  if (!fits_with(full_ring) && !fits_with(full_ring / 2)) return false;
+  if (!fits_with(full_ring) && !fits_with(ceil_div(full_ring, 2))) return false;
   // With PDL a layer's blocks start on whichever SMs have room, and two blocks of one layer on the
   // same SM double its time. In a model, every second layer accumulates into the residual. That
   // layer asks for more than half of shared memory, so it gets one block on each SM and leaves room
@@ -105,21 +108,32 @@ bool plan_stream(const PackedLinearParams& params, const DeviceFacts& facts, Lin
 // Estimates the layer's time with this tile, in cycles. Each chunk takes as long as the slower of
 // the tensor cores and the loads from L2. Tiles of fewer tokens reach less of the tensor cores'
 // peak rate.
-double estimate(const LinearTile& tile, const PackedLinearParams& params, const Arithmetic& kind,
-                const DeviceFacts& facts) {
+double estimate(const LinearTile& tile, const LinearPlan& plan, const DeviceFacts& facts) {
+  const Arithmetic& kind = plan.arithmetic;
   const int boxes = chunk_boxes(kind.operand);
-  const double unpacking = kind.bits > 2 && kind.operand != Operand::kInt8 ? 8 : 0;
-  const double promoting = kind.scaling == Scaling::kStepwise && tile.tokens > 16 ? 6 : 0;
-  const double step =
-      promoting +
-      (tile.tokens == 16 ? 20 + unpacking : std::max(tile.tokens / 2.0 + 6, 35 + unpacking));
+  const bool is_narrow = tile.tokens == 16;
+  double step = is_narrow ? 20 : std::max(tile.tokens / 2.0 + 6, 35.0);
+  if (kind.scaling == Scaling::kFolded) step += is_narrow || kind.bits == 2 ? 10 : 15;
+  if (kind.scaling == Scaling::kStepwise && !is_narrow) step += 6;
   const double multiplying = (tile.rows / 16.0 * step + 16) * boxes;
   const double copying = (tile.rows * 16.0 * kind.bits + tile.tokens * boxes * kBoxBytes) / 48;
   const double ending = 1200 + tile.rows * tile.tokens / 16.0;
-  const int64_t tiles =
-      ceil_div(params.weight.rows, tile.rows) * ceil_div(params.x.count, tile.tokens);
-  return static_cast<double>(ceil_div(tiles, facts.multiprocessors)) *
-         (static_cast<double>(chunks_of(params)) * std::max(multiplying, copying) + ending);
+  const double joining =
+      plan.splits > 1 ? 1300 + 700 * plan.splits + tile.rows * tile.tokens / 8.0 : 0;
+  const double stalling =
+      plan.stages == 2 && !is_narrow ? 1.4 : 1;  // Two stages hide too little latency.
+  return ceil_div(plan.row_blocks * int64_t{plan.token_blocks}, facts.multiprocessors) *
+         (plan.split_chunks * std::max(multiplying, copying) * stalling + joining + ending);
+}
+
+// Whether every block of the split has work, and all the clusters run at once. A cluster must lie
+// within one GPC, so large ones cannot use every SM.
+bool can_split(const LinearPlan& plan, int64_t chunks, const DeviceFacts& facts) {
+  const int spare = plan.splits > 2 ? facts.multiprocessors / 4 : 0;
+  return plan.kernel == LinearKernel::kSm90 &&
+         (plan.splits - 1) * int64_t{plan.split_chunks} < chunks &&
+         int64_t{plan.row_blocks} * plan.token_blocks * plan.splits <=
+             facts.multiprocessors - spare;
 }
 
 // Sizes Hopper's pipeline. A stage holds the activations of its chunks, then their codes, and then
@@ -150,18 +164,19 @@ void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, Line
     trial.tile = static_cast<int>(&tile - tiles.data());
     if (hopper) plan_pipeline(params.weight, tile, trial);
     if (!has_kernel(trial.kernel, tile, trial.arithmetic) || (hopper && trial.stages < 2)) continue;
-    double cycles = estimate(tile, params, trial.arithmetic, facts);
-    if (const char* forced = std::getenv("TRINE_TILE");
-        forced && *forced && atoi(forced) == trial.tile)
-      cycles = 0;  // EXPERIMENT
-    if (cycles >= least) continue;
-    least = cycles;
-    plan = trial;
+    trial.row_blocks = static_cast<int>(ceil_div(params.weight.rows, tile.rows));
+    trial.token_blocks = static_cast<int>(ceil_div(params.x.count, tile.tokens));
+    for (trial.splits = 1; trial.splits <= kMaxSplits; ++trial.splits) {
+      trial.split_chunks =
+          static_cast<int>(round_up(ceil_div(chunks_of(params), trial.splits), tile.depth_groups));
+      if (trial.splits > 1 && !can_split(trial, chunks_of(params), facts)) continue;
+      const double cycles = estimate(tile, trial, facts);
+      if (cycles >= least) continue;
+      least = cycles;
+      plan = trial;
+    }
   }
-  const LinearTile* best = &tiles[plan.tile];
-  plan.row_blocks = static_cast<int>(ceil_div(params.weight.rows, best->rows));
-  plan.token_blocks = static_cast<int>(ceil_div(params.x.count, best->tokens));
-  plan.blocks = plan.row_blocks * plan.token_blocks;
+  plan.blocks = plan.row_blocks * plan.token_blocks * plan.splits;
   // The Hopper kernel is persistent, with at most one block for each SM.
   if (hopper) plan.blocks = std::min(plan.blocks, facts.multiprocessors);
 

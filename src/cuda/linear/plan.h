@@ -30,16 +30,12 @@ enum class Scaling {
   // In the epilogue, which suits one scale for each row.
   kRows,
   // As the weights are unpacked to 16-bit floats, as in Marlin. That is exact for trits, whose
-  // scales must
-  // be exact in that type, and rounds an integer weight to it.
+  // scales must be exact in that type, and rounds an integer weight to it.
   kFolded,
-  // The kernel promotes its sums: at the end of each group, and at least once a chunk, it scales
-  // the tensor
-  // cores' accumulators and adds them to separate f32 totals. That serves all other group scales,
-  // int8 sums
-  // that could overflow, and f32 inputs, whose accuracy the tensor cores' truncating additions
-  // would spoil
-  // over a long row.
+  // The kernel promotes its sums: at the end of each group, or more often, it scales
+  // the tensor cores' accumulators and adds them to separate f32 totals. That serves all other
+  // group scales, int8 sums that could overflow, and f32 inputs, whose accuracy the tensor cores'
+  // truncating additions would spoil over a long row.
   kStepwise,
 };
 
@@ -157,6 +153,10 @@ struct LinearPlan {
   // Hopper's pipeline.
   int stages = 0;
   int stage_bytes = 0;
+  // Split-K across blocks, for layers with too few tiles to fill Hopper. A cluster of `splits`
+  // blocks computes one tile, and each block takes so many chunks.
+  int splits = 1;
+  int split_chunks = 0;
   StreamLayout stream{};
 };
 

@@ -73,6 +73,7 @@ __global__ void __launch_bounds__(kLinearThreads, 1)
   for (int chunk = 0; chunk < kStages<Traits> - 1; ++chunk) fetch(chunk);
 
   WarpSums<Traits> sums;
+  sums.group_mask = arguments.group_mask;
   // A warp past the last row has only zero codes, and may read any scales.
   const int first_panel = warp_row < params.weight.padded_rows ? warp_row / kPanelRows : 0;
   for (int chunk = 0; chunk < arguments.chunks; ++chunk) {
@@ -84,6 +85,7 @@ __global__ void __launch_bounds__(kLinearThreads, 1)
                                  min(group_of<Traits>(arguments, chunk * kChunkSlices + slice),
                                      static_cast<int>(params.weight.groups) - 1));
     };
+    sums.start_chunk(arguments, chunk, chunk + 1 == arguments.chunks);
     // If this were unrolled, both halves would be unpacked at once and the accumulators would
     // spill.
 #pragma unroll 1

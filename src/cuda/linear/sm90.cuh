@@ -5,7 +5,8 @@
 // The kernel is persistent and warp-specialised. One producer thread feeds a multi-stage TMA
 // pipeline, whose layout is in sm90_ring.cuh. The consumer warpgroups divide a tile's rows or, for
 // a small tile, divide K (see LinearTile). Each unpacks its next A fragments while its last few
-// wgmma instructions are still running.
+// wgmma instructions are still running. Where there are few tiles, the blocks of a cluster also
+// divide K, and each cluster computes just one tile.
 #pragma once
 
 #include "cuda/device/reduce.cuh"
@@ -55,17 +56,17 @@ __device__ __forceinline__ void multiply_narrow_chunk(const LinearArguments& arg
 // Issues the wgmma instructions for chunk `depth` of a pipeline stage, and calls earlier_done()
 // once those of the previous chunk have completed. `warp` is the index among the warps that divide
 // the rows.
-template <class Ring, class EarlierDone>
+template <class Ring, int kInFlight, class EarlierDone>
 __device__ __forceinline__ void multiply_chunk(const LinearArguments& arguments,
                                                const std::byte* stage, int first_chunk, int depth,
                                                int warp, WarpSums<Ring>& sums,
-                                               uint32_t (&a)[Ring::kInFlight][Ring::kPanels][4],
+                                               uint32_t (&a)[kInFlight][Ring::kPanels][4],
                                                EarlierDone earlier_done) {
   constexpr Operand kOperand = Ring::kOperand;
   constexpr int kTerms = terms_of(kOperand);
   constexpr int kHalf = kHalfSteps<kOperand>;
   const uint64_t tokens =
-      ptx::describe_swizzled(ptx::shared_address(stage) + depth * Ring::kActivationBytes);
+      ptx::describe_swizzled(uniform(ptx::shared_address(stage) + depth * Ring::kActivationBytes));
   const std::byte* weights =
       stage + Ring::kWeightsAt + depth * Ring::kWeightBytes + warp * Ring::kPanels * kPlaneBytes;
   HalfChunk<Ring::kBits> codes[2][Ring::kPanels];
@@ -75,16 +76,16 @@ __device__ __forceinline__ void multiply_chunk(const LinearArguments& arguments,
                                       codes[1][p]);
   }
   const auto entry_of = entries_of<Ring>(arguments, stage, first_chunk, depth, warp);
-  const bool halves_apart = has_halves_apart<Ring>(arguments);
+  const bool halves_apart = has_halves_apart(sums);
 
 #pragma unroll
   for (int step = 0; step < 2 * kHalf; ++step) {
     sums.unpack(arguments, codes[step / kHalf], step / kHalf, step % kHalf, entry_of,
-                a[step % Ring::kInFlight]);
+                a[step % kInFlight]);
 #pragma unroll
     for (int p = 0; p < Ring::kPanels; ++p) {
 #pragma unroll
-      for (uint32_t& word : a[step % Ring::kInFlight][p]) ptx::pin(word);
+      for (uint32_t& word : a[step % kInFlight][p]) ptx::pin(word);
     }
     ptx::begin_products();
 #pragma unroll
@@ -93,8 +94,9 @@ __device__ __forceinline__ void multiply_chunk(const LinearArguments& arguments,
       const bool fresh =
           Ring::kStepwise && term == 0 && (step == 0 || (step == kHalf && halves_apart));
       ptx::wgmma<ElementOf<kOperand>>(
-          sums.sums[i % Ring::kPanels], a[step % Ring::kInFlight][i % Ring::kPanels],
-          tokens + ((step / 4 * kTerms + term) * Ring::kTokens * kBoxBytes + step % 4 * 32) / 16,
+          sums.sums[i % Ring::kPanels], a[step % kInFlight][i % Ring::kPanels],
+          ptx::moved(tokens,
+                     (step / 4 * kTerms + term) * Ring::kTokens * kBoxBytes + step % 4 * 32),
           !fresh);
     }
     ptx::commit_products();
@@ -103,9 +105,9 @@ __device__ __forceinline__ void multiply_chunk(const LinearArguments& arguments,
       finish_products(sums);
       sums.promote(arguments.params.weight, step / kHalf * 4, entry_of);
     } else {
-      ptx::wait_products<Ring::kInFlight - 1>();
+      ptx::wait_products<kInFlight - 1>();
     }
-    if (!Ring::kStepwise && step == Ring::kInFlight - 2) earlier_done();
+    if (!Ring::kStepwise && step == kInFlight - 2) earlier_done();
   }
 }
 
@@ -127,6 +129,47 @@ __device__ __forceinline__ void join_depths(int depth, uint32_t* partial, WarpSu
   for (int i = 0; i < (Ring::kDepthGroups - 1) * Ring::kSums; ++i) {
     sums.result(i % Ring::kPanels, i % Ring::kSums / Ring::kPanels) += mine[i * 128];
   }
+}
+
+// The split-K reduction across a cluster, through the memory of the pipeline, which is now idle.
+// The blocks share out the warps' rows. Returns whether this warp has got the whole sums of its
+// own.
+template <class Ring>
+__device__ __forceinline__ bool join_splits(int splits, int rank, int warp, std::byte* stages,
+                                            WarpSums<Ring>& sums) {
+  struct Four {
+    typename WarpSums<Ring>::Result values[4];
+  };
+  const auto sum = [&](int four, int i) -> auto& {
+    return sums.result(four % Ring::kPanels, four / Ring::kPanels * 4 + i);
+  };
+  const bool is_owner = warp % splits == rank;
+  uint4* mine = reinterpret_cast<uint4*>(stages) + warp * Ring::kSums * 8 + threadIdx.x % 32;
+  if constexpr (Ring::kRowGroups > 1) ptx::sync_threads(1 + Ring::kRowGroups, Ring::kConsumers);
+  if (!is_owner) {
+#pragma unroll
+    for (int four = 0; four < Ring::kSums / 4; ++four) {
+      mine[32 * four] =
+          bits_as<uint4>(Four{sum(four, 0), sum(four, 1), sum(four, 2), sum(four, 3)});
+    }
+  }
+  ptx::arrive_in_cluster();
+  ptx::wait_in_cluster();
+#pragma unroll 1
+  for (int other = 0; is_owner && other < splits; ++other) {
+    if (other == rank) continue;
+#pragma unroll
+    for (int four = 0; four < Ring::kSums / 4; ++four) {
+      const auto part =
+          bits_as<Four>(ptx::load_from_block(other, ptx::shared_address(mine) + 512 * four));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum(four, i) += part.values[i];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Ring::kSums; ++i) ptx::pin(sum(i / 4, i % 4));
+  ptx::arrive_in_cluster_relaxed();
+  return is_owner;
 }
 
 // The fast epilogue, for 16-bit outputs and whole panels. It transposes eight tokens at a time
@@ -160,7 +203,7 @@ __device__ __forceinline__ void store_turned(const PackedLinearParams& params,
 }
 
 template <class Ring>
-__device__ __forceinline__ void consume(const LinearArguments& arguments, const std::byte* stages,
+__device__ __forceinline__ void consume(const LinearArguments& arguments, std::byte* stages,
                                         typename Ring::Extras& extras) {
   const PackedLinearParams& params = arguments.params;
   const int group = uniform(threadIdx.x / 128);
@@ -169,8 +212,9 @@ __device__ __forceinline__ void consume(const LinearArguments& arguments, const 
   const int warp = row_group * 4 + threadIdx.x / 32 % 4;
   const int tiles = arguments.plan.row_blocks * arguments.plan.token_blocks;
   float* units = extras.units[row_group];
+  const Share share(arguments);
   Turn turn;
-  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+  for (int tile = share.tile; tile < tiles; tile += gridDim.x) {
     const Corner corner = corner_of<Ring>(arguments.plan, tile);
     ptx::wait_for_previous_kernel();
     // Only the epilogue needs the scales and biases, but loading them now hides their latency.
@@ -184,35 +228,43 @@ __device__ __forceinline__ void consume(const LinearArguments& arguments, const 
 
     WarpSums<Ring> sums;
     constexpr bool kNarrow = Ring::kTokens == 16;
-    [[maybe_unused]] uint32_t a[Ring::kInFlight][Ring::kPanels][4];
     int held = -1;  // The pipeline stage that wgmma in flight may still be reading.
     const auto release = [&] {
       __syncwarp();
       if (held >= 0 && threadIdx.x % 32 == 0) ptx::arrive(ptx::shared_address(&extras.empty[held]));
     };
-    // A pipeline stage may reach past the last chunk. TMA fills the excess with zeros.
+    with_group_mask(arguments, sums, [&](auto is_constant) {
+      // How many steps may have wgmma in flight at once. Each needs its own A fragments. With more
+      // than two, the branches that load an integer weight's scales make ptxas serialise them all.
+      // Four warpgroups with 8-bit codes have registers for only two.
+      constexpr bool kBranches = Ring::kFolded && Ring::kBits > 2 && !decltype(is_constant)::value;
+      [[maybe_unused]] uint32_t
+          a[kBranches || (Ring::kBits == 8 && Ring::kDepthGroups == 4) ? 2 : 4 / Ring::kPanels]
+           [Ring::kPanels][4];
+      // A pipeline stage may reach past the last chunk. TMA fills the excess with zeros.
 #pragma unroll 1
-    for (int chunk = 0; chunk < arguments.chunks;
-         chunk += Ring::kChunks, turn.advance(1, arguments.plan.stages)) {
-      ptx::wait_barrier(ptx::shared_address(&extras.full[turn.stage]), turn.parity);
-      const std::byte* stage = stages + turn.stage * arguments.plan.stage_bytes;
-      if constexpr (kNarrow) {
-        multiply_narrow_chunk(arguments, stage, chunk, depth, warp, sums);
-      } else {
-        multiply_chunk(arguments, stage, chunk, depth, warp, sums, a, release);
+      for (int chunk = share.begin; chunk < share.end;
+           chunk += Ring::kChunks, turn.advance(1, arguments.plan.stages)) {
+        ptx::wait_barrier(ptx::shared_address(&extras.full[turn.stage]), turn.parity);
+        const std::byte* stage = stages + turn.stage * arguments.plan.stage_bytes;
+        if constexpr (kNarrow) {
+          multiply_narrow_chunk(arguments, stage, chunk, depth, warp, sums);
+        } else {
+          multiply_chunk(arguments, stage, chunk, depth, warp, sums, a, release);
+        }
+        held = turn.stage;
+        if constexpr (kNarrow) release();
       }
-      held = turn.stage;
-      if constexpr (kNarrow) release();
-    }
-    if constexpr (!kNarrow) {
-      finish_products(sums);
-      release();
-    }
+      if constexpr (!kNarrow) {
+        finish_products(sums);
+        release();
+      }
+    });
 
     // The first barrier ensures that the previous tile's token scales and partial sums have been
     // read before they are overwritten.
     constexpr int kTeam = 128 * Ring::kDepthGroups;
-    if (tile != blockIdx.x) ptx::sync_threads(1 + row_group, kTeam);
+    if (tile != share.tile) ptx::sync_threads(1 + row_group, kTeam);
     if (has_unit) units[token] = unit;
     if constexpr (Ring::kDepthGroups > 1) {
       join_depths(depth, extras.partial, sums);
@@ -220,6 +272,9 @@ __device__ __forceinline__ void consume(const LinearArguments& arguments, const 
       ptx::sync_threads(1 + row_group, kTeam);
     }
     if (depth > 0) continue;
+    if (arguments.plan.splits > 1 &&
+        !join_splits(arguments.plan.splits, share.rank, warp, stages, sums))
+      break;
     const bool whole = arguments.aligned_out &&
                        output.first_row + Ring::kPanels * kPanelRows <= params.weight.rows;
     if (whole && params.out.dtype == DType::kBF16) {
@@ -232,6 +287,8 @@ __device__ __forceinline__ void consume(const LinearArguments& arguments, const 
           [&](int i) { return units[i]; });
     }
   }
+  // A block's shared memory must outlive the reads of the others, for which join_splits arrived.
+  if (arguments.plan.splits > 1 && depth == 0) ptx::wait_in_cluster();
 }
 
 #endif
@@ -297,7 +354,8 @@ void launch_sm90_linear(const Gpu& gpu, const LinearArguments& arguments) {
     using Ring = sm90::Ring<Traits>;
     launch(gpu, sm90::tiled_product<Ring>,
            {static_cast<unsigned>(arguments.plan.blocks), Ring::kThreads,
-            arguments.plan.stages * arguments.plan.stage_bytes + Ring::kOtherBytes, true},
+            arguments.plan.stages * arguments.plan.stage_bytes + Ring::kOtherBytes, true,
+            static_cast<unsigned>(arguments.plan.splits)},
            maps);
   });
 }

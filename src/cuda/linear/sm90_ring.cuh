@@ -31,11 +31,8 @@ struct Ring : Traits {
   static constexpr int kSums = Base::kPanels * Base::kTokens / 2;  // Accumulators in a thread.
   // Large tiles need extra registers, and setmaxnreg works on whole warpgroups. So their producer
   // is a warpgroup, mostly idle, instead of one warp.
-  static constexpr bool kLarge = kSums * (Base::kStepwise ? 2 : 1) >= 96;
+  static constexpr bool kLarge = kSums * (Base::kStepwise || Base::kBits == 8 ? 2 : 1) >= 96;
   static constexpr int kThreads = kConsumers + (kLarge ? 128 : 32);
-  // How many steps may have wgmma in flight at once. Each needs its own A fragments. With more
-  // than two, the branches that load an integer weight's scales make ptxas serialise them all.
-  static constexpr int kInFlight = Base::kFolded && Base::kBits > 2 ? 2 : 4 / Base::kPanels;
   static constexpr int kChunks = Base::kDepthGroups;
 
   // A pipeline stage holds the activations of its chunks, aligned for the swizzle, then their
@@ -73,6 +70,24 @@ __device__ Corner corner_of(const LinearPlan& plan, int tile) {
   return {within / width * Ring::kRows, (band + within % width) * Ring::kTokens};
 }
 
+// A block's part of the work: its first tile, and its chunks of that tile and of any later ones.
+struct Share {
+  __device__ explicit Share(const LinearArguments& arguments)
+      : tile(blockIdx.x), end(arguments.chunks) {
+    const LinearPlan& plan = arguments.plan;
+    if (plan.splits == 1) return;
+    tile = blockIdx.x / plan.splits;
+    rank = blockIdx.x % plan.splits;
+    begin = rank * plan.split_chunks;
+    end = min(end, begin + plan.split_chunks);
+  }
+
+  int tile;
+  int rank = 0;  // In its cluster.
+  int begin = 0;
+  int end;
+};
+
 // A position in the pipeline, like CUTLASS's PipelineState: a pipeline stage and its phase bit.
 struct Turn {
   __device__ void advance(int by, int stages) {
@@ -108,24 +123,26 @@ __device__ void produce(const LinearMaps& maps, uint32_t stages, typename Ring::
                   chunk * Ring::kBoxes, full(stage));
   };
 
-  const Corner first = corner_of<Ring>(arguments.plan, blockIdx.x);
-  const int early = min(plan.stages, ceil_div(arguments.chunks, Ring::kChunks));
+  const Share share(arguments);
+  const Corner first = corner_of<Ring>(arguments.plan, share.tile);
+  const int early = min(plan.stages, ceil_div(share.end - share.begin, Ring::kChunks));
   ptx::prefetch_map(&maps.activations);
   // While the prepare kernel runs there is time to fill the whole pipeline with weights. Without
   // that kernel, more than a few pipeline stages of them would delay the first activations.
   const int ahead = arguments.plan.prepares ? early : min(early, 4);
-  for (int stage = 0; stage < ahead; ++stage) copy_weights(stage, first.row, stage * Ring::kChunks);
+  for (int stage = 0; stage < ahead; ++stage)
+    copy_weights(stage, first.row, share.begin + stage * Ring::kChunks);
   ptx::wait_for_previous_kernel();
   for (int stage = 0; stage < ahead; ++stage)
-    copy_activations(stage, first.token, stage * Ring::kChunks);
+    copy_activations(stage, first.token, share.begin + stage * Ring::kChunks);
 
   Turn turn;
   turn.advance(ahead, plan.stages);
-  int chunk = ahead * Ring::kChunks;
+  int chunk = share.begin + ahead * Ring::kChunks;
   const int tiles = arguments.plan.row_blocks * arguments.plan.token_blocks;
-  for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x, chunk = 0) {
+  for (int tile = share.tile; tile < tiles; tile += gridDim.x, chunk = 0) {
     const Corner corner = corner_of<Ring>(arguments.plan, tile);
-    for (; chunk < arguments.chunks; chunk += Ring::kChunks, turn.advance(1, plan.stages)) {
+    for (; chunk < share.end; chunk += Ring::kChunks, turn.advance(1, plan.stages)) {
       ptx::wait_barrier(ptx::shared_address(&extras.empty[turn.stage]), turn.parity ^ 1);
       copy_weights(turn.stage, corner.row, chunk);
       copy_activations(turn.stage, corner.token, chunk);

@@ -115,9 +115,14 @@ __global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 
   const int slot_bytes = kReadsEntries ? layout.slot_bytes : kChunkBytes;
   const std::byte* entries = weight.entry(first_row / kPanelRows, 0);
   const int panel_entry_bytes = static_cast<int>(weight.groups) * arguments.entry_bytes;
+  // In the usual cases, one running pointer finds the entry of each chunk.
+  const bool has_one_entry =
+      weight.groups == 1 || (arguments.group_shift == 3 && weight.groups == chunks);
 
   Cursor next{begin, begin / chunks, begin % chunks, 0};
   Cursor at = next;
+  const std::byte* next_entry =
+      entries + (weight.groups == 1 ? next.panel : next.index) * arguments.entry_bytes + lane * 16;
   const auto fetch = [&] {
     if (next.index < end) {
       const uint32_t to = ptx::shared_address(ring) + next.slot * slot_bytes + lane * 16;
@@ -125,7 +130,11 @@ __global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 
       for (int byte = 0; byte < kChunkBytes; byte += kPlaneBytes) {
         ptx::copy_async(to + byte, source + next.index * kChunkBytes + byte);
       }
-      if constexpr (kReadsEntries) {
+      if (kReadsEntries && has_one_entry) {
+        if (kChunkBytes + lane * 16 < slot_bytes) ptx::copy_async(to + kChunkBytes, next_entry);
+        if (arguments.group_shift == 3 || next.chunk + 1 == chunks)
+          next_entry += arguments.entry_bytes;
+      } else if constexpr (kReadsEntries) {
         const int first =
             group_of<Traits>(arguments, next.chunk * kChunkSlices) * arguments.entry_bytes;
 #pragma unroll
@@ -141,6 +150,8 @@ __global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 
       next.advance(chunks, layout.ring_chunks);
     }
     ptx::commit_copies();
+    // wait_copies takes a constant, so a half ring pads its count with empty groups.
+    if (layout.ring_chunks != kRing) ptx::commit_copies();
   };
 #pragma unroll 1
   for (int i = 0; i < layout.ring_chunks; ++i) fetch();
@@ -154,6 +165,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 
     ptx::pin(last_warp);
   }
 
+  ptx::prefetch_arguments(arguments);
   prepare_tokens<kOperand, kFused>(arguments, shared + layout.activations_at, units);
   // Loading the bias now hides its latency, where there is a register to keep it in.
   float bias = kTerms == 1 ? bias_of(params, first_row + threadIdx.x) : 0;
@@ -169,56 +181,55 @@ __global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 
   // Each half of a chunk has its own accumulators, so that two chains of mma overlap. Scales that
   // last for a chunk need one set.
   WarpSums<Traits> sums[kReadsEntries ? 1 : 2];
+  with_group_mask(arguments, sums[0], [&](auto) {
 #pragma unroll 1
-  while (at.index < end) {
-    if (layout.ring_chunks == kRing) {
+    while (at.index < end) {
       ptx::wait_copies<kRing - 1>();
-    } else {
-      ptx::wait_copies<kRing / 2 - 1>();
-    }
-    if constexpr (kReadsEntries) __syncwarp();
-    const std::byte* slot = ring + at.slot * slot_bytes;
-    const auto load_tokens = [&](uint32_t (&b)[4], int step, int) {
-      constexpr int kSteps = kHalfSteps<kOperand>;
-      ptx::load_matrices(
-          b, activations + (2 * at.chunk + step / kSteps) * kHalfBytes + step % kSteps * 32);
-    };
-    const auto entry_of = [&](int, int slice) {
-      return slot + kChunkBytes +
-             groups_from<Traits>(arguments, at.chunk, slice) * arguments.entry_bytes;
-    };
-    HalfChunk<Traits::kBits> codes[2][1];
-    if constexpr (Traits::kBits == 2 && kTerms == 1) {
-      HalfChunk<2>::load_both(slot, kPlaneBytes, codes[0][0], codes[1][0]);
-      multiply_half(arguments, codes[0], 0, load_tokens, entry_of, sums[0]);
-      multiply_half(arguments, codes[1], 1, load_tokens, entry_of, sums[kReadsEntries ? 0 : 1]);
-    } else {
-      // Wider codes, and f32, leave registers for only one half at a time.
-      constexpr int kUnrolled = Traits::kStepwise ? 1 : 2;
+      if constexpr (kReadsEntries) __syncwarp();
+      const std::byte* slot = ring + at.slot * slot_bytes;
+      const auto load_tokens = [&](uint32_t (&b)[4], int step, int) {
+        constexpr int kSteps = kHalfSteps<kOperand>;
+        ptx::load_matrices(
+            b, activations + (2 * at.chunk + step / kSteps) * kHalfBytes + step % kSteps * 32);
+      };
+      const auto entry_of = [&](int, int slice) {
+        return slot + kChunkBytes +
+               groups_from<Traits>(arguments, at.chunk, slice) * arguments.entry_bytes;
+      };
+      sums[0].start_chunk(arguments, at.chunk, at.chunk + 1 == chunks || at.index + 1 == end);
+      HalfChunk<Traits::kBits> codes[2][1];
+      if constexpr (Traits::kBits == 2) {
+        HalfChunk<2>::load_both(slot, kPlaneBytes, codes[0][0], codes[1][0]);
+        multiply_half(arguments, codes[0], 0, load_tokens, entry_of, sums[0]);
+        multiply_half(arguments, codes[1], 1, load_tokens, entry_of, sums[kReadsEntries ? 0 : 1]);
+      } else {
+        // Wider codes leave registers for only one half at a time.
+        constexpr int kUnrolled = Traits::kStepwise ? 1 : 2;
 #pragma unroll kUnrolled
-      for (int half = 0; half < 2; ++half) {
-        codes[0][0] = HalfChunk<Traits::kBits>::load(slot, kPlaneBytes, half);
-        multiply_half(arguments, codes[0], half, load_tokens, entry_of,
-                      sums[kReadsEntries ? 0 : half]);
+        for (int half = 0; half < 2; ++half) {
+          codes[0][0] = HalfChunk<Traits::kBits>::load(slot, kPlaneBytes, half);
+          multiply_half(arguments, codes[0], half, load_tokens, entry_of,
+                        sums[kReadsEntries ? 0 : half]);
+        }
+      }
+      if constexpr (kReadsEntries) __syncwarp();
+      fetch();
+      const int panel = at.panel;
+      at.advance(chunks, layout.ring_chunks);
+      if (at.chunk != 0 && at.index < end) continue;
+      Result* to = results + ((panel + warp) * pairs + lane % 4) * 2 * kPanelRows + lane / 4;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        Result result = 0;
+#pragma unroll
+        for (WarpSums<Traits>& set : sums) {
+          result += set.result(0, i);
+          set.result(0, i) = 0;
+        }
+        if (lane % 4 < pairs) to[i % 2 * kPanelRows + i / 2 * 8] = result;
       }
     }
-    if constexpr (kReadsEntries) __syncwarp();
-    fetch();
-    const int panel = at.panel;
-    at.advance(chunks, layout.ring_chunks);
-    if (at.chunk != 0 && at.index < end) continue;
-    Result* to = results + ((panel + warp) * pairs + lane % 4) * 2 * kPanelRows + lane / 4;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Result result = 0;
-#pragma unroll
-      for (WarpSums<Traits>& set : sums) {
-        result += set.result(0, i);
-        set.result(0, i) = 0;
-      }
-      if (lane % 4 < pairs) to[i % 2 * kPanelRows + i / 2 * 8] = result;
-    }
-  }
+  });
 
   const int panel = threadIdx.x / kPanelRows;
   __syncthreads();

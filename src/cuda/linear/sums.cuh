@@ -27,7 +27,7 @@ struct WarpSums {
     if constexpr (Traits::kFolded) {
       const int slice = 4 * half + step;
       const bool may_start = Traits::kBits > 2 || step == 0;
-      if (may_start && (slice == 0 ? arguments.has_groups : (slice & arguments.group_mask) == 0)) {
+      if (may_start && (slice == 0 ? arguments.has_groups : (slice & group_mask) == 0)) {
         load_folds(arguments.params.weight, slice, entry_of);
       }
     }
@@ -80,6 +80,21 @@ struct WarpSums {
     }
   }
 
+  // Integer weights call this before each chunk of a row. Their int8 sums are exact, so they are
+  // promoted only when a group or the warp's work ends, or before they could overflow.
+  __device__ __forceinline__ void start_chunk(const LinearArguments& arguments, int chunk,
+                                              bool is_last) {
+    constexpr int kMostSlicesShift = 11;
+    const int slices = 1 << min(arguments.group_shift, kMostSlicesShift);
+    ends_run = is_last || ((chunk + 1) * kChunkSlices & (slices - 1)) == 0;
+  }
+
+  // Whether integer weights are promoted after this slice of the chunk.
+  __device__ __forceinline__ bool promotes_after(int slice) const {
+    if constexpr (kOperand != Operand::kInt8) return ((slice + 1) & group_mask & 3) == 0;
+    return ((slice + 1) & group_mask) == 0 && ends_run;
+  }
+
   __device__ __forceinline__ void clear_sums() {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) inputs[i] = 0;
@@ -109,7 +124,25 @@ struct WarpSums {
   SumOf<kOperand> inputs[kCount] = {};  // The sums of the activations alone.
   float totals[kPanels][kCount] = {};
   Fold folds[kPanels];
+  bool ends_run = true;
+  int group_mask = 0;  // That of LinearArguments. See with_group_mask().
 };
+
+// Calls loop(is_constant) with sums.group_mask set. Groups of whole chunks get their own copy of
+// the loop, in which the mask is a constant and so no branch lies between the steps of a chunk.
+template <class Traits, class Loop>
+__device__ __forceinline__ void with_group_mask(const LinearArguments& arguments,
+                                                WarpSums<Traits>& sums, Loop loop) {
+  if constexpr (Traits::kFolded || (Traits::kStepwise && Traits::kBits == 2 &&
+                                    Traits::kOperand != Operand::kSplitF32)) {
+    if (arguments.group_mask == kChunkSlices - 1) {
+      sums.group_mask = kChunkSlices - 1;
+      return loop(std::true_type());
+    }
+  }
+  sums.group_mask = arguments.group_mask;
+  loop(std::false_type());
+}
 
 // The epilogue, which applies scales and biases to a warp's accumulators and stores the results.
 template <class Traits>

@@ -11,9 +11,9 @@ namespace trine::cuda {
 // Whether stepwise trits must be promoted after each half of a chunk. Once a chunk is enough if
 // both halves are in the same scale group, except for f32.
 template <class Traits>
-__device__ __forceinline__ bool has_halves_apart(const LinearArguments& arguments) {
+__device__ __forceinline__ bool has_halves_apart(const WarpSums<Traits>& sums) {
   return Traits::kStepwise &&
-         (Traits::kOperand == Operand::kSplitF32 || arguments.group_mask < kChunkSlices - 1);
+         (Traits::kOperand == Operand::kSplitF32 || sums.group_mask < kChunkSlices - 1);
 }
 
 // Multiplies two steps of stepwise integer weights. A group may end after any slice, so an int8
@@ -47,7 +47,7 @@ __device__ __forceinline__ void multiply_slices(const LinearArguments& arguments
       }
     }
     if (weight.has_offsets) add(sums.inputs, {kOnes, kOnes, kOnes, kOnes});
-    if (((first_slice + slice + 1) & arguments.group_mask & 3) != 0) continue;
+    if (!sums.promotes_after(first_slice + slice)) continue;
     sums.promote(weight, first_slice + slice, entry_of);
     sums.clear_sums();
   }
@@ -88,7 +88,7 @@ __device__ __forceinline__ void multiply_half(
     }
   }
   if constexpr (Traits::kStepwise && Traits::kBits == 2) {
-    if (has_halves_apart<Traits>(arguments)) {
+    if (has_halves_apart(sums)) {
       sums.promote(arguments.params.weight, 4 * half, entry_of);
       sums.clear_sums();
     } else if (half == 1) {

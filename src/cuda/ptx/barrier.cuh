@@ -67,6 +67,25 @@ __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// The two halves of a barrier for all the threads of a cluster that have not exited. It makes what
+// they wrote to shared memory before it visible to each other.
+__device__ inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+__device__ inline void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// This arrival publishes nothing, and so needs no fence.
+__device__ inline void arrive_in_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+// Reads the shared memory of another block of the cluster, at the same address as in this block's.
+__device__ inline uint4 load_from_block(int rank, uint32_t address) {
+  uint4 value;
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(address));
+  return value;
+}
+
 // Arrives at a named barrier without waiting for it.
 __device__ inline void signal_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -171,15 +171,22 @@ void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const v
         "asking for shared memory");
   }
   void* pointer = const_cast<void*>(arguments);
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (gpu.starts_early(grid)) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {grid.cluster_blocks, 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = gpu.stream,
-                                  .attrs = &early,
-                                  .numAttrs = gpu.starts_early(grid) ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   check_cuda(cudaLaunchKernelExC(&config, kernel, &pointer), "launching a kernel");
 }
 

@@ -30,6 +30,7 @@ struct Grid {
   // one has completed. It must then call ptx::wait_for_previous_kernel before it touches any memory
   // that an earlier kernel may use.
   bool early_start = false;
+  unsigned cluster_blocks = 1;  // More than one needs Hopper.
 };
 
 struct Gpu {

@@ -304,6 +304,12 @@ TEST(LinearPlan, EveryFormatGetsAKernelThatExistsAndFits) {
     ASSERT_TRUE(has_kernel(plan.kernel, tile, plan.arithmetic));
     if (!hopper) continue;
     ASSERT_GE(plan.stages, 2);
+    ASSERT_GE(plan.splits * plan.split_chunks * kChunkColumns, weight.padded_columns);
+    if (plan.splits > 1) {
+      ASSERT_EQ(plan.blocks, plan.row_blocks * plan.token_blocks * plan.splits);
+      ASSERT_LT((plan.splits - 1) * plan.split_chunks * kChunkColumns, weight.padded_columns);
+      ASSERT_GE(plan.stages * plan.stage_bytes, tile.rows * tile.tokens * 4) << "for partial sums";
+    }
     ASSERT_LT(plan.stages * plan.stage_bytes + sm90_other_bytes(tile), kSm90SharedBytes);
   }
 }

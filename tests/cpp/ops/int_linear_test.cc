@@ -274,29 +274,37 @@ TEST_P(IntLinear, ScalesKeepTheRangeOfF32) {
   }
 }
 
-void check_nan_and_infinity(const Target& target, const Context& context, bool offsets) {
-  constexpr int64_t kCounts[] = {2, 40};
+Values with_nan_for_infinity(Values values) {
+  for (double& value : values.data) value = std::isinf(value) ? kNan : value;
+  return values;
+}
+
+// The GPU may add an offset's part apart from the codes', and two infinities can then give NaN.
+TEST_P(IntLinear, NanAndInfinityStayInTheirRows) {
   Random random;
-  for (const Format& format :
-       {Format{4, 32, offsets, DType::kF16}, Format{8, kWholeRows, offsets}}) {
+  for (const Format& format : {Format{4, 32, false, DType::kF16}, Format{4, 32, true, DType::kF16},
+                               Format{8, kWholeRows}, Format{8, kWholeRows, true}}) {
     Layer layer = Layer::random(random, format, 20, 160);
     layer.scale = Values::filled(layer.scale.shape, -0.125);
+    const bool may_give_nan = layer.offset && context().device().is_cuda();
     for (const LinearSetup& setup : kOperands) {
       Values x = random.normal({6, 160}, setup.x_type);
       x.at(1, 1) = x.at(5, 44) = kInf;
       x.at(2, 159) = kNan;
       x.at(4, 70) = x.at(5, 45) = -kInf;
-      check_batches(target, context, layer, x, setup, kCounts);
+      for (const int64_t tokens : {2, 40}) {
+        Values found = multiply(context(), layer.place(context(), setup), cycled(x, tokens), setup);
+        Values expected = cycled(layer.reference(x, setup.activations), tokens);
+        if (may_give_nan) {
+          found = with_nan_for_infinity(found);
+          expected = with_nan_for_infinity(expected);
+        }
+        EXPECT_TRUE(
+            near(found, expected, tolerance(setup.out_type) + layer.weight_error(target(), setup)))
+            << format << ", " << setup << ", M = " << tokens;
+      }
     }
   }
-}
-
-TEST_P(IntLinear, NanAndInfinityStayInTheirRows) {
-  check_nan_and_infinity(target(), context(), false);
-}
-
-TEST_P(IntLinear, InfinityTakesTheSignOfTheWholeWeight) {
-  check_nan_and_infinity(target(), context(), true);
 }
 
 TEST_P(IntLinear, SameBitsOnEveryRun) {

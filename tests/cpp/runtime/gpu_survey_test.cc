@@ -17,7 +17,7 @@ testing::AssertionResult refuses(const GpuSurvey& survey, int index, const std::
 TEST(GpuSurvey, AMachineWithNoGpuTakesTheCpuInSilence) {
   const std::pair<GpuSurvey, const char*> machines[] = {
       {{}, "trine was built without CUDA"},
-      {{13000, 0, "driver version is insufficient"}, "this machine has no NVIDIA GPU driver"},
+      {{13000, 0, "driver version is insufficient"}, "this machine has no NVIDIA driver for CUDA"},
       {{13000, 13000}, "the NVIDIA driver finds no GPU"},
       {{13000, 12020}, "the NVIDIA driver finds no GPU"},
   };
