@@ -20,7 +20,9 @@ using Path = std::filesystem::path;
 
 // Bytes that are not UTF-8 become U+FFFD.
 nanobind::object decode(std::string_view text) {
-  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
+  const auto size = static_cast<Py_ssize_t>(text.size());
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it is given the size.
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), size, "replace");
   if (decoded == nullptr) throw nanobind::python_error();
   return nanobind::steal(decoded);
 }

@@ -69,10 +69,8 @@ Expr make_expr(const Call& call, const trine_expr_args& in) {
     case TRINE_OP_EQUAL: return a == b;
     case TRINE_OP_NOT_EQUAL: return a != b;
     case TRINE_OP_WHERE: return where(a, b, call.required("c", in.c).value);
-    case TRINE_OP_CONSTANT:
-    case TRINE_OP_ARGUMENT: break;
+    default: call.fail("op ", op, " takes no operands");  // trine_op is an integer, as in C.
   }
-  call.fail("op ", op, " takes no operands");
 }
 
 const Fused& fused_of(const Call& call, const trine_fused_run_args& in) {

@@ -122,8 +122,14 @@ double estimate(const LinearTile& tile, const LinearPlan& plan, const DeviceFact
       plan.splits > 1 ? 1300 + 700 * plan.splits + tile.rows * tile.tokens / 8.0 : 0;
   const double stalling =
       plan.stages == 2 && !is_narrow ? 1.4 : 1;  // Two stages hide too little latency.
-  return ceil_div(plan.row_blocks * int64_t{plan.token_blocks}, facts.multiprocessors) *
-         (plan.split_chunks * std::max(multiplying, copying) * stalling + joining + ending);
+  // A large product of folded weights runs at the power limit, where loads cost time even if
+  // hidden.
+  const bool is_hot =
+      kind.scaling == Scaling::kFolded && int64_t{plan.token_blocks} * tile.tokens >= 1024;
+  const double chunk = std::max(multiplying, copying) * stalling + (is_hot ? 0.35 * copying : 0);
+  const int64_t waves =
+      ceil_div(int64_t{plan.row_blocks} * plan.token_blocks, facts.multiprocessors);
+  return static_cast<double>(waves) * (plan.split_chunks * chunk + joining + ending);
 }
 
 // Whether every block of the split has work, and all the clusters run at once. A cluster must lie

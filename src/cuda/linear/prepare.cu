@@ -15,6 +15,7 @@ __global__ void __launch_bounds__(kMaxThreads, kFused ? 2 : 1)
     prepare(const __grid_constant__ LinearArguments arguments) {
   ptx::let_next_kernel_start();
   InputRow<kFused> row(arguments, blockIdx.x, threadIdx.x, blockDim.x);
+  ptx::prefetch_arguments(arguments);
   ptx::wait_for_previous_kernel();
   Quantiser quantiser;
   if constexpr (kOperand == Operand::kInt8) {

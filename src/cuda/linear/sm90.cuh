@@ -213,6 +213,7 @@ __device__ __forceinline__ void consume(const LinearArguments& arguments, std::b
   const int tiles = arguments.plan.row_blocks * arguments.plan.token_blocks;
   float* units = extras.units[row_group];
   const Share share(arguments);
+  ptx::prefetch_arguments(arguments);
   Turn turn;
   for (int tile = share.tile; tile < tiles; tile += gridDim.x) {
     const Corner corner = corner_of<Ring>(arguments.plan, tile);

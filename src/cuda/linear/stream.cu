@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 
     ptx::pin(last_warp);
   }
 
-  ptx::prefetch_arguments(arguments);
+  if constexpr (!kFused) ptx::prefetch_arguments(arguments);
   prepare_tokens<kOperand, kFused>(arguments, shared + layout.activations_at, units);
   // Loading the bias now hides its latency, where there is a register to keep it in.
   float bias = kTerms == 1 ? bias_of(params, first_row + threadIdx.x) : 0;

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -189,23 +188,20 @@ def test_a_signal_handler_may_use_the_model_throughout_a_score(folder, device, s
     length = 8 * load(folder, device)._info["step_tokens"]
     model, ids = load(folder, device, length + spare_tokens), random_ids(length)
     (expected,), answer = model.score([ids]), model.generate([[1]], max_tokens=3)
-    answers, timers = [], []
-
-    def signal_soon():
-        timers.append(threading.Timer(0.001, signal.raise_signal, [signal.SIGUSR1]))
-        timers[-1].start()
+    answers = []
 
     def handle(*_):
         answers.append(model.generate([[1]], max_tokens=3))
         assert len(answers) < 1000, "the score makes no progress"
-        if scores is None:
-            signal_soon()
+        signal.setitimer(signal.ITIMER_REAL, 0.002)
 
-    scores, previous = None, signal.signal(signal.SIGUSR1, handle)
-    signal_soon()
-    (scores,) = model.score([ids])
-    for timer in timers:
-        timer.join()
-    signal.signal(signal.SIGUSR1, previous)
+    previous = signal.signal(signal.SIGALRM, handle)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+        (scores,) = model.score([ids])
+    finally:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
     np.testing.assert_array_equal(scores, expected)
-    assert answers == [answer] * len(timers)
+    assert answers == [answer] * max(len(answers), 1)
