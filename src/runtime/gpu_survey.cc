@@ -37,7 +37,7 @@ std::string why_no_gpus(const GpuSurvey& survey) {
     return "trine was built without CUDA; rebuild it with TRINE_CUDA=ON";
   }
   if (survey.driver_version == 0) return "this machine has no NVIDIA driver for CUDA";
-  if (survey.error.empty()) return "the NVIDIA driver finds no GPU";
+  if (survey.error.empty()) return "the NVIDIA driver finds no GPU for CUDA";
   // A CUDA runtime works with any driver of its own major version, or of a later one.
   const int needed = survey.built_version / 1000 * 1000;
   if (survey.driver_version < needed) return old_driver(survey, needed);

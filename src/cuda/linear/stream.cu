@@ -47,6 +47,7 @@ __device__ __forceinline__ void prepare_tokens(const LinearArguments& arguments,
   const int token = threadIdx.x << shift >> 9;
   static_assert(kThreads == 1 << 9 && StreamLayout::kMaxTokens == 4);
   InputRow<kFused> row(arguments, min(token, tokens - 1), threadIdx.x & (threads - 1), threads);
+  ptx::prefetch_arguments(arguments);
   ptx::wait_for_previous_kernel();
   Quantiser quantiser;
   if constexpr (kOperand == Operand::kInt8) {
@@ -165,7 +166,6 @@ __global__ void __launch_bounds__(kThreads, Traits::kStepwise&& Traits::kBits > 
     ptx::pin(last_warp);
   }
 
-  if constexpr (!kFused) ptx::prefetch_arguments(arguments);
   prepare_tokens<kOperand, kFused>(arguments, shared + layout.activations_at, units);
   // Loading the bias now hides its latency, where there is a register to keep it in.
   float bias = kTerms == 1 ? bias_of(params, first_row + threadIdx.x) : 0;
