@@ -39,6 +39,14 @@ struct ModelOptions {
   Progress progress{};
   // Rounds the dense matrices to integer weights as they load.
   Quantize quantize = Quantize::kNone;
+  // The most sequences in one step. By default 512 on the GPU and 128 on the CPU.
+  std::optional<int64_t> max_batch{};
+  // Keeps a 4-bit copy of a large head, through which a step finds the few tokens that can be
+  // drawn. Only their logits are computed from the exact head.
+  bool screen_head = true;
+  // Makes a request's tokens independent of the other requests on the GPU too, as they always are
+  // on the CPU.
+  bool batch_invariant = false;
 };
 
 struct ModelInfo {

@@ -12,6 +12,7 @@ namespace trine {
 
 struct DenseLinearParams {
   Rows x, weight, out;
+  SumOrder order = SumOrder::kFree;
 };
 
 // Products that share their x. The weights lie apart, as they do in a mapped file.

@@ -14,6 +14,11 @@ inline constexpr int kMaxHeadDim = 256;
 // count both in 32 bits.
 inline constexpr int64_t kMaxAttentionLength = int64_t{1} << 30;
 
+// The order in which a GPU kernel adds floats. Left free, it follows the size of the batch. The two
+// fixed orders depend on nothing but the weights and the token's own sequence, so a token gets the
+// same bits in any batch of that order. The CPU has one fixed order, and ignores this.
+enum class SumOrder { kFree, kDecode, kPrefill };
+
 struct CacheWriteParams {
   Heads k, v, k_cache, v_cache;
   Indices slots;
@@ -51,6 +56,8 @@ struct AttentionParams {
   bool causal = false;
   bool paged = false;
   bool batch_invariant = false;
+  // Whether even a few queries go to the GPU's prefill kernel, as SumOrder::kPrefill requires.
+  bool only_prefill = false;
   // Whether no op that may still be running writes the indices. A kernel may then read them early,
   // under programmatic dependent launch.
   bool settled_indices = false;
@@ -88,6 +95,11 @@ inline constexpr int kLeastIntGroup = 16;
 // The scales follow the codes, as one entry for each panel and group, with a panel's entries side
 // by side. An entry holds the 16 scales of the panel's rows, and then their 16 offsets if there are
 // any.
+//
+// A fused layer may also have a dense matrix, of kDenseBits. Its rows are plain floats of the type
+// FusionParams::dtype, with no padding and no scales.
+inline constexpr int kDenseBits = 16;
+
 struct WeightPanels {
   TRINE_HOST_DEVICE int64_t panel_bytes() const { return padded_columns * kPanelRows * bits / 8; }
   TRINE_HOST_DEVICE int scale_bytes() const { return half_scales ? 2 : 4; }
@@ -138,6 +150,9 @@ struct FusionParams {
   bool gated = false;
   Gate gate = Gate::kSilu;
   bool accumulate = false;
+  // The model's type of activations. The prologue's result is rounded to it, unless it is
+  // quantised.
+  DType dtype = DType::kF32;
 };
 
 struct PackedLinearParams {
@@ -145,7 +160,9 @@ struct PackedLinearParams {
   WeightPanels weight;
   Floats bias;
   bool int8 = false;
+  bool fused = false;
   FusionParams fusion;
+  SumOrder order = SumOrder::kFree;
 };
 
 // BitNet's activation rule: q = round(x * kInt8Peak / max(max |x|, kMinMagnitude)).

@@ -201,8 +201,13 @@ class CudaBackend final : public Backend {
   std::function<void()> record(const std::function<void()>& ops) override {
     return record_graph(device_, gpu_, ops);
   }
-  std::function<void()> compile(const StepPlan& plan) override {
-    return record([&] { run(*this, plan); });
+  // A graph can capture only kernels that have run before.
+  std::function<void()> compile(StepPlan plan) override {
+    return [this, plan = std::move(plan), graph = std::function<void()>(), ran = false]() mutable {
+      if (!std::exchange(ran, true)) return run(*this, plan);
+      if (!graph) graph = record([&] { run(*this, plan); });
+      graph();
+    };
   }
 
   DeviceMemory& memory() override { return memory_; }

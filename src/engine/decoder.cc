@@ -97,22 +97,15 @@ Network::Inputs Decoder::upload_inputs(const Batch& batch) {
           .drawn = ids.slice(0, 0, draws)};
 }
 
-// Decode steps repeat, so each is planned once. A shape is compiled when it comes up for the second
-// time, since its kernels must have run before a CUDA graph can capture them.
+// Decode steps repeat, so each shape is planned and compiled once.
 void Decoder::decode(const Network::Inputs& inputs) {
-  const StepShape shape{inputs.ids.size(0), inputs.page_table.size(1)};
-  const auto [entry, is_new] = compiled_.try_emplace(shape);
-  std::function<void()>& compiled = entry->second;
-  if (compiled) return compiled();
-  if (planned_ != shape) {
+  std::function<void()>& compiled = compiled_[{inputs.ids.size(0), inputs.page_table.size(1)}];
+  if (!compiled) {
     StepPlan plan;
-    plan.stages.reserve(plan_.stages.size());
     network_.forward({context_, plan}, inputs);
-    plan_ = std::move(plan);
-    planned_ = shape;
+    compiled = compile(context_, std::move(plan));
   }
-  if (!is_new) compiled = compile(context_, plan_);
-  compiled ? compiled() : run(context_, plan_);
+  compiled();
 }
 
 void Decoder::submit(const Batch& batch) {

@@ -43,10 +43,6 @@ class Decoder {
   Array inputs_;
   std::vector<int32_t> host_inputs_;
 
-  // The latest plan that was built, and its shape.
-  StepPlan plan_;
-  StepShape planned_;
-  // Every shape that has run, with its compiled plan if it has one yet.
   std::map<StepShape, std::function<void()>> compiled_;
 
   struct Pending {

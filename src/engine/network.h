@@ -16,6 +16,9 @@ struct DecoderSizes {
   int64_t pages = 0;
   int64_t max_context = 0;
   int64_t step_tokens = 0;  // The most tokens in a batch.
+  int64_t max_batch = 128;  // The most sequences in a batch.
+  // Whether steps fix the order of their sums. Only the GPU needs telling.
+  bool batch_invariant = false;
 };
 
 // The bytes of keys and values that one page holds, over all layers.

@@ -54,9 +54,10 @@ class Backend {
   virtual std::string description() const = 0;
   virtual void check() = 0;
   virtual void synchronize() = 0;
-  // See record() in array.h, and compile() in step_plan.h.
+  // See record() in array.h, and the other two in step_plan.h.
   virtual std::function<void()> record(const std::function<void()>& ops) = 0;
-  virtual std::function<void()> compile(const StepPlan& /*plan*/) { return {}; }
+  virtual std::function<void()> compile(StepPlan plan);
+  virtual bool has_given_up() { return false; }
 
   virtual DeviceMemory& memory() = 0;
   virtual AttentionKernels& attention() = 0;

@@ -6,9 +6,8 @@
 #include "runtime/backend.h"
 
 namespace trine {
-namespace {
 
-void run_stage(Backend& backend, const Stage& stage) {
+void run(Backend& backend, const Stage& stage) {
   std::byte* scratch = stage.scratch;
   std::visit(
       Overloaded{
@@ -30,20 +29,24 @@ void run_stage(Backend& backend, const Stage& stage) {
       stage.params);
 }
 
-}  // namespace
-
 void run(Backend& backend, const StepPlan& plan) {
-  for (const Stage& stage : plan.stages) run_stage(backend, stage);
+  for (const Stage& stage : plan.stages) run(backend, stage);
 }
 
 void run(const Context& context, const StepPlan& plan) { run(Backend::of(context), plan); }
 
-std::function<void()> compile(const Context& context, const StepPlan& plan) {
-  return Backend::of(context).compile(plan);
+std::function<void()> Backend::compile(StepPlan plan) {
+  return [this, plan = std::move(plan)] { run(*this, plan); };
 }
 
+std::function<void()> compile(const Context& context, StepPlan plan) {
+  return Backend::of(context).compile(std::move(plan));
+}
+
+bool has_given_up(const Context& context) { return Backend::of(context).has_given_up(); }
+
 void Launcher::launch(Stage stage) const {
-  if (plan_ == nullptr) return run_stage(Backend::of(context_), stage);
+  if (plan_ == nullptr) return run(Backend::of(context_), stage);
   plan_->stages.push_back(std::move(stage));
 }
 

@@ -27,21 +27,30 @@ struct StepPlan {
 };
 
 // Runs the stages one by one.
+void run(detail::Backend& backend, const Stage& stage);
 void run(detail::Backend& backend, const StepPlan& plan);
 void run(const Context& context, const StepPlan& plan);
 
-// Returns a faster way to run the plan, which on the GPU is a CUDA graph, or an empty function if
-// the device has none. The same kernels must have run before, and no other thread may be using the
-// context. The result does not refer to the plan.
-std::function<void()> compile(const Context& context, const StepPlan& plan);
+// Returns the fastest way to run a decode step many times. The GPU fuses stages and replays a CUDA
+// graph. Buffers that only pass values within a layer may then stay unwritten. No other thread may
+// be using the context while the result runs.
+std::function<void()> compile(const Context& context, StepPlan plan);
+
+// Whether a compiled step has given up since the last call, which a persistent kernel does rather
+// than hang. Ask once a step's results have reached the host. If so, that step and those queued
+// after it have left garbage: compile them anew, which avoids that kernel, and run them again.
+bool has_given_up(const Context& context);
 
 // Where an op sends its stage: straight to the context's back end, or to the end of a plan.
 class Launcher {
  public:
   // The conversion is implicit, so that an op can be called on a plain context.
-  Launcher(const Context& context) : context_(context) {}
-  Launcher(const Context& context, StepPlan& plan) : context_(context), plan_(&plan) {}
+  Launcher(const Context& context, SumOrder order = SumOrder::kFree)
+      : context_(context), order_(order) {}
+  Launcher(const Context& context, StepPlan& plan, SumOrder order = SumOrder::kFree)
+      : context_(context), plan_(&plan), order_(order) {}
 
+  SumOrder order() const { return order_; }
   const Context& context() const { return context_; }
   Device device() const { return context_.device(); }
   void launch(Stage stage) const;
@@ -49,6 +58,7 @@ class Launcher {
  private:
   const Context& context_;
   StepPlan* plan_ = nullptr;
+  SumOrder order_;
 };
 
 }  // namespace trine
