@@ -34,7 +34,11 @@ size_t page_bytes(const ModelSpec& spec, DType cache_dtype) {
 
 Network::Network(const Context& context, const ModelSpec& spec, Weights weights,
                  const DecoderSizes& sizes)
-    : context_(context), spec_(spec), weights_(std::move(weights)), sizes_(sizes) {
+    : context_(context),
+      spec_(spec),
+      weights_(std::move(weights)),
+      sizes_(sizes),
+      head_(context, weights_, sizes.max_batch) {
   const auto allocate = [&](DType dtype, const Dims& shape) {
     return Array::allocate(context, dtype, shape);
   };
@@ -49,8 +53,6 @@ Network::Network(const Context& context, const ModelSpec& spec, Weights weights,
   hidden_ = allocate(DType::kF32, {tokens, spec.hidden});
   projected_ = allocate(sizes.dtype, {tokens, widest});
   attended_ = allocate(sizes.dtype, {tokens, spec.heads, spec.dim});
-  picked_ = allocate(DType::kF32, {kMaxSequences, spec.hidden});
-  logits_ = allocate(DType::kF32, {kMaxSequences, spec.vocab});
   scratch_ = allocate(DType::kU8, {static_cast<int64_t>(scratch_bytes())});
 }
 
@@ -58,9 +60,7 @@ size_t Network::scratch_bytes() const {
   const auto needed = [&](const Projection& projection, const LinearFusion& fusion) {
     return projection.weight.scratch_bytes(context_, sizes_.step_tokens, fusion);
   };
-  size_t bytes = std::max(
-      {sample_scratch(logits_.view), paged_attention_scratch(context_, attended_.view),
-       weights_.head.weight.scratch_bytes(context_, kMaxSequences, reading(weights_.head))});
+  size_t bytes = paged_attention_scratch(context_, attended_.view);
   for (size_t index = 0; index < weights_.layers.size(); ++index) {
     const Layer& layer = weights_.layers[index];
     bytes = std::max({bytes, needed(layer.qkv, reading(layer.qkv)),
@@ -101,12 +101,6 @@ void Network::mlp_block(const Launcher& to, int64_t index, int64_t tokens) const
                              adding(layer.down, spec_.layers[index].gate));
 }
 
-Tensor Network::head(const Launcher& to, const Tensor& hidden) const {
-  const Tensor out = logits_.view.slice(0, 0, hidden.size(0));
-  weights_.head.weight.multiply(to, hidden, out, scratch_.bytes(), reading(weights_.head));
-  return out;
-}
-
 void Network::forward(const Launcher& to, const Inputs& inputs) const {
   const int64_t tokens = inputs.ids.size(0);
   const Tensor hidden = hidden_.view.slice(0, 0, tokens);
@@ -117,15 +111,7 @@ void Network::forward(const Launcher& to, const Inputs& inputs) const {
     attention_block(to, index, inputs);
     mlp_block(to, index, tokens);
   }
-
-  const int64_t draws = inputs.drawn.size(0);
-  if (draws == 0) return;
-  Tensor picked = hidden;
-  if (draws < tokens) {
-    picked = picked_.view.slice(0, 0, draws);
-    embedding(to, hidden, inputs.draw_rows, picked);
-  }
-  sample(to, head(to, picked), inputs.samples, inputs.drawn, scratch_.bytes());
+  head_.draw(to, hidden, inputs.draw_rows, inputs.samples, inputs.drawn);
 }
 
 }  // namespace trine

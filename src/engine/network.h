@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "engine/head.h"
 #include "models/weights.h"
 
 namespace trine {
@@ -42,19 +43,19 @@ class Network {
   void forward(const Launcher& to, const Inputs& inputs) const;
   // Computes the logits of some rows of the latest batch.
   Tensor logits(int64_t first, int64_t last) const {
-    return head(context_, hidden_.view.slice(0, first, last));
+    return head_.logits(context_, hidden_.view.slice(0, first, last));
   }
 
  private:
   void attention_block(const Launcher& to, int64_t index, const Inputs& inputs) const;
   void mlp_block(const Launcher& to, int64_t index, int64_t tokens) const;
-  Tensor head(const Launcher& to, const Tensor& hidden) const;
   size_t scratch_bytes() const;
 
   const Context& context_;
   const ModelSpec& spec_;
   Weights weights_;
   DecoderSizes sizes_;
+  Head head_;
   Array cache_;  // [layers, 2, pages, kv_heads, page_size, dim]
 
   // Buffers for a full batch.
@@ -62,8 +63,6 @@ class Network {
   Array hidden_;     // The residual stream, which is always f32.
   Array projected_;  // q, k and v, or the gate and up values.
   Array attended_;
-  Array picked_;  // The rows of hidden_ to sample from.
-  Array logits_;
   Array scratch_;
 };
 
