@@ -30,8 +30,8 @@ struct ModelOptions {
   std::optional<DType> dtype{};
   // The longest sequence, in tokens. By default the checkpoint's, or as much as the cache holds.
   std::optional<int64_t> max_context{};
-  // The size of the KV cache. By default it holds max_context or 32,768 tokens, whichever is more,
-  // in at most half of the free memory.
+  // The size of the KV cache. By default it holds max_context, 32,768 tokens, or 256 tokens for
+  // each sequence of max_batch, whichever is most, in at most half of the free memory.
   std::optional<size_t> cache_bytes{};
   // The CPU threads that run the model once it is loaded. 0 takes OpenMP's default.
   int threads = 0;
@@ -39,7 +39,7 @@ struct ModelOptions {
   Progress progress{};
   // Rounds the dense matrices to integer weights as they load.
   Quantize quantize = Quantize::kNone;
-  // The most sequences in one step. By default 512 on the GPU and 128 on the CPU.
+  // The most requests in one step, from 1 to 4,096. By default 512 on the GPU and 128 on the CPU.
   std::optional<int64_t> max_batch{};
   // Keeps a 4-bit copy of a large head, through which a step finds the few tokens that can be
   // drawn. Only their logits are computed from the exact head.
@@ -67,6 +67,7 @@ struct ModelInfo {
   // What the user should know about how the model was loaded, one line for each thing. Usually
   // empty.
   std::string warnings{};
+  int64_t max_batch = 0;  // The most requests in one step's batch.
 };
 
 using RequestId = int64_t;

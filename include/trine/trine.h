@@ -591,8 +591,8 @@ typedef struct trine_model_load_args {
   /* The longest sequence, in tokens. By default it is the checkpoint's limit, or as much as the KV
    * cache holds if that is less. */
   int64_t max_context;
-  /* The size of the KV cache. By default it holds max_context or 32,768 tokens, whichever is more,
-   * but takes at most half of the free memory. */
+  /* The size of the KV cache. By default it holds max_context, 32,768 tokens, or 256 tokens for
+   * each sequence of max_batch, whichever is most, but takes at most half of the free memory. */
   size_t cache_bytes;
   /* Called with the number of the checkpoint's bytes that are loaded so far. If it returns anything
    * but 0, loading stops with TRINE_ERROR_STOPPED. */
@@ -600,6 +600,14 @@ typedef struct trine_model_load_args {
   void* user;
   trine_quantize quantize; /* Rounds the dense matrices to integer weights as they load. */
   int32_t reserved;
+  /* The most requests in one step, up to 4,096. By default 512 on the GPU and 128 on the CPU. */
+  int64_t max_batch;
+  /* By default a step screens a large head through a 4-bit copy, and computes exact logits only for
+   * the tokens that can be drawn. If this is not 0, it computes them all. */
+  int32_t no_screen_head;
+  /* If not 0, a request's tokens are independent of the other requests on the GPU too, as they
+   * always are on the CPU. */
+  int32_t batch_invariant;
 } trine_model_load_args;
 
 /* The model owns the strings. */
@@ -623,6 +631,7 @@ typedef struct trine_model_info {
   /* What the user should know about how the model was loaded, one line for each thing. Usually
    * "". */
   const char* warnings;
+  int64_t max_batch; /* The most requests that one step serves. */
 } trine_model_info;
 
 TRINE_API trine_status trine_model_load(const trine_model_load_args* args, trine_model** model);

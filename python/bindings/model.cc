@@ -20,10 +20,16 @@ using Sequences = std::vector<std::vector<int32_t>>;
 std::unique_ptr<Session> load(const std::filesystem::path& folder, std::optional<int> device,
                               const std::optional<std::string>& dtype,
                               std::optional<int64_t> max_context, std::optional<size_t> cache_bytes,
-                              Quantize quantize, const std::vector<int64_t>& stop_tokens,
-                              nb::handle progress) {
-  ModelOptions options{
-      .max_context = max_context, .cache_bytes = cache_bytes, .quantize = quantize};
+                              Quantize quantize, std::optional<int64_t> max_batch, int threads,
+                              bool screen_head, bool batch_invariant,
+                              const std::vector<int64_t>& stop_tokens, nb::handle progress) {
+  ModelOptions options{.max_context = max_context,
+                       .cache_bytes = cache_bytes,
+                       .threads = threads,
+                       .quantize = quantize,
+                       .max_batch = max_batch,
+                       .screen_head = screen_head,
+                       .batch_invariant = batch_invariant};
   if (device) options.device = device_at(*device);
   if (dtype) options.dtype = dtype_named(*dtype);
   const WithoutGil unlocked;
@@ -46,6 +52,7 @@ nb::dict info_of(const Session& model) {
   facts["ternary_parameters"] = info.ternary_parameters;
   facts["max_context"] = info.max_context;
   facts["cache_tokens"] = info.cache_tokens;
+  facts["max_batch"] = info.max_batch;
   facts["step_tokens"] = info.step_tokens;
   facts["weight_bytes"] = info.weight_bytes;
   facts["cache_bytes"] = info.cache_bytes;

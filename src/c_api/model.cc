@@ -18,7 +18,10 @@ ModelOptions options_of(const Call& call, const trine_model_load_args& in) {
   ModelOptions options{.device = call.device("args", in.device, in.device_index),
                        .max_context = unless_zero(in.max_context),
                        .cache_bytes = unless_zero(in.cache_bytes),
-                       .threads = in.threads};
+                       .threads = in.threads,
+                       .max_batch = unless_zero(in.max_batch),
+                       .screen_head = in.no_screen_head == 0,
+                       .batch_invariant = in.batch_invariant != 0};
   if (in.dtype != TRINE_DTYPE_DEFAULT) options.dtype = call.dtype("dtype", in.dtype);
   constexpr Quantize kQuantize[] = {Quantize::kNone, Quantize::kInt8, Quantize::kInt4};
   options.quantize =
@@ -79,7 +82,8 @@ trine_status trine_model_get_info(const trine_model* model, trine_model_info* in
                 .step_tokens = known.step_tokens,
                 .weight_bytes = known.weight_bytes,
                 .cache_bytes = known.cache_bytes,
-                .warnings = known.warnings.c_str()});
+                .warnings = known.warnings.c_str(),
+                .max_batch = known.max_batch});
   });
 }
 

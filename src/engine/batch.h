@@ -11,8 +11,6 @@ namespace trine {
 
 // Tokens in a page of the KV cache.
 inline constexpr int64_t kPageSize = 16;
-// The most sequences in a batch, and the most rows of logits at a time.
-inline constexpr int64_t kMaxSequences = 128;
 
 // The new tokens of one sequence: one token in decode, or part of a prompt in chunked prefill.
 struct Chunk {

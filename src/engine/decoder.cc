@@ -19,9 +19,9 @@ Decoder::Decoder(const Context& context, const ModelSpec& spec, Weights weights,
   const int64_t for_each_sequence = 3 + kSampleWords + ceil_div(sizes.max_context, kPageSize);
   inputs_ = Array::allocate(
       context, DType::kI32,
-      {3 * sizes.step_tokens + kMaxSequences * for_each_sequence + kSampleAlignment});
+      {3 * sizes.step_tokens + sizes.max_batch * for_each_sequence + kSampleAlignment});
   for (Pending& pending : pending_) {
-    pending.readback = make_readback(context, kMaxSequences * sizeof(int32_t));
+    pending.readback = make_readback(context, sizes.max_batch * sizeof(int32_t));
   }
 }
 

@@ -25,7 +25,7 @@ class Decoder {
   // Waits for the oldest uncollected batch, and returns one token for each of its draws.
   std::vector<int32_t> collect();
 
-  // Computes the f32 logits of at most kMaxSequences rows of the latest batch. They lie on the
+  // Computes the f32 logits of at most max_batch rows of the latest batch. They lie on the
   // device, and are valid until the next call.
   Tensor logits(int64_t first, int64_t last) { return network_.logits(first, last); }
 

@@ -20,13 +20,27 @@ Device choose_device(const ModelOptions& options, ModelInfo& info) {
   return choice.device;
 }
 
-DecoderSizes choose_types(const ModelOptions& options, Device device) {
+int64_t choose_max_batch(const ModelOptions& options, Device device) {
+  constexpr int64_t kMost = 4096;
+  const int64_t wanted = options.max_batch.value_or(device.is_cuda() ? 512 : 128);
+  if (wanted < 1 || wanted > kMost) {
+    fail("Model.load: max_batch must be from 1 to ", kMost, ", got ", wanted);
+  }
+  return wanted;
+}
+
+// The sizes that do not depend on the free memory.
+DecoderSizes choose_sizes(const ModelOptions& options, Device device) {
   if (options.dtype && !is_float(*options.dtype)) {
     fail<Error::Kind::kType>("Model.load: dtype must be f32, f16 or bf16, got ", *options.dtype);
   }
+  // logits() and score() go through the same buffers, so those stay roomy when requests are few.
+  const int64_t max_batch = std::max<int64_t>(choose_max_batch(options, device), 128);
   return {.dtype = options.dtype.value_or(device.is_cuda() ? DType::kBF16 : DType::kF32),
           .cache_dtype = options.dtype.value_or(DType::kBF16),
-          .step_tokens = device.is_cuda() ? 4096 : 512};
+          .step_tokens = std::max<int64_t>(device.is_cuda() ? 4096 : 512, max_batch),
+          .max_batch = max_batch,
+          .batch_invariant = options.batch_invariant && device.is_cuda()};
 }
 
 int64_t wanted_context(const ModelOptions& options, const ModelSpec& spec) {
@@ -42,11 +56,11 @@ int64_t wanted_context(const ModelOptions& options, const ModelSpec& spec) {
 // left.
 void size_cache(const ModelOptions& options, const ModelSpec& spec, size_t available,
                 DecoderSizes& sizes) {
-  constexpr int64_t kDefaultTokens = 32768;
+  const int64_t for_a_batch = 256 * sizes.max_batch;
   const int64_t wanted = wanted_context(options, spec);
   const size_t page = page_bytes(spec, sizes.cache_dtype);
   const size_t needed = ceil_div(options.max_context ? wanted : 1, kPageSize) * page;
-  const size_t roomy = ceil_div(std::max(wanted, kDefaultTokens), kPageSize) * page;
+  const size_t roomy = ceil_div(std::max(wanted, for_a_batch), kPageSize) * page;
   const size_t bytes =
       options.cache_bytes.value_or(std::max(needed, std::min(roomy, available / 2)));
   if (bytes < needed) {
@@ -82,7 +96,7 @@ Engine::Engine(TensorSource& source, const ModelOptions& options,
                std::span<const int64_t> more_stop_tokens)
     : spec(with_stop_tokens(read_spec(source), more_stop_tokens)),
       context(choose_device(options, info), {.threads = options.threads}),
-      sizes(choose_types(options, context.device())),
+      sizes(choose_sizes(options, context.device())),
       decoder(load_decoder(source, options)),
       pool(sizes.pages),
       scheduler(pool,
@@ -91,7 +105,8 @@ Engine::Engine(TensorSource& source, const ModelOptions& options,
                 {.max_context = sizes.max_context,
                  .step_tokens = sizes.step_tokens,
                  .stop_tokens = spec.stop_tokens,
-                 .overlap = choose_overlap(context.device())}) {}
+                 .overlap = choose_overlap(context.device()),
+                 .max_batch = info.max_batch}) {}
 
 Decoder Engine::load_decoder(TensorSource& source, const ModelOptions& options) {
   wanted_context(options, spec);  // A bad value fails before the weights are read.
@@ -111,14 +126,15 @@ Decoder Engine::load_decoder(TensorSource& source, const ModelOptions& options) 
           .step_tokens = sizes.step_tokens,
           .weight_bytes = weights.size.bytes,
           .cache_bytes = sizes.pages * page_bytes(spec, sizes.cache_dtype),
-          .warnings = info.warnings + weights.warnings};
+          .warnings = info.warnings + weights.warnings,
+          .max_batch = choose_max_batch(options, context.device())};
   try {
     return {context, spec, std::move(weights), sizes};
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::kMemory) throw;
     fail<Error::Kind::kMemory>("Model.load: no room for a cache of ", info.cache_bytes,
                                " bytes and the buffers for ", sizes.step_tokens, " tokens (",
-                               error.what(), "); lower max_context or cache_bytes");
+                               error.what(), "); lower max_context, cache_bytes or max_batch");
   }
 }
 

@@ -14,11 +14,12 @@ Prefill::Prefill(Engine& engine, Sequences sequences, Consumer consume)
 
 bool Prefill::step(PagePool::Lease& unfinished) {
   engine_.scheduler.collect_all();
+  const int64_t max_batch = engine_.sizes.max_batch;
   Batch batch;
   std::deque<PagePool::Lease> leases;
   int64_t rows = 0;
   while (next_ < sequences_.size() && rows < engine_.sizes.step_tokens &&
-         std::ssize(batch.chunks) < kMaxSequences) {
+         std::ssize(batch.chunks) < max_batch) {
     const std::span<const int32_t> tokens = sequences_[next_];
     const int64_t length = std::ssize(tokens);
     if (position_ == 0) {
@@ -41,8 +42,8 @@ bool Prefill::step(PagePool::Lease& unfinished) {
 
   engine_.decoder.submit(batch);
   engine_.decoder.collect();
-  for (int64_t row = 0; row < rows; row += kMaxSequences) {
-    consume_(done_ + row, engine_.decoder.logits(row, std::min(row + kMaxSequences, rows)));
+  for (int64_t row = 0; row < rows; row += max_batch) {
+    consume_(done_ + row, engine_.decoder.logits(row, std::min(row + max_batch, rows)));
   }
   done_ += rows;
   return true;

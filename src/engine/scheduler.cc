@@ -68,7 +68,8 @@ void Scheduler::admit() {
   for (const auto& [id, request] : running_) {
     rows += std::max<int64_t>(std::ssize(request.tokens) - request.submitted, 1);
   }
-  while (!waiting_.empty() && rows < options_.step_tokens && std::ssize(running_) < kMaxSequences) {
+  while (!waiting_.empty() && rows < options_.step_tokens &&
+         std::ssize(running_) < options_.max_batch) {
     Request& request = waiting_.begin()->second;
     const int64_t length = std::ssize(request.tokens);
     // The last token always runs, for its logits.

@@ -29,6 +29,7 @@ struct SchedulerOptions {
   std::vector<int64_t> stop_tokens{};
   // Whether to submit a decode step before the previous one's tokens have been collected.
   bool overlap = false;
+  int64_t max_batch = 128;  // The most requests that run at once. At most step_tokens.
 };
 
 class Scheduler {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <iterator>
 
-#include "engine/batch.h"
 #include "ops/decoder_ops.h"
 #include "trine/expr.h"
 
@@ -25,8 +24,9 @@ const Fused& log_probability() {
 
 }  // namespace
 
-Scorer::Scorer(const Context& context, std::span<const std::vector<int32_t>> sequences)
-    : context_(context) {
+Scorer::Scorer(const Context& context, std::span<const std::vector<int32_t>> sequences,
+               int64_t most_rows)
+    : context_(context), most_rows_(most_rows) {
   for (const std::span<const int32_t> tokens : sequences) {
     inputs_.push_back(tokens.first(std::max<size_t>(tokens.size(), 1) - 1));
     std::ranges::copy(tokens.last(inputs_.back().size()), std::back_inserter(targets_));
@@ -36,9 +36,9 @@ Scorer::Scorer(const Context& context, std::span<const std::vector<int32_t>> seq
 
 void Scorer::allocate(int64_t vocab) {
   scores_ = Array::allocate(context_, DType::kF32, {std::ssize(targets_), 1});
-  places_ = Array::allocate(context_, DType::kI64, {kMaxSequences});
-  picked_ = Array::allocate(context_, DType::kF32, {kMaxSequences, 1});
-  const Tensor most_logits(nullptr, DType::kF32, {kMaxSequences, vocab}, context_.device());
+  places_ = Array::allocate(context_, DType::kI64, {most_rows_});
+  picked_ = Array::allocate(context_, DType::kF32, {most_rows_, 1});
+  const Tensor most_logits(nullptr, DType::kF32, {most_rows_, vocab}, context_.device());
   const size_t bytes = log_probability().scratch(context_, {most_logits, picked_.view});
   scratch_ = Array::allocate(context_, DType::kU8, {static_cast<int64_t>(bytes)});
 }

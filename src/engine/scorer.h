@@ -11,7 +11,9 @@ namespace trine {
 
 class Scorer {
  public:
-  Scorer(const Context& context, std::span<const std::vector<int32_t>> sequences);
+  // `most_rows` bounds the logits that one call of take() brings.
+  Scorer(const Context& context, std::span<const std::vector<int32_t>> sequences,
+         int64_t most_rows);
 
   // The sequences without their last tokens, which predict nothing.
   const std::vector<std::span<const int32_t>>& inputs() const { return inputs_; }
@@ -23,6 +25,7 @@ class Scorer {
   void allocate(int64_t vocab);
 
   const Context& context_;
+  int64_t most_rows_;
   std::vector<std::span<const int32_t>> inputs_;
   std::vector<int32_t> targets_;
   std::vector<float> host_scores_;

@@ -236,7 +236,7 @@ void Session::logits(std::span<const int32_t> tokens, std::span<float> out,
 std::vector<std::vector<float>> Session::score(std::span<const std::vector<int32_t>> sequences,
                                                const Progress& progress) {
   for (const std::vector<int32_t>& tokens : sequences) check_tokens("Model.score", tokens, info());
-  Scorer scorer(engine_.context, sequences);
+  Scorer scorer(engine_.context, sequences, engine_.sizes.max_batch);
   Prefill prefill(engine_, scorer.inputs(),
                   [&](int64_t first, const Tensor& rows) { scorer.take(first, rows); });
   read(prefill, progress);

@@ -190,6 +190,12 @@ def oracle_logits(oracle, sequences):
     return oracle(torch.tensor(sequences), use_cache=False).logits.numpy()
 
 
+def assert_likeliest(logits, tokens):
+    """Each token has the largest logit of its row, but for rounding."""
+    chosen = np.take_along_axis(logits, np.array(tokens, int)[..., None], -1)[..., 0]
+    assert (logits.max(-1) - chosen <= 1e-4 * abs(logits).max(initial=0)).all()
+
+
 def relative_error(actual, expected, axis=None):
     assert actual.shape == expected.shape
     return np.abs(actual - expected).max(axis) / np.abs(expected).max(axis)

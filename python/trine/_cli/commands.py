@@ -45,7 +45,23 @@ DType = Annotated[str, typer.Option(help="auto, f32, bf16 or f16.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 CacheBytes = Annotated[int | None, typer.Option(help="The size of the KV cache, in bytes.")]
 Quantize = Annotated[str | None, typer.Option(help="Round dense weights to int8 or int4.")]
-_LOAD_OPTIONS = ("device", "dtype", "revision", "cache_bytes", "quantize")
+MaxBatch = Annotated[int | None, typer.Option(help="The most requests in one step.")]
+Threads = Annotated[int | None, typer.Option(help="The CPU threads that run the model.")]
+ScreenHead = Annotated[bool, typer.Option(help="Find likely tokens with a 4-bit copy of the head.")]
+BatchInvariant = Annotated[
+    bool, typer.Option(help="Keep a request's tokens independent of its batch on the GPU.")
+]
+_LOAD_OPTIONS = (
+    "device",
+    "dtype",
+    "revision",
+    "cache_bytes",
+    "quantize",
+    "max_batch",
+    "threads",
+    "screen_head",
+    "batch_invariant",
+)
 # The engine reads these options from a command's parameters, by their names.
 MaxTokens = Annotated[int, typer.Option(help="The maximum number of new tokens.")]
 Temperature = Annotated[float, typer.Option(help="The sampling temperature; 0 is greedy.")]
@@ -145,6 +161,10 @@ def generate(
     revision: Revision = None,
     cache_bytes: CacheBytes = None,
     quantize: Quantize = None,
+    max_batch: MaxBatch = None,
+    threads: Threads = None,
+    screen_head: ScreenHead = True,
+    batch_invariant: BatchInvariant = False,
 ) -> None:
     """Continue a prompt, or each line of a file."""
     if prompt is not None and file is None:
@@ -223,6 +243,10 @@ def chat(
     revision: Revision = None,
     cache_bytes: CacheBytes = None,
     quantize: Quantize = None,
+    max_batch: MaxBatch = None,
+    threads: Threads = None,
+    screen_head: ScreenHead = True,
+    batch_invariant: BatchInvariant = False,
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-C cuts an answer short, and Ctrl-D leaves."""
     loaded = _load(context)
@@ -262,6 +286,10 @@ def perplexity(
     revision: Revision = None,
     cache_bytes: CacheBytes = None,
     quantize: Quantize = None,
+    max_batch: MaxBatch = None,
+    threads: Threads = None,
+    screen_head: ScreenHead = True,
+    batch_invariant: BatchInvariant = False,
 ) -> None:
     """Measure a model's perplexity on a text, with a sliding window."""
     text = _read_text(file)
@@ -301,6 +329,10 @@ def bench(
     revision: Revision = None,
     cache_bytes: CacheBytes = None,
     quantize: Quantize = None,
+    max_batch: MaxBatch = None,
+    threads: Threads = None,
+    screen_head: ScreenHead = True,
+    batch_invariant: BatchInvariant = False,
 ) -> None:
     """Time each kernel against this machine's peak rates, or a model's prefill and decode."""
     if model is None:
@@ -320,7 +352,12 @@ def info(
     device: Device = "auto",
     dtype: DType = "auto",
     revision: Revision = None,
+    cache_bytes: CacheBytes = None,
     quantize: Quantize = None,
+    max_batch: MaxBatch = None,
+    threads: Threads = None,
+    screen_head: ScreenHead = True,
+    batch_invariant: BatchInvariant = False,
 ) -> None:
     """Show the devices and NVIDIA libraries that trine can use, or the facts of a model."""
     if model is None:

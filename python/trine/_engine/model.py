@@ -29,14 +29,20 @@ _DTYPES = {"auto": None, "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _QUANTIZE = {None: _core.Quantize.none, "int8": _core.Quantize.int8, "int4": _core.Quantize.int4}
 
 
-def _integer(name: str, value: Any, *, least: int = 0) -> int:
+def _integer(name: str, value: Any, *, least: int = 0, most: int = 2**63 - 1) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    if not least <= number < 2**63:
-        raise ValueError(f"{name} must be from {least} to 2^63 - 1, got {number}")
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {number}")
     return number
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def _read_tokenizer(path: Path) -> Tokenizer | str:
@@ -73,6 +79,10 @@ class Model:
         max_context: int | None = None,
         cache_bytes: int | None = None,
         quantize: str | None = None,
+        max_batch: int | None = None,
+        threads: int | None = None,
+        screen_head: bool = True,
+        batch_invariant: bool = False,
     ) -> Model:
         """Loads safetensors or GGUF, from disk or from the Hugging Face hub.
 
@@ -86,6 +96,12 @@ class Model:
             max_context: The longest sequence. By default the model's, or what the cache holds.
             cache_bytes: The size of the KV cache.
             quantize: "int8" or "int4" rounds the dense matrices to integer weights as they load.
+            max_batch: The most requests in one step. By default 512 on the GPU and 128 on the CPU.
+            threads: The CPU threads that run the model.
+            screen_head: Keep a 4-bit copy of a large head, and compute exact logits only for the
+                tokens that it shows can be drawn.
+            batch_invariant: Make a request's tokens independent of the other requests on the GPU
+                too, as they always are on the CPU.
         """
         if dtype not in _DTYPES:
             raise ValueError(f'dtype must be "auto", "f32", "bf16" or "f16", got {dtype!r}')
@@ -96,6 +112,12 @@ class Model:
             max_context = _integer("max_context", max_context, least=1)
         if cache_bytes is not None:
             cache_bytes = _integer("cache_bytes", cache_bytes)
+        if max_batch is not None:
+            max_batch = _integer("max_batch", max_batch, least=1, most=4096)
+        if threads is not None:
+            threads = _integer("threads", threads, least=1, most=4096)
+        screen_head = _flag("screen_head", screen_head)
+        batch_invariant = _flag("batch_invariant", batch_invariant)
         path = find_model(folder_or_hub_id, revision)
         tokenizer = _read_tokenizer(path)  # A bad tokenizer fails before the weights are read.
         with loading_bar() as progress:
@@ -106,6 +128,10 @@ class Model:
                 max_context,
                 cache_bytes,
                 _QUANTIZE[quantize],
+                max_batch,
+                threads or 0,
+                screen_head,
+                batch_invariant,
                 [] if isinstance(tokenizer, str) else tokenizer.stop_tokens,
                 progress,
             )

@@ -78,11 +78,12 @@ TEST(CLayouts, OfStructsAreFrozen) {
          F(grad_b, 8), F(scratch, 8), F(scratch_bytes, 8), F(label, 8));
   LAYOUT(trine_model_load_args, F(folder, 8), F(device, 4), F(device_index, 4), F(dtype, 4),
          F(threads, 4), F(max_context, 8), F(cache_bytes, 8), F(progress, 8), F(user, 8),
-         F(quantize, 4), F(reserved, 4));
+         F(quantize, 4), F(reserved, 4), F(max_batch, 8), F(no_screen_head, 4),
+         F(batch_invariant, 4));
   LAYOUT(trine_model_info, F(architecture, 8), F(device, 4), F(device_index, 4),
          F(device_description, 8), F(dtype, 4), F(cache_dtype, 4), F(vocab, 8), F(layers, 8),
          F(parameters, 8), F(ternary_parameters, 8), F(max_context, 8), F(cache_tokens, 8),
-         F(step_tokens, 8), F(weight_bytes, 8), F(cache_bytes, 8), F(warnings, 8));
+         F(step_tokens, 8), F(weight_bytes, 8), F(cache_bytes, 8), F(warnings, 8), F(max_batch, 8));
   LAYOUT(trine_model_logits_args, F(tokens, 8), F(token_count, 8), F(out, 8), F(out_count, 8));
   LAYOUT(trine_model_score_args, F(sequences, 8), F(lengths, 8), F(sequence_count, 8), F(out, 8),
          F(out_count, 8));

@@ -184,6 +184,7 @@ TEST_P(CModel, LoadsWithOptions) {
   load_args.dtype = TRINE_DTYPE_F16;
   load_args.max_context = 100;
   load_args.cache_bytes = 160 * 2 * kWidth * 2;
+  load_args.max_batch = 3;
   const Owned<trine_model> model = load();
   auto info = blank<trine_model_info>();
   ASSERT_TRUE(ok(trine_model_get_info(model.get(), &info)));
@@ -193,8 +194,12 @@ TEST_P(CModel, LoadsWithOptions) {
   EXPECT_EQ(std::tuple(info.dtype, info.cache_dtype), std::tuple(load_args.dtype, load_args.dtype));
   EXPECT_EQ(std::tuple(info.vocab, info.layers, info.parameters, info.ternary_parameters),
             std::tuple(kWidth, 1, 9 * kWidth * kWidth + 3 * kWidth, 0));
-  EXPECT_EQ(std::tuple(info.max_context, info.cache_tokens, info.cache_bytes),
-            std::tuple(100, 160, load_args.cache_bytes));
+  EXPECT_EQ(std::tuple(info.max_context, info.cache_tokens, info.cache_bytes, info.max_batch),
+            std::tuple(100, 160, load_args.cache_bytes, 3));
+  load_args.max_batch = -1;
+  trine_model* refused = nullptr;
+  EXPECT_TRUE(
+      fails(trine_model_load(&load_args, &refused), "max_batch must be from 1 to 4096, got -1"));
 }
 
 TEST_P(CModel, QuantisesAsItLoads) {

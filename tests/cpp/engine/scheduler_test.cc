@@ -17,12 +17,13 @@ class Scheduling : public testing::Test {
   static constexpr int64_t kPages = 8;
   static constexpr int64_t kMaxContext = 100;
   static constexpr int64_t kStepTokens = 32;
+  static constexpr int64_t kMaxBatch = 30;
 
   explicit Scheduling(bool overlap = false, int64_t pages = kPages, int64_t rows = kStepTokens)
       : pool_(pages),
         scheduler_(pool_,
                    {[this](const Batch& batch) { submit(batch); }, [this] { return collect(); }},
-                   {kMaxContext, rows, {2, 5}, overlap}) {}
+                   {kMaxContext, rows, {2, 5}, overlap, kMaxBatch}) {}
 
   // The prompt counts up from `first`.
   RequestId add(int64_t length, const GenerateOptions& options, int32_t first = 100) {
@@ -198,9 +199,9 @@ struct RoomyScheduling : Scheduling {
   RoomyScheduling() : Scheduling(false, 1000, 1000) {}
 };
 
-TEST_F(RoomyScheduling, ABatchHoldsAtMostMaxSequences) {
-  for (int i = 0; i < kMaxSequences + 5; ++i) add(2, {.max_tokens = 1});
-  EXPECT_EQ(std::ssize(step(7)), kMaxSequences);
+TEST_F(RoomyScheduling, ABatchHoldsAtMostMaxBatchRequests) {
+  for (int i = 0; i < kMaxBatch + 5; ++i) add(2, {.max_tokens = 1});
+  EXPECT_EQ(std::ssize(step(7)), kMaxBatch);
 }
 
 TEST_F(RoomyScheduling, PromptsFillTheBatch) {

@@ -1,5 +1,6 @@
 """The command line, run as a user runs it."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -176,9 +177,18 @@ def test_a_gguf_file_chats(chatty, tmp_path):
     assert output_of("chat", path, stdin="H") == "[b]Hi 😀!\n"
 
 
-def test_every_command_can_quantize(dense):
+def test_every_command_has_the_options_of_load(dense):
+    options = inspect.signature(trine.Model.load).parameters.keys()
     for name, command in typer.main.get_command(app).commands.items():
-        assert "quantize" in {parameter.name for parameter in command.params}, name
+        missing = options - {parameter.name for parameter in command.params}
+        assert missing == {"folder_or_hub_id", "max_context"}, name
+    flags = "--device=cpu", "--threads=3", "--max-batch=7", "--no-screen-head", "--batch-invariant"
+    facts = " ".join(output_of("info", dense, *flags).split())
+    assert "3 threads" in facts
+    assert "max batch 7 " in facts
+
+
+def test_a_command_can_quantize(dense):
     sizes = [
         trine.Model.load(dense, quantize=kind)._info["weight_bytes"] for kind in (None, "int4")
     ]
@@ -212,6 +222,7 @@ def test_info(plain):
         (["generate", "{folder}/[nowhere]", "H"], "[nowhere]"),
         (["info", "{folder}/nowhere"], "nowhere"),
         (["info", "--dtype", "f32"], "--dtype needs a MODEL"),
+        (["info", "{folder}", "--max-batch", "0"], "max_batch must be from 1 to 4096"),
         (["bench", "--quantize", "int8"], "--quantize needs a MODEL"),
         (["info", "{folder}", "--quantize", "int3"], "int3"),
         (["info", "{folder}/config.json"], "give a .gguf file"),

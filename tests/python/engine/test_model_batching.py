@@ -28,9 +28,9 @@ def _overlap(request, monkeypatch):
     monkeypatch.setenv("TRINE_OVERLAP", request.param)
 
 
-def load(folder, device, cache_tokens=8192):
+def load(folder, device, cache_tokens=8192, **options):
     cache_bytes = cache_tokens * CACHE_BYTES_PER_TOKEN
-    return trine.Model.load(folder, device=device, dtype="f32", cache_bytes=cache_bytes)
+    return trine.Model.load(folder, device=device, dtype="f32", cache_bytes=cache_bytes, **options)
 
 
 def alone(folder, device, prompt, **options):
@@ -48,6 +48,25 @@ def test_a_batch_equals_its_prompts_alone(ternary, cache_tokens, folder, tmp_pat
     batch = load(folder, "cpu", cache_tokens).generate(prompts, seed=0, **options)
     for index in range(0, len(prompts), 5):
         assert batch[index] == alone(folder, "cpu", prompts[index], seed=index, **options)
+
+
+@pytest.mark.parametrize("max_batch", [None, 1, 5, 600])
+def test_a_step_serves_max_batch_requests_and_the_default_cache_holds_them(
+    max_batch, folder, device
+):
+    model = trine.Model.load(folder, device=device, dtype="f32", max_batch=max_batch)
+    expected = max_batch or {"cpu": 128, "cuda": 512}[device]
+    assert model._info["cache_tokens"] == max(256 * expected, 32768)
+    prompts = random_ids(expected + 3, 1)
+    with model._start(prompts, {"max_tokens": 2, "ignore_eos": True}) as job:
+        job.poll()
+        assert sum(len(request.token_ids) for request in job.requests) == expected
+        results = list(job.completions())
+    oracle = checkpoints.load_oracle(folder)
+    sequences = [prompt + one.token_ids[:1] for prompt, one in zip(prompts, results, strict=True)]
+    checkpoints.assert_likeliest(
+        checkpoints.oracle_logits(oracle, sequences), [one.token_ids for one in results]
+    )
 
 
 @pytest.mark.usefixtures("_overlap")

@@ -234,6 +234,14 @@ def test_bad_tensor(layout, suffix, tensor, cause, folder, device):
         ("cache_bytes", 100, ValueError),
         ("cache_bytes", -1, ValueError),
         ("cache_bytes", 2**60, MemoryError),
+        ("max_batch", 0, ValueError),
+        ("max_batch", 4097, ValueError),
+        ("max_batch", 8.0, TypeError),
+        ("threads", 0, ValueError),
+        ("threads", 2**32 + 1, ValueError),
+        ("threads", "2", TypeError),
+        ("screen_head", "no", TypeError),
+        ("batch_invariant", None, TypeError),
     ],
 )
 def test_bad_load_option(option, value, kind, original):
