@@ -61,16 +61,11 @@ def _seconds_to_read(path: Path) -> float:
 
 
 def load(bench: Bench) -> None:
-    # These are imported here because they import PyTorch, which the measured process must not load.
-    import random_bitnet
-    import random_gguf
+    import random_models  # The measured process must not load what it imports.
 
-    with tempfile.TemporaryDirectory() as folder:
-        random_bitnet.write(Path(folder))
-        _load_cold_and_warm(bench, folder, Path(folder) / "model.safetensors")
-        path = Path(folder) / "model.gguf"
-        random_gguf.write(path)
-        _load_cold_and_warm(bench, str(path), path)
+    for name in "bitnet", "bitnet-gguf":
+        with tempfile.TemporaryDirectory() as folder:
+            _load_cold_and_warm(bench, folder, random_models.write(name, folder))
 
 
 def _load_cold_and_warm(bench: Bench, model: str, path: Path) -> None:

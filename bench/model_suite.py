@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 import trine
 from timing import Bench, Result
-from transformers import AutoModelForCausalLM
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = list(range(1000, 1128))
@@ -25,6 +24,10 @@ def _seconds_a_token(generate: Generate, tokens: int) -> float:
 
 
 def _decode(bench: Bench, name: str, source: str, peer_dtype: torch.dtype, tokens: int) -> None:
+    from transformers import (
+        AutoModelForCausalLM,  # It takes seconds, which other suites are spared.
+    )
+
     start = time.perf_counter()
     model = trine.Model.load(source, device=bench.device)
     print(f"{name}: loaded in {time.perf_counter() - start:.1f} s")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
 
 import cache_suite
@@ -47,7 +48,14 @@ SUITES = {
     "decoder": decoder_suite.decoder,
     "smollm2": model_suite.smollm2,
     "transformers": transformers_suite.before_and_after,
-    "engine": engine_suite.throughput,
+    "engine": partial(
+        engine_suite.throughput, name="bitnet", batches=(1, 4, 8, 64, 256), in_depth=True
+    ),
+    "engine-8b": partial(engine_suite.throughput, name="qwen3-8b", batches=(1, 64)),
+    "engine-1b": partial(engine_suite.throughput, name="llama-1b", batches=(1,)),
+    "engine-135m": partial(engine_suite.throughput, name="smollm2", batches=(1,)),
+    "engine-sweep": engine_suite.sweep,
+    "engine-invariant": engine_suite.invariance,
     "engine-profile": engine_suite.step_profile,
     "scaling": scaling_suite.scaling,
     "load": load_suite.load,
@@ -58,8 +66,7 @@ FOR_GPU = {
     "causal-f32",
     "causal-sm80",
     "decode-invariant",
-    "engine",
-    "engine-profile",
+    *(name for name in SUITES if name.startswith("engine")),
     "load",
     "scaling",
     "ternary-f32",
@@ -86,11 +93,12 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if on_gpu else "cpu")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--models", type=Path, help="keep the engine's random checkpoints here")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
 
-    bench = Bench(arguments.device)
+    bench = Bench(arguments.device, arguments.models)
     skipped = {"llama-cpp"} | (set() if bench.on_gpu else FOR_GPU)  # llama.cpp is optional.
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         skipped.add("smollm2")

@@ -77,6 +77,7 @@ def relative_error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
 @dataclass
 class Bench:
     device: str
+    models: Path | None = None  # Where random checkpoints are kept between runs.
     results: list[Result] = field(default_factory=list)
 
     @property

@@ -3,9 +3,8 @@
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
-import random_bitnet
+import random_models
 import torch
 from timing import Bench
 
@@ -27,7 +26,7 @@ def before_and_after(bench: Bench) -> None:
     from trine.transformers import convert
 
     with tempfile.TemporaryDirectory() as folder:
-        random_bitnet.write(Path(folder))
+        random_models.write("bitnet", folder)
         before, after = (
             AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16", device_map=bench.device)
             for _ in range(2)

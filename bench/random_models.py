@@ -1,0 +1,213 @@
+"""Writes checkpoints with the architecture, size and storage of published models.
+
+The weights are random, and there is no tokenizer. `python bench/random_models.py NAME FOLDER`.
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+import random_gguf
+from random_gguf import Stored
+
+Shape = tuple[int, int]
+BITS = {"BF16": 16, "F16": 16, "packed": 2, "I2_S": 2, "PQ2_0": 2.125}
+
+
+@dataclass(frozen=True)
+class Spec:
+    family: str
+    vocab: int
+    hidden: int
+    inner: int
+    layers: int
+    heads: int
+    kv_heads: int
+    dim: int
+    context: int
+    # The types of the projections, and of the embedding and the head. See BITS.
+    linear_type: str = "BF16"
+    head_type: str = "BF16"
+    tied: bool = True
+    gguf_architecture: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {
+            "model_type": self.family.lower(),
+            "architectures": [f"{self.family}ForCausalLM"],
+            "vocab_size": self.vocab,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.inner,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.dim,
+            "max_position_embeddings": self.context,
+            "tie_word_embeddings": self.tied,
+        } | self.settings
+
+    @property
+    def linears(self) -> dict[str, Shape]:
+        """The projections of a layer."""
+        return {
+            "self_attn.q_proj": (self.heads * self.dim, self.hidden),
+            "self_attn.k_proj": (self.kv_heads * self.dim, self.hidden),
+            "self_attn.v_proj": (self.kv_heads * self.dim, self.hidden),
+            "self_attn.o_proj": (self.hidden, self.heads * self.dim),
+            "mlp.gate_proj": (self.inner, self.hidden),
+            "mlp.up_proj": (self.inner, self.hidden),
+            "mlp.down_proj": (self.hidden, self.inner),
+        }
+
+    @property
+    def norms(self) -> dict[str, int]:
+        """The norms of a layer."""
+        further = {
+            "BitNet": {"self_attn.attn_sub_norm": self.hidden, "mlp.ffn_sub_norm": self.inner},
+            "Qwen3": {"self_attn.q_norm": self.dim, "self_attn.k_norm": self.dim},
+        }
+        usual = dict.fromkeys(["input_layernorm", "post_attention_layernorm"], self.hidden)
+        return usual | further.get(self.family, {})
+
+    def step_bytes(self, cached_tokens: float) -> float:
+        """The projections, the whole head, and the 16-bit keys and values of so many tokens."""
+        layer = sum(map(math.prod, self.linears.values())) * BITS[self.linear_type] / 8
+        layer += cached_tokens * 2 * self.kv_heads * self.dim * 2
+        return self.layers * layer + self.vocab * self.hidden * BITS[self.head_type] / 8
+
+
+BITNET = Spec(
+    "BitNet", 128256, 2560, 6912, layers=30, heads=20, kv_heads=5, dim=128, context=4096,
+    linear_type="packed",
+    settings={"quantization_config": {"quant_method": "bitnet", "linear_class": "autobitlinear"}},
+)  # fmt: skip
+MODELS = {
+    "bitnet": BITNET,
+    # As in the official GGUF file of BitNet 2B-4T.
+    "bitnet-gguf": replace(
+        BITNET, linear_type="I2_S", head_type="F16", gguf_architecture="bitnet-b1.58"
+    ),
+    # As in Ternary Bonsai 8B: every matrix has a scale for each 128 trits, and takes floats.
+    "qwen3-8b": Spec(
+        "Qwen3", 151669, 4096, 12288, layers=36, heads=32, kv_heads=8, dim=128, context=16384,
+        linear_type="PQ2_0", head_type="PQ2_0", tied=False, gguf_architecture="qwen3",
+    ),
+    "llama-1b": Spec(
+        "Llama", 128256, 2048, 8192, layers=16, heads=32, kv_heads=8, dim=64, context=8192
+    ),
+    "smollm2": Spec(
+        "Llama", 49152, 576, 1536, layers=30, heads=9, kv_heads=3, dim=64, context=8192
+    ),
+}  # fmt: skip
+
+
+class _Matrices:
+    """Drawing billions of numbers is slow, so matrices are windows onto a sequence that repeats.
+
+    Its period is a prime above any vocabulary's size, so no two rows of a matrix are the same.
+    """
+
+    PERIOD = 2**19 - 1
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._sequences: dict[Callable[[], NDArray[Any]], NDArray[Any]] = {}
+
+    def _window(self, draw: Callable[[], NDArray[Any]], count: int) -> NDArray[Any]:
+        if len(self._sequences.get(draw, ())) < count + self.PERIOD:
+            self._sequences[draw] = np.concatenate([draw()] * (count // self.PERIOD + 2))
+        return self._sequences[draw][self._random.integers(self.PERIOD) :][:count]
+
+    def _f16(self) -> NDArray[Any]:
+        return self._random.normal(0, 0.02, self.PERIOD).astype(np.float16)
+
+    def _bf16(self) -> NDArray[Any]:
+        return self._f16().astype(ml_dtypes.bfloat16)
+
+    def _codes(self, width: int = 1) -> NDArray[np.uint8]:
+        codes = self._random.integers(256, size=(self.PERIOD, width), dtype=np.uint8)
+        return codes & ~(codes & (codes >> 1) & 0x55)  # Turns the invalid code 3 into 2.
+
+    def _blocks(self) -> NDArray[np.uint8]:
+        scales = self._random.uniform(0.015, 0.03, (self.PERIOD, 1)).astype(np.float16)
+        return np.hstack([scales.view(np.uint8), self._codes(32)])
+
+    def tensors(self, module: str, shape: Shape, kind: str) -> Iterator[Stored]:
+        name, count = f"{module}.weight", math.prod(shape)
+        if kind == "packed":
+            yield Stored(
+                name, (shape[0] // 4, shape[1]), "U8", self._window(self._codes, count // 4)
+            )
+            yield Stored(f"{name}_scale", (1,), "BF16", np.array([0.02], ml_dtypes.bfloat16))
+        elif kind == "I2_S":
+            scale = np.array([0.02, *[0] * 7], np.float32).view(np.uint8)
+            yield Stored(name, shape, kind, np.append(self._window(self._codes, count // 4), scale))
+        elif kind == "PQ2_0":
+            yield Stored(name, shape, kind, self._window(self._blocks, count // 128))
+        else:
+            draw = self._f16 if kind == "F16" else self._bf16
+            yield Stored(name, shape, kind, self._window(draw, count))
+
+
+def _tensors(spec: Spec) -> Iterator[Stored]:
+    matrices, random = _Matrices(), np.random.default_rng(1)
+
+    def norm(module: str, values: NDArray[Any]) -> Stored:
+        kind, dtype = (
+            ("F32", np.float32) if spec.gguf_architecture else ("BF16", ml_dtypes.bfloat16)
+        )
+        return Stored(f"{module}.weight", values.shape, kind, values.astype(dtype))
+
+    for module in ["model.embed_tokens"] + ([] if spec.tied else ["lm_head"]):
+        yield from matrices.tensors(module, (spec.vocab, spec.hidden), spec.head_type)
+    yield norm("model.norm", np.ones(spec.hidden))
+    for layer in range(spec.layers):
+        for module, shape in spec.linears.items():
+            yield from matrices.tensors(f"model.layers.{layer}.{module}", shape, spec.linear_type)
+        for module, width in spec.norms.items():
+            yield norm(f"model.layers.{layer}.{module}", random.standard_normal(width))
+
+
+def _write_safetensors(path: Path, tensors: list[Stored]) -> None:
+    """The safetensors package would first copy each window, which takes most of the time."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape, kind, data in tensors:
+        entries[name] = {"dtype": kind, "shape": shape, "data_offsets": [end, end + data.nbytes]}
+        end += data.nbytes
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.writelines(tensor.data.view(np.uint8).data for tensor in tensors)
+
+
+def write(name: str, folder: Path | str) -> Path:
+    """Makes the folder, which `Model.load` then takes. Returns the file of the weights."""
+    spec, folder = MODELS[name], Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    if spec.gguf_architecture:
+        path = folder / "model.gguf"
+        random_gguf.write(path, spec.gguf_architecture, spec.config, _tensors(spec))
+    else:
+        path = folder / "model.safetensors"
+        _write_safetensors(path, list(_tensors(spec)))
+        (folder / "config.json").write_text(json.dumps(spec.config))
+    return path
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=MODELS)
+    parser.add_argument("folder")
+    write(**vars(parser.parse_args()))
