@@ -21,7 +21,7 @@ macro(trine_dependency name version debian_package url sha256)
   endif()
 endmacro()
 
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
 
 foreach(part CONTRIB EXAMPLES INSTALL TESTS)
   set(HWY_ENABLE_${part} OFF)

@@ -9,7 +9,7 @@ from pathlib import Path
 ALLOWED = {
     "include/trine": (),
     "src/core": ("core/",),
-    "src/runtime": ("runtime/", "core/", "omp.h"),
+    "src/runtime": ("runtime/", "core/"),
     "src/quant": ("quant/", "runtime/", "core/"),
     "src/expr": ("expr/", "core/"),
     "src/cpu": ("cpu/", "quant/", "runtime/", "core/", "hwy/", "immintrin.h", "arm_neon.h"),

@@ -23,7 +23,7 @@ require_packages() { apt_install "$@" || die "this needs the Debian packages $*"
 # groups of one for each target, so a prime count spreads the slow ones.
 run_gtest() {
   say "Running the C++ tests"
-  seq 0 12 | GTEST_TOTAL_SHARDS=13 OMP_WAIT_POLICY=passive \
+  seq 0 12 | GTEST_TOTAL_SHARDS=13 \
     xargs -P "$(getconf _NPROCESSORS_ONLN)" -I{} env GTEST_SHARD_INDEX={} "$@" --gtest_brief=1
 }
 

@@ -10,12 +10,14 @@ add_library(trine_static STATIC ${sources} ${cuda_plans} ${architectures})
 target_compile_features(trine_static PUBLIC cxx_std_20)
 target_include_directories(trine_static PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_link_libraries(trine_static PRIVATE
-  trine_warnings OpenMP::OpenMP_CXX hwy::hwy nlohmann_json::nlohmann_json)
+  trine_warnings Threads::Threads hwy::hwy nlohmann_json::nlohmann_json)
 set_target_properties(trine_static PROPERTIES OUTPUT_NAME trine
   CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
 set_source_files_properties(c_api/context.cc PROPERTIES
   COMPILE_DEFINITIONS "TRINE_VERSION=\"${PROJECT_VERSION}\"")
+# The flag only enables `#pragma omp simd`, and links nothing.
+set_source_files_properties(cpu/isa/int8_portable.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 # Only explicit multiply-adds may fuse, or a row's bits would depend on how its loop was unrolled.
 target_compile_options(trine_static PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
@@ -43,7 +45,7 @@ target_include_directories(trine INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 target_compile_features(trine INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
 set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 configure_file(${PROJECT_SOURCE_DIR}/cmake/exports.map.in ${exports} @ONLY)
-# nodelete: OpenMP's waiting threads would crash if dlclose unloaded their code.
+# nodelete: the pool's waiting threads would crash if dlclose unloaded their code.
 target_link_options(trine PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,nodelete)
 set_target_properties(trine PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS ${exports}
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -20,7 +20,7 @@ class Backend;
 using Scratch = std::span<std::byte>;
 
 struct ContextOptions {
-  // The number of CPU threads, or 0 for OpenMP's default.
+  // The number of CPU threads, or 0 for OMP_NUM_THREADS or else one for each usable core.
   int threads = 0;
   // The cudaStream_t that ops are queued on, or null for the default stream.
   void* stream = nullptr;

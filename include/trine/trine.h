@@ -97,7 +97,7 @@ typedef struct trine_context_args {
   trine_device device; /* By default the CPU. */
   int32_t device_index;
   void* stream;     /* The cudaStream_t that ops are queued on. */
-  int32_t threads;  /* The number of CPU threads. By default OpenMP's. */
+  int32_t threads;  /* The number of CPU threads. By default one for each usable core. */
   int32_t reserved; /* Must be 0, like every field of this name. */
 } trine_context_args;
 

@@ -1,5 +1,8 @@
 #include "call.h"
 
+#include <dlfcn.h>
+
+#include <algorithm>
 #include <exception>
 #include <map>
 #include <thread>
@@ -26,13 +29,15 @@ struct Framework {
   nb::handle empty;
   nb::handle mark_written;  // May be None.
   nb::handle is_negated;    // May be None.
+  nb::handle thread_count;  // May be None.
   bool immutable = false;
 };
 
 namespace {
 
-// The device, the stream, and the thread if the stream is CUDA's one for each thread.
-using ContextKey = std::tuple<int, void*, std::thread::id>;
+// The device, the stream, the number of CPU threads, and the calling thread if the stream is CUDA's
+// one for each thread.
+using ContextKey = std::tuple<int, void*, int, std::thread::id>;
 constexpr uintptr_t kPerThreadStream = 2;
 
 std::map<ContextKey, Context>& contexts() {
@@ -53,6 +58,7 @@ const Framework& framework_of(const char* op, const char* name, nb::handle array
                             .empty = part("empty"),
                             .mark_written = part("mark_written"),
                             .is_negated = part("is_negated"),
+                            .thread_count = part("thread_count"),
                             .immutable = nb::cast<bool>(self.attr("immutable"))};
   return by_type.emplace(type.inc_ref().ptr(), framework).first->second;
 }
@@ -77,17 +83,17 @@ void refuse_type(const char* op, const char* name, const char* expected, nb::han
                            nb::inst_name(got).c_str());
 }
 
-const Context& context_for(Device device, void* stream) {
-  const bool per_thread = reinterpret_cast<uintptr_t>(stream) == kPerThreadStream;
-  const ContextKey key{index_of(device), stream,
+const Context& context_for(Device device, const ContextOptions& options) {
+  const bool per_thread = reinterpret_cast<uintptr_t>(options.stream) == kPerThreadStream;
+  const ContextKey key{index_of(device), options.stream, options.threads,
                        per_thread ? std::this_thread::get_id() : std::thread::id()};
-  return contexts().try_emplace(key, device, ContextOptions{.stream = stream}).first->second;
+  return contexts().try_emplace(key, device, options).first->second;
 }
 
 void check_contexts(Device device, bool every_gpu) {
   std::vector<const Context*> on_device;
   for (const auto& [key, context] : contexts()) {
-    const int index = std::get<int>(key);
+    const int index = std::get<0>(key);
     if (every_gpu ? index >= 0 : index == index_of(device)) on_device.push_back(&context);
   }
   if (on_device.empty()) on_device.push_back(&context_for(device));
@@ -108,12 +114,20 @@ Call::Call(const char* op, const char* name, nb::handle first)
   kept_.reserve(16);
   first_ = view(name, first);
   const Device device = first_.device();
+  int threads = 0;
   if (device.is_cuda()) {
     const std::optional<uintptr_t> stream = framework_->stream_on(device);
     stream_ = stream.value_or(0);
     waits_ = !stream;
+  } else if (!framework_->thread_count.is_none()) {
+    // PyTorch loads its OpenMP library globally, and GNU's, LLVM's and Intel's all have this entry.
+    static const auto kRegion =
+        reinterpret_cast<OpenMpRegion>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+    borrowed_ = kRegion;
+    threads = std::min(nb::cast<int>(framework_->thread_count()), kMaxThreads);
   }
-  context_ = &context_for(device, reinterpret_cast<void*>(stream_));  // NOLINT(*-int-to-ptr)
+  auto* const stream = reinterpret_cast<void*>(stream_);  // NOLINT(*-int-to-ptr)
+  context_ = &context_for(device, {.threads = threads, .stream = stream});
 }
 
 Tensor Call::view(const char* name, nb::handle array) {

@@ -11,6 +11,7 @@
 
 #include "dlpack.h"
 #include "gil.h"
+#include "runtime/parallel.h"
 #include "trine/context.h"
 
 namespace trine::python {
@@ -20,7 +21,7 @@ inline Device device_at(int index) { return index < 0 ? Device::cpu() : Device::
 inline int index_of(Device device) { return device.is_cuda() ? device.index : -1; }
 
 // A context is made at its first use, and kept for the life of the process. This needs the GIL.
-const Context& context_for(Device device, void* stream = nullptr);
+const Context& context_for(Device device, const ContextOptions& options = {});
 // Throws if any context of the device, or of every GPU in use, has met a bad index.
 void check_contexts(Device device, bool every_gpu);
 
@@ -63,6 +64,7 @@ class Call {
   template <class Body>
   decltype(auto) run(Body body) const {
     const WithoutGil unlocked;
+    const LoopScope loops({.borrowed = borrowed_});
     if constexpr (std::is_void_v<decltype(body(*context_))>) {
       body(*context_);
       if (waits_) synchronize(*context_);
@@ -81,6 +83,7 @@ class Call {
   // DLPack orders our work after that library's, but does not order its next use of the memory
   // after ours.
   bool waits_ = false;
+  OpenMpRegion borrowed_ = nullptr;
   const Context* context_ = nullptr;
   std::vector<nb::object> kept_;
   std::unique_ptr<std::byte[]> host_scratch_;

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cstdlib>
 #include <new>
+#include <utility>
 
 #include "core/fail.h"
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
+#include "cpu/step.h"
 #include "runtime/backend.h"
 #include "runtime/host_memory.h"
 #include "runtime/parallel.h"
@@ -148,6 +150,9 @@ class CpuBackend final : public Backend {
   void check() override {}
   void synchronize() override {}
   std::function<void()> record(const std::function<void()>& ops) override { return ops; }
+  std::function<void()> compile(StepPlan plan) override {
+    return compile_step(*this, std::move(plan));
+  }
 
   DeviceMemory& memory() override { return memory_; }
   AttentionKernels& attention() override { return attention_; }

@@ -41,12 +41,20 @@ Array Array::allocate_lasting(const Context& context, DType dtype, const Dims& s
   constexpr size_t kWorthMapping = size_t{1} << 18U;
   const size_t bytes = dense_bytes(Tensor(nullptr, dtype, shape));
   if (context.device().is_cuda() || bytes < kWorthMapping) return allocate(context, dtype, shape);
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) {
+  // Streaming weights misses the TLB on every small page. Only an aligned range can become a huge
+  // one, so the mapping has room to align the array. That room is never touched, and costs nothing.
+  constexpr size_t kHugePage = size_t{1} << 21U;
+  const size_t mapped = bytes + kHugePage;
+  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) {
     fail<Error::Kind::kMemory>("cannot allocate ", bytes, " bytes on the CPU");
   }
+  void* memory = start;
+  size_t room = mapped;
+  std::align(kHugePage, bytes, memory, room);
+  madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   return {.view = Tensor(memory, dtype, shape),
-          .owner = std::shared_ptr<void>(memory, [bytes](void* mapped) { munmap(mapped, bytes); })};
+          .owner = std::shared_ptr<void>(start, [mapped](void* first) { munmap(first, mapped); })};
 }
 
 Scratch Array::bytes() const { return {static_cast<std::byte*>(view.data()), dense_bytes(view)}; }

@@ -3,11 +3,11 @@
 #include "core/fail.h"
 #include "runtime/backend.h"
 #include "runtime/devices.h"
+#include "runtime/parallel.h"
 
 namespace trine {
 
 Context::Context(Device device, const ContextOptions& options) {
-  constexpr int kMaxThreads = 4096;
   if (options.threads < 0 || options.threads > kMaxThreads) {
     fail("Context: threads must be from 0 to ", kMaxThreads, ", got ", options.threads);
   }

@@ -12,7 +12,7 @@
 
 namespace trine::cpu {
 
-// With 0 threads it takes OpenMP's default.
+// With 0 threads it takes default_threads().
 std::unique_ptr<detail::Backend> make_backend(int threads);
 // Uses the threads and the target of a default context. `memory` must outlive the probe.
 Probe make_probe(ProbeKind kind, Scratch memory);

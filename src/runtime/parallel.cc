@@ -1,52 +1,105 @@
 #include "runtime/parallel.h"
 
-#include <omp.h>
 #include <pthread.h>
 
 #include <algorithm>
-#include <exception>
+#include <atomic>
+#include <bit>
+#include <cstdlib>
+#include <utility>
+
+#include "runtime/host_cores.h"
+#include "runtime/shared_loop.h"
+#include "runtime/thread_team.h"
 
 namespace trine {
 namespace {
 
-// libgomp's threads do not survive a fork, and a child that waits for them hangs.
-bool forked = false;
-[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+// Teams belong to the process, so contexts that take turns share one set of threads, while callers
+// that overlap get a team each. They are never destroyed, because a thread may still be in a loop
+// at exit.
+struct ListedTeam {
+  ThreadTeam team;
+  ListedTeam* next = nullptr;
+  std::atomic<bool> is_taken = true;
+};
 
-bool runs_serially(int threads, int64_t count) { return forked || threads <= 1 || count <= 1; }
+std::atomic<ListedTeam*> teams = nullptr;
+thread_local LoopOptions loop_options;
+
+// No thread survives a fork. The child starts new teams, and must not wait for OpenMP's threads.
+bool forked = false;
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
+  teams = nullptr;
+  forked = true;
+});
+
+class Lease {
+ public:
+  explicit Lease(int threads) {
+    for (held_ = teams; held_ != nullptr; held_ = held_->next) {
+      if (held_->team.capacity() >= threads && !held_->is_taken.exchange(true)) return;
+    }
+    const auto capacity = static_cast<int>(std::bit_ceil(static_cast<unsigned>(threads)));
+    held_ = new ListedTeam{.team = ThreadTeam(capacity), .next = teams};
+    while (!teams.compare_exchange_weak(held_->next, held_)) {
+    }
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() { held_->is_taken.store(false, std::memory_order_release); }
+
+  ThreadTeam& team() const { return held_->team; }
+
+ private:
+  ListedTeam* held_;
+};
+
+void run_borrowed(OpenMpRegion region, int threads, int64_t count, const TaskRef& body) {
+  struct Shared {
+    SharedLoop loop;
+    int sharers = 0;
+    std::atomic<int> arrived = 0;
+  } shared{SharedLoop(threads)};
+  shared.sharers = shared.loop.start(threads, count, body);
+  const auto join = [](void* data) {
+    auto& [loop, sharers, arrived] = *static_cast<Shared*>(data);
+    if (const int thread = arrived++; thread < sharers) loop.work(thread, /*yields=*/false);
+  };
+  // The team keeps its owner's size, because OpenMP restarts threads whenever that changes.
+  region(join, &shared, /*threads=*/0, /*flags=*/0);
+  shared.loop.rethrow();
+}
 
 }  // namespace
 
-int default_threads() { return omp_get_max_threads(); }
+int default_threads() {
+  static const int kThreads = [] {
+    // The variable may list a count for each level of nesting, of which the first is ours.
+    const char* text = std::getenv("OMP_NUM_THREADS");
+    const int64_t given = text != nullptr ? std::strtoll(text, nullptr, 10) : 0;
+    return static_cast<int>(
+        std::min<int64_t>(given > 0 ? given : usable_cores(allowed_cpus()), kMaxThreads));
+  }();
+  return kThreads;
+}
 
 int threads_for(int threads, int64_t operations) {
-  // All or one: libgomp stops and restarts threads whenever the size of its team changes.
   constexpr int64_t kWorthWaking = 1 << 16;
   return operations < kWorthWaking ? 1 : threads;
 }
 
 void parallel_for(int threads, int64_t count, TaskRef body) {
-  if (runs_serially(threads, count)) {
+  if (threads <= 1 || count <= 1 || SharedLoop::is_in_task()) {
     for (int64_t task = 0; task < count; ++task) body(task, 0);
-    return;
+  } else if (loop_options.borrowed != nullptr && !forked) {
+    run_borrowed(loop_options.borrowed, threads, count, body);
+  } else {
+    Lease(threads).team().run(threads, count, body, loop_options.upcoming);
   }
-  // Runs of neighbouring tasks keep a thread's reads sequential.
-  const int64_t run = std::max<int64_t>(1, count / (int64_t{threads} * 16));
-  std::exception_ptr error;
-  int64_t failed_task = count;
-#pragma omp parallel for num_threads(threads) schedule(dynamic, run)
-  for (int64_t task = 0; task < count; ++task) {
-    try {
-      body(task, omp_get_thread_num());
-    } catch (...) {
-#pragma omp critical(trine_task_error)
-      if (task < failed_task) {
-        failed_task = task;
-        error = std::current_exception();
-      }
-    }
-  }
-  if (error) std::rethrow_exception(error);
 }
+
+LoopScope::LoopScope(const LoopOptions& options) : outer_(std::exchange(loop_options, options)) {}
+LoopScope::~LoopScope() { loop_options = outer_; }
 
 }  // namespace trine

@@ -1,9 +1,11 @@
-// Host threads. This is the only user of OpenMP.
+// Loops on host threads. thread_team.h explains how the threads share a loop and how they wait.
 #pragma once
 
 #include <cstdint>
 
 namespace trine {
+
+inline constexpr int kMaxThreads = 4096;
 
 // A borrowed callable that takes (task, thread).
 class TaskRef {
@@ -21,13 +23,46 @@ class TaskRef {
   void (*call_)(const void*, int64_t, int);
 };
 
+// OMP_NUM_THREADS, or else the cores that the process may use. It is read once.
 int default_threads();
 
 // How many of `threads` are worth waking for this many simple operations.
 int threads_for(int threads, int64_t operations);
 
-// Runs tasks [0, count), handing them out in order to threads numbered below `threads`.
-// If tasks throw, the first one's exception is rethrown once all have ended.
+// Runs tasks [0, count) on threads numbered below `threads`. Each
+// thread starts on an equal share of consecutive tasks. A loop within a task runs on one thread.
+// If tasks throw, the exception of the lowest one is rethrown once all have ended.
 void parallel_for(int threads, int64_t count, TaskRef body);
+
+// The memory that a later loop will stream through: `task_bytes` for each task, side by side.
+struct Upcoming {
+  const void* data = nullptr;
+  int64_t tasks = 0;
+  int64_t task_bytes = 0;
+};
+
+// Runs function(data) on each thread of an OpenMP team. This is the signature of GOMP_parallel.
+using OpenMpRegion = void (*)(void (*function)(void*), void* data, unsigned threads,
+                              unsigned flags);
+
+struct LoopOptions {
+  // Threads that have run out of tasks prefetch the start of their share of this.
+  Upcoming upcoming{};
+  // If set, loops run on another library's OpenMP threads. Those spin for milliseconds after each
+  // of its ops, so threads of our own would have to fight them for the cores.
+  OpenMpRegion borrowed = nullptr;
+};
+
+// Sets the options of the loops that this thread starts while the object lives.
+class LoopScope {
+ public:
+  explicit LoopScope(const LoopOptions& options);
+  LoopScope(const LoopScope&) = delete;
+  LoopScope& operator=(const LoopScope&) = delete;
+  ~LoopScope();
+
+ private:
+  LoopOptions outer_;
+};
 
 }  // namespace trine

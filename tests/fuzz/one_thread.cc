@@ -1,4 +1,4 @@
-// Stands in for OpenMP, so that an input always takes the same path.
+// Stands in for the thread pool, so that an input always takes the same path.
 #include "runtime/parallel.h"
 
 namespace trine {

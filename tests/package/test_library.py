@@ -67,6 +67,10 @@ def test_the_library_has_a_soname_and_needs_no_part_of_cuda(library):
     assert not re.search(r"\[lib(cu|nv)", dynamic)
 
 
+def test_dlclose_leaves_the_code_of_the_waiting_threads_loaded(library):
+    assert "NODELETE" in run("readelf", "--dynamic", library)
+
+
 def test_a_foreign_function_interface_can_load_it(library):
     loaded = ctypes.CDLL(library)
     loaded.trine_version.restype = loaded.trine_last_error.restype = ctypes.c_char_p

@@ -15,7 +15,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RUNTIME = re.compile(r"(lib(c|m|dl|rt|pthread|gcc_s|gomp|stdc\+\+)\.so|ld-linux).*")
+RUNTIME = re.compile(r"(lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so|ld-linux).*")
 
 
 def run(*command, cwd="/", **environment):

@@ -53,6 +53,8 @@ class Framework:
         self.export: Callable[[Array], object] | None = _dlpack
         self.mark_written: Callable[[tuple[Array]], None] | None = None
         self.is_negated: Callable[[Array], bool] | None = None
+        # For a library that runs on OpenMP threads, returns how many. CPU ops then borrow them.
+        self.thread_count: Callable[[], int] | None = None
 
     def export_to(self, array: Array, stream: int) -> object:
         """Exports a DLPack capsule, and makes `stream` wait until the array's data is ready."""
@@ -94,6 +96,7 @@ class _PyTorch(Framework):
         self.mark_written = torch._C._increment_version
         # A view such as z.conj().imag is negated lazily, and DLPack would lose its sign.
         self.is_negated = torch.Tensor.is_neg
+        self.thread_count = torch.get_num_threads
 
     def current_stream(self, device: int) -> int:
         stream: int = self.torch._C._cuda_getCurrentRawStream(device)

@@ -98,14 +98,12 @@ std::vector<Job> plan_jobs(const AttentionParams& params, int threads) {
   return jobs;
 }
 
-// Hands out tasks one at a time. parallel_for hands out runs of consecutive tasks, which would give
-// all the costliest ones to one thread.
+// Hands out tasks in order. parallel_for gives each thread a share of consecutive tasks, so one
+// thread would start with all the costliest.
 template <class Body>
 void for_each_singly(int threads, int64_t count, const Body& body) {
   std::atomic<int64_t> next = 0;
-  parallel_for(threads, std::min<int64_t>(threads, count), [&](int64_t, int thread) {
-    for (int64_t task = next++; task < count; task = next++) body(task, thread);
-  });
+  parallel_for(threads, count, [&](int64_t, int thread) { body(next++, thread); });
 }
 
 class Runner {

@@ -338,22 +338,6 @@ void run_block(const PackedLinearParams& params, const PreparedRows& x, const Bl
   }
 }
 
-// A schedule for memory-bound tasks, as in decode, where every jump to other weight rows restarts
-// the prefetch streams. As in guided scheduling, each thread first takes one long run of
-// consecutive tasks, and shorter runs then balance the load.
-void stream_tasks(int threads, int64_t tasks, TaskRef body) {
-  constexpr int64_t kRounds = 3;
-  constexpr int64_t kSixteenthsBefore[kRounds + 1] = {0, 12, 15, 16};
-  parallel_for(threads, kRounds * threads, [&](int64_t stretch, int thread) HWY_ATTR {
-    const int64_t first = tasks * kSixteenthsBefore[stretch / threads] / 16;
-    const int64_t count = tasks * kSixteenthsBefore[stretch / threads + 1] / 16 - first;
-    const int64_t part = stretch % threads;
-    for (int64_t i = count * part / threads; i < count * (part + 1) / threads; ++i) {
-      body(first + i, thread);
-    }
-  });
-}
-
 }  // namespace
 
 void run_packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::byte* scratch) {
@@ -379,11 +363,7 @@ void run_packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::by
                       room > 0 ? rooms + thread * room : nullptr};
     run_block(params, x, block, *cpu.target.int8);
   };
-  if (tokens <= (params.int8 ? kInt8Tokens : kFewTokens)) {
-    stream_tasks(threads, tasks, run_task);
-  } else {
-    parallel_for(threads, tasks, run_task);
-  }
+  parallel_for(threads, tasks, run_task);
 }
 
 }  // namespace trine::cpu::HWY_NAMESPACE

@@ -97,6 +97,36 @@ done.set()
     assert run_python(script, OMP_NUM_THREADS="2").split() == ["0"] * 5
 
 
+def test_calls_on_tensors_use_pytorchs_threads_and_others_their_own():
+    script = """
+import pathlib, numpy as np, torch, trine
+def own_threads():
+    names = pathlib.Path("/proc/self/task").glob("*/comm")
+    return sum(name.read_text() == "trine\\n" for name in names)
+x = torch.arange(2.0**20)
+for count in (1, 3):
+    torch.set_num_threads(count)
+    assert torch.equal(trine.add(x, x), 2 * x)
+    assert f", {count} thread" in trine.add.explain(x, x)
+assert own_threads() == 0
+while own_threads() < 4:  # Each names itself when it first runs.
+    assert np.array_equal(trine.add(x.numpy(), x.numpy()), 2 * x.numpy())
+print(own_threads())
+"""
+    assert run_python(script, OMP_NUM_THREADS="5,2") == "4\n"
+
+
+@pytest.mark.parametrize("variable", ["", "0", "many"])
+def test_the_default_thread_count_follows_the_affinity_mask(variable):
+    script = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import numpy as np, trine
+print(trine.add.explain(np.ones(1, np.float32), 1))
+"""
+    assert ", 1 thread)" in run_python(script, OMP_NUM_THREADS=variable)
+
+
 @pytest.mark.parametrize("target", ["sm80", "general"])
 def test_lower_gpu_paths_keep_to_their_streams(gpu, target):
     script = f"""
