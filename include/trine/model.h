@@ -33,7 +33,7 @@ struct ModelOptions {
   // The size of the KV cache. By default it holds max_context, 32,768 tokens, or 256 tokens for
   // each sequence of max_batch, whichever is most, in at most half of the free memory.
   std::optional<size_t> cache_bytes{};
-  // The CPU threads that run the model once it is loaded. 0 takes OpenMP's default.
+  // The CPU threads that run the model once it is loaded. 0 takes a context's default.
   int threads = 0;
   // Reports the progress of loading, in bytes of the checkpoint.
   Progress progress{};

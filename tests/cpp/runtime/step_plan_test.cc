@@ -23,9 +23,8 @@ TEST_P(StepPlans, RunTheirStagesInOrderOnNewData) {
   EXPECT_TRUE(identical(out.read(), row(11, 202)));
 
   const std::function<void()> compiled = compile(context(), plan);
-  EXPECT_EQ(static_cast<bool>(compiled), on_gpu());
   x.write(row(3, 4));
-  compiled ? compiled() : run(context(), plan);
+  compiled();
   EXPECT_TRUE(identical(out.read(), row(33, 404)));
 }
 
