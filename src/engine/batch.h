@@ -32,6 +32,9 @@ struct Batch {
   // of chunk i is then draw i of that step, which is still on the device, and `tokens` holds a
   // placeholder.
   bool follows = false;
+  // With batch invariance, kDecode if the batch has only decode tokens, and kPrefill if it has only
+  // the tokens of prompts. It then never has both.
+  SumOrder order = SumOrder::kFree;
 };
 
 }  // namespace trine

@@ -1,6 +1,7 @@
 #include "engine/decoder.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -11,11 +12,24 @@ namespace {
 constexpr int64_t kSampleWords = sizeof(SampleRow) / sizeof(int32_t);
 constexpr int64_t kSampleAlignment = alignof(SampleRow) / sizeof(int32_t);
 
+int64_t count_tokens(const Batch& batch) {
+  int64_t tokens = 0;
+  for (const Chunk& chunk : batch.chunks) tokens += std::ssize(chunk.tokens);
+  return tokens;
+}
+
 }  // namespace
 
+StepTraits StepTraits::of(const Context& context) {
+  return {context.device().is_cuda(), [&context] { return trine::has_given_up(context); }};
+}
+
 Decoder::Decoder(const Context& context, const ModelSpec& spec, Weights weights,
-                 const DecoderSizes& sizes)
-    : context_(context), sizes_(sizes), network_(context, spec, std::move(weights), sizes) {
+                 const DecoderSizes& sizes, StepTraits traits)
+    : context_(context),
+      sizes_(sizes),
+      traits_(std::move(traits)),
+      network_(context, spec, std::move(weights), sizes) {
   const int64_t for_each_sequence = 3 + kSampleWords + ceil_div(sizes.max_context, kPageSize);
   inputs_ = Array::allocate(
       context, DType::kI32,
@@ -33,27 +47,35 @@ int64_t Decoder::table_width(int64_t columns) const {
   return std::min(width, ceil_div(sizes_.max_context, kPageSize));
 }
 
+// Up to 8, the kernels' time depends on the exact batch. Larger ones go up to a multiple of 8, and
+// past 64 to one of four sizes between each power of two and the next.
+int64_t Decoder::padded_rows(int64_t rows) const {
+  if (!traits_.costly || rows <= 8) return rows;
+  const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows)));
+  return std::min(round_up(rows, std::max<int64_t>(power / 8, 8)), sizes_.max_batch);
+}
+
 // All the inputs go to the device in one copy. Their offsets depend only on the numbers of tokens,
 // chunks and draws, so a plan that runs again finds them in the same places. The token ids come
 // first, where the previous batch left its draws. The page table comes last and is stored by
 // columns, so that only the columns in use are copied.
-Network::Inputs Decoder::upload_inputs(const Batch& batch) {
-  const int64_t seqs = std::ssize(batch.chunks);
-  const int64_t draws = std::ssize(batch.draws);
-  int64_t tokens = 0;
+void Decoder::lay_out(const Batch& batch, Pending& pending) const {
+  const int64_t padding = pending.decodes ? padded_rows(pending.draws) - pending.draws : 0;
+  const int64_t seqs = std::ssize(batch.chunks) + padding;
+  const int64_t draws = pending.draws + padding;
+  const int64_t tokens = count_tokens(batch) + padding;
   int64_t columns = 0;
   for (const Chunk& chunk : batch.chunks) {
-    tokens += std::ssize(chunk.tokens);
     columns = std::max(columns, ceil_div(chunk.position + std::ssize(chunk.tokens), kPageSize));
   }
 
   const int64_t indices = round_up(3 * tokens + 2 * seqs + 1 + draws, kSampleAlignment);
-  host_inputs_.assign(indices + draws * kSampleWords + columns * seqs, 0);
+  pending.words.assign(indices + draws * kSampleWords + columns * seqs, 0);
   int64_t used = 0;
   const auto carve = [&](const Dims& shape) {
     const Tensor tensor(static_cast<int32_t*>(inputs_.view.data()) + used, DType::kI32, shape,
                         context_.device());
-    return std::pair(tensor, host_inputs_.data() + std::exchange(used, used + tensor.elements()));
+    return std::pair(tensor, pending.words.data() + std::exchange(used, used + tensor.elements()));
   };
   auto [ids, id] = carve({tokens});
   auto [positions, position] = carve({tokens});
@@ -77,51 +99,77 @@ Network::Inputs Decoder::upload_inputs(const Batch& batch) {
     for (int64_t page = 0; page * kPageSize < at; ++page) entries[page * seqs] = chunk.pages[page];
     ++entries;
   }
-  for (const Draw& draw : batch.draws) {
+  auto add_draw = [row = row, sample_words = sample_words](const Draw& draw) mutable {
     *row++ = draw.row;
     std::memcpy(sample_words, &draw.sample, sizeof(SampleRow));
     sample_words += kSampleWords;
+  };
+  for (const Draw& draw : batch.draws) add_draw(draw);
+
+  // A padding row has no slot, so it writes nothing, and no keys, so attention gives it zeros. Its
+  // token is 0, and its draw is greedy.
+  std::fill_n(slot, padding, -1);
+  for (int64_t index = draws - padding; index < draws; ++index) {
+    add_draw({static_cast<int32_t>(index), {}});
   }
 
-  const int64_t kept = batch.follows ? tokens : 0;
-  upload(context_, host_inputs_.data() + kept,
-         inputs_.view.slice(0, kept, std::ssize(host_inputs_)));
-  return {.ids = ids,
-          .positions = positions,
-          .slots = slots,
-          .seq_lens = lengths,
-          .page_table = table.permute({1, 0}),
-          .q_starts = tokens == seqs ? std::nullopt : std::optional(starts),
-          .draw_rows = rows,
-          .samples = {static_cast<const SampleRow*>(samples.data()), batch.draws.size()},
-          .drawn = ids.slice(0, 0, draws)};
+  pending.inputs = {
+      .ids = ids,
+      .positions = positions,
+      .slots = slots,
+      .seq_lens = lengths,
+      .page_table = table.permute({1, 0}),
+      .q_starts = pending.decodes ? std::nullopt : std::optional(starts),
+      .draw_rows = rows,
+      .samples = {static_cast<const SampleRow*>(samples.data()), static_cast<size_t>(draws)},
+      .drawn = ids.slice(0, 0, draws)};
 }
 
 // Decode steps repeat, so each shape is planned and compiled once.
-void Decoder::decode(const Network::Inputs& inputs) {
-  std::function<void()>& compiled = compiled_[{inputs.ids.size(0), inputs.page_table.size(1)}];
-  if (!compiled) {
+void Decoder::decode(const Pending& pending) {
+  const StepShape shape{pending.inputs.ids.size(0), pending.inputs.page_table.size(1)};
+  if (!compiled_.contains(shape)) {
+    if (!traits_.costly) compiled_.clear();
     StepPlan plan;
-    network_.forward({context_, plan}, inputs);
-    compiled = compile(context_, std::move(plan));
+    network_.forward({context_, plan, pending.order}, pending.inputs);
+    compiled_.emplace(shape, compile(context_, std::move(plan)));
   }
-  compiled();
+  compiled_.at(shape)();
+}
+
+void Decoder::launch(const Pending& pending) {
+  upload(context_, pending.words.data() + pending.unknown_ids,
+         inputs_.view.slice(0, pending.unknown_ids, std::ssize(pending.words)));
+  // Other steps seldom repeat, so their ops are launched as they are checked.
+  pending.decodes ? decode(pending) : network_.forward({context_, pending.order}, pending.inputs);
+  pending.readback->start(pending.inputs.drawn.data(), pending.draws * sizeof(int32_t));
 }
 
 void Decoder::submit(const Batch& batch) {
-  const Network::Inputs inputs = upload_inputs(batch);
-  const bool only_decodes = !inputs.q_starts && inputs.drawn.size(0) == inputs.ids.size(0);
-  // Other steps seldom repeat, so their ops are launched as they are checked.
-  only_decodes ? decode(inputs) : network_.forward(context_, inputs);
   Pending& pending = pending_[submitted_ % 2];
-  pending.draws = inputs.drawn.size(0);
-  pending.readback->start(inputs.drawn.data(), pending.draws * sizeof(int32_t));
+  pending.order = batch.order;
+  pending.draws = std::ssize(batch.draws);
+  pending.decodes = batch.order != SumOrder::kPrefill && pending.draws == count_tokens(batch);
+  pending.unknown_ids = batch.follows ? pending.draws : 0;
+  lay_out(batch, pending);
+  launch(pending);
   ++submitted_;
 }
 
 std::vector<int32_t> Decoder::collect() {
-  const Pending& pending = pending_[collected_++ % 2];
+  const uint64_t oldest = collected_++;
+  const Pending& pending = pending_[oldest % 2];
   const auto* tokens = static_cast<const int32_t*>(pending.readback->finish());
+  while (traits_.has_given_up()) {
+    synchronize(context_);  // The next batch may still be running a step that is about to go.
+    compiled_.clear();
+    for (uint64_t index = oldest; index < submitted_; ++index) launch(pending_[index % 2]);
+    tokens = static_cast<const int32_t*>(pending.readback->finish());
+  }
+  // The next batch overwrites its ids with its draws, so to run again it needs them on the host.
+  if (Pending& next = pending_[collected_ % 2]; collected_ < submitted_) {
+    std::copy_n(tokens, std::exchange(next.unknown_ids, 0), next.words.begin());
+  }
   return {tokens, tokens + pending.draws};
 }
 

@@ -106,7 +106,8 @@ Engine::Engine(TensorSource& source, const ModelOptions& options,
                  .step_tokens = sizes.step_tokens,
                  .stop_tokens = spec.stop_tokens,
                  .overlap = choose_overlap(context.device()),
-                 .max_batch = info.max_batch}) {}
+                 .max_batch = info.max_batch,
+                 .batch_invariant = sizes.batch_invariant}) {}
 
 Decoder Engine::load_decoder(TensorSource& source, const ModelOptions& options) {
   wanted_context(options, spec);  // A bad value fails before the weights are read.
@@ -129,7 +130,7 @@ Decoder Engine::load_decoder(TensorSource& source, const ModelOptions& options) 
           .warnings = info.warnings + weights.warnings,
           .max_batch = choose_max_batch(options, context.device())};
   try {
-    return {context, spec, std::move(weights), sizes};
+    return {context, spec, std::move(weights), sizes, StepTraits::of(context)};
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::kMemory) throw;
     fail<Error::Kind::kMemory>("Model.load: no room for a cache of ", info.cache_bytes,

@@ -60,7 +60,8 @@ void PagePool::Lease::grow(int64_t length) {
   while (missing(length) > 0) pages_.push_back(pool_.take());
 }
 
-void PagePool::Lease::publish(std::span<const int32_t> tokens) {
+bool PagePool::Lease::publish(std::span<const int32_t> tokens) {
+  bool has_freed = false;
   for (; published_ < std::ssize(tokens) / kPageSize; ++published_) {
     int32_t& id = pages_[published_];
     const auto [node, is_new] = pool_.tree_.try_emplace(key_of(pages_, tokens, published_), id);
@@ -68,8 +69,10 @@ void PagePool::Lease::publish(std::span<const int32_t> tokens) {
       pool_.pages_[id].node = node;
     } else {
       pool_.release(std::exchange(id, pool_.share(node->second)));
+      has_freed = true;
     }
   }
+  return has_freed;
 }
 
 void PagePool::Lease::clear() {

@@ -40,7 +40,8 @@ class PagePool {
     void grow(int64_t length);
     // Adds its full pages to the prefix cache, once the keys and values of `tokens` are written. If
     // the cache already has such a page, the lease takes that one and frees its own.
-    void publish(std::span<const int32_t> tokens);
+    // Returns whether that happened.
+    bool publish(std::span<const int32_t> tokens);
     void clear();
     // Both must be of one pool. Views of pages() stay valid, and follow their pages.
     void swap(Lease& other) noexcept {

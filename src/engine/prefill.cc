@@ -16,6 +16,7 @@ bool Prefill::step(PagePool::Lease& unfinished) {
   engine_.scheduler.collect_all();
   const int64_t max_batch = engine_.sizes.max_batch;
   Batch batch;
+  if (engine_.sizes.batch_invariant) batch.order = SumOrder::kPrefill;
   std::deque<PagePool::Lease> leases;
   int64_t rows = 0;
   while (next_ < sequences_.size() && rows < engine_.sizes.step_tokens &&

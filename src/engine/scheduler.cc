@@ -36,13 +36,23 @@ void Scheduler::add(RequestId id, std::span<const int32_t> prompt, const Generat
   request.seed = random_bits(options.seed.value_or(0), 0);
   request.tokens.assign(prompt.begin(), prompt.end());
   request.max_length = std::ssize(prompt) + room;
+  request.prefill_length = options_.batch_invariant ? std::ssize(prompt) : request.max_length;
 }
 
 std::vector<Event> Scheduler::step() {
-  admit();
-  if (flights_.empty() && !running_.empty()) submit(/*follows=*/false);
+  const auto start_batch = [this] {
+    admit();
+    if (!running_.empty()) submit(/*follows=*/false);
+  };
+  if (flights_.empty()) {
+    start_batch();
+  } else if (flights_.back().decodes) {
+    admit();  // A new request ends a run of decode steps that follow each other.
+  }
   if (options_.overlap && can_follow()) submit(/*follows=*/true);
-  if (!flights_.empty()) collect();
+  if (flights_.empty()) return std::exchange(events_, {});
+  collect();
+  if (options_.overlap && flights_.empty()) start_batch();
   return std::exchange(events_, {});
 }
 
@@ -65,21 +75,20 @@ void Scheduler::make_room(int64_t pages) {
 // holds what the requests before it have prefilled.
 void Scheduler::admit() {
   int64_t rows = 0;
-  for (const auto& [id, request] : running_) {
-    rows += std::max<int64_t>(std::ssize(request.tokens) - request.submitted, 1);
-  }
+  for (const auto& [id, request] : running_) rows += request.next_tokens();
   while (!waiting_.empty() && rows < options_.step_tokens &&
          std::ssize(running_) < options_.max_batch) {
     Request& request = waiting_.begin()->second;
     const int64_t length = std::ssize(request.tokens);
     // The last token always runs, for its logits.
-    request.submitted = request.lease.reuse(std::span(request.tokens).first(length - 1));
+    const int64_t shared = std::min(length - 1, request.prefill_length);
+    request.submitted = request.lease.reuse(std::span(request.tokens).first(shared));
     // Each running request must keep a page to grow into, or this one would be preempted at once.
     if (request.lease.missing(length) + std::ssize(running_) > pool_.available()) {
       return request.lease.clear();
     }
     request.lease.grow(length);
-    rows += length - request.submitted;
+    rows += request.next_tokens();
     running_.insert(waiting_.extract(waiting_.begin()));
   }
 }
@@ -109,7 +118,8 @@ bool Scheduler::grow(RequestId id, int64_t length) {
 
 // Whether the next batch can be built before the one in flight is collected. That needs the same
 // requests, all decoding, and free pages for their next tokens. If one of them stops, its extra
-// token is discarded.
+// token is discarded. The decoder may have to run both batches again, so the next one must not
+// write to a page that the one in flight reads.
 bool Scheduler::can_follow() const {
   if (flights_.empty() || !flights_.back().decodes) return false;
   const std::vector<RequestId>& draws = flights_.back().draws;
@@ -120,30 +130,42 @@ bool Scheduler::can_follow() const {
     if (id != *drawn++ || request.submitted + 1 == request.max_length) return false;
     pages += request.lease.missing(request.submitted + 1);
   }
-  return pages <= pool_.available();
+  return pages <= (flights_.back().reads_freed_pages ? 0 : pool_.available());
+}
+
+SumOrder Scheduler::choose_order() {
+  if (!options_.batch_invariant) return SumOrder::kFree;
+  for (const auto& [id, request] : running_) {
+    if (request.next_order() != last_order_) return last_order_ = request.next_order();
+  }
+  return last_order_;
 }
 
 // Older requests come first, so those that are decoding never wait behind a prefill.
 void Scheduler::submit(bool follows) {
-  Batch batch{.chunks = {}, .draws = {}, .follows = follows};
+  Batch batch{.chunks = {}, .draws = {}, .follows = follows, .order = choose_order()};
+  std::vector<Request*> members;
   Flight flight;
   int64_t rows = 0;
   for (auto& [id, request] : running_) {
+    if (batch.order != SumOrder::kFree && batch.order != request.next_order()) continue;
     const std::span<const int32_t> tokens = request.tokens;
-    const auto unread = follows ? tokens.last(1) : tokens.subspan(request.submitted);
+    const auto unread =
+        follows ? tokens.last(1) : tokens.subspan(request.submitted, request.next_tokens());
     const int64_t count = std::min<int64_t>(std::ssize(unread), options_.step_tokens - rows);
     if (count == 0 || !grow(id, request.submitted + count)) break;
     batch.chunks.push_back({unread.first(count), request.submitted, request.lease.pages()});
+    members.push_back(&request);
     rows += count;
     if (count < std::ssize(unread)) break;
     batch.draws.push_back(
         draw_at(rows - 1, request.options, request.seed, request.submitted + count));
-    flight.draws.push_back(id);
+    flight.draws.push_back(request.submitted + count < std::ssize(tokens) ? kNobody : id);
   }
   if (rows == 0) return;  // Other work holds the pages that the oldest request needs.
   runner_.submit(batch);  // If this throws, no request has advanced.
-  auto entry = running_.begin();
-  for (const Chunk& chunk : batch.chunks) entry++->second.submitted += std::ssize(chunk.tokens);
+  auto member = members.begin();
+  for (const Chunk& chunk : batch.chunks) (*member++)->submitted += std::ssize(chunk.tokens);
   flight.decodes = std::ssize(flight.draws) == rows;
   flights_.push_back(std::move(flight));
 }
@@ -153,12 +175,14 @@ void Scheduler::collect() {
   const Flight flight = std::move(flights_.front());
   flights_.pop_front();
   for (auto& [id, request] : running_) {
-    const int64_t known = std::min<int64_t>(request.submitted, std::ssize(request.tokens));
-    request.lease.publish(std::span(request.tokens).first(known));
+    const int64_t known =
+        std::min({request.submitted, std::ssize(request.tokens), request.prefill_length});
+    const bool has_freed = request.lease.publish(std::span(request.tokens).first(known));
+    if (has_freed && !flights_.empty()) flights_.back().reads_freed_pages = true;
   }
   for (size_t draw = 0; draw < tokens.size(); ++draw) {
     const auto entry = running_.find(flight.draws[draw]);
-    if (entry == running_.end()) continue;  // It has stopped or been cancelled since.
+    if (entry == running_.end()) continue;  // Nobody wants it, or its request has ended since.
     events_.push_back(append(entry->first, entry->second, tokens[draw]));
     if (events_.back().finish) running_.erase(entry);
   }

@@ -1,5 +1,6 @@
 // Random work on tiny pools, through a decoder whose every draw depends on all that it finds in the
-// sequence's pages. Each request must give the tokens that it gives alone.
+// sequence's pages, and on the order of its sums. Each request must give the tokens that it gives
+// alone.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -28,25 +29,43 @@ struct Engine {
                   limits) {}
 
   // Like a key, a slot depends on its token and on every slot before it.
-  uint64_t run(const Chunk& chunk, std::span<const int32_t> tokens) {
+  uint64_t run(const Chunk& chunk, std::span<const int32_t> tokens, SumOrder order = {}) {
     uint64_t state = 1;
     for (int64_t at = 0; at < chunk.position + std::ssize(tokens); ++at) {
       uint64_t& slot = cache.at(chunk.pages[at / kPageSize] * kPageSize + at % kPageSize);
-      if (at >= chunk.position) slot = mix(state, tokens[at - chunk.position]);
+      if (at >= chunk.position)
+        slot = mix(mix(state, static_cast<int>(order)), tokens[at - chunk.position]);
       state = mix(state, slot + 1);
     }
     return state;
+  }
+
+  // The batch in flight may run again after this one has, so this one must spare what it reads.
+  void expect_repeatable(const Batch& batch) const {
+    for (const Chunk& chunk : batch.chunks) {
+      if (chunk.position % kPageSize != 0) continue;
+      for (const Tokens& pages : last_pages) {
+        EXPECT_EQ(std::ranges::count(pages, chunk.pages[chunk.position / kPageSize]), 0);
+      }
+    }
   }
 
   void submit(const Batch& batch) {
     EXPECT_LT(uncollected.size(), batch.follows ? 2U : 1U);
     EXPECT_FALSE(batch.chunks.empty());
     ASSERT_TRUE(!batch.follows || batch.chunks.size() == uncollected.back().size());
+    EXPECT_LE(std::ssize(batch.chunks), options.max_batch);
+    EXPECT_EQ(batch.order != SumOrder::kFree, options.batch_invariant);
+    if (batch.follows) expect_repeatable(batch);
+    last_pages.clear();
     Tokens drawn;
     int64_t rows = 0;
     for (const Chunk& chunk : batch.chunks) {
+      EXPECT_TRUE(batch.order != SumOrder::kDecode || chunk.tokens.size() == 1);
+      last_pages.emplace_back(chunk.pages.begin(), chunk.pages.end());
       const uint64_t state =
-          run(chunk, batch.follows ? std::span(uncollected.back()).subspan(rows, 1) : chunk.tokens);
+          run(chunk, batch.follows ? std::span(uncollected.back()).subspan(rows, 1) : chunk.tokens,
+              batch.order);
       rows += std::ssize(chunk.tokens);
       if (drawn.size() == batch.draws.size()) continue;
       const Draw& draw = batch.draws[drawn.size()];
@@ -76,6 +95,7 @@ struct Engine {
   SchedulerOptions options;
   std::vector<uint64_t> cache;
   std::deque<Tokens> uncollected;
+  std::vector<Tokens> last_pages;  // Of each chunk of the latest batch.
   PagePool pool;
   Scheduler scheduler;
 };
@@ -92,8 +112,10 @@ struct Outcome {
   bool cancelled = false;
 };
 
-Outcome run_alone(const Tokens& prompt, const GenerateOptions& options, int64_t max_context) {
-  Engine engine(ceil_div(max_context, kPageSize), {max_context, max_context, {0}});
+Outcome run_alone(const Tokens& prompt, const GenerateOptions& options, SchedulerOptions limits) {
+  limits.step_tokens = limits.max_context;
+  limits.overlap = false;
+  Engine engine(ceil_div(limits.max_context, kPageSize), limits);
   Outcome outcome{prompt};
   engine.scheduler.add(0, prompt, options);
   while (!engine.scheduler.idle()) {
@@ -107,7 +129,13 @@ void check_random_work(uint64_t seed) {
   const auto below = [&](int64_t bound) { return static_cast<int64_t>(random() % bound); };
   const int64_t pages = 1 + below(14);
   const int64_t max_context = std::min<int64_t>(pages, 6) * kPageSize - below(3);
-  Engine engine(pages, {max_context, 1 + below(70), {0}, seed % 2 == 1});
+  const int64_t step_tokens = 1 + below(70);
+  Engine engine(pages, {.max_context = max_context,
+                        .step_tokens = step_tokens,
+                        .stop_tokens = {0},
+                        .overlap = seed % 2 == 1,
+                        .max_batch = 1 + below(std::min<int64_t>(step_tokens, 12)),
+                        .batch_invariant = seed % 4 >= 2});
   std::vector<Outcome> actual;
   std::vector<Outcome> expected;
   const auto step = [&] {
@@ -128,7 +156,7 @@ void check_random_work(uint64_t seed) {
           .max_tokens = below(80), .seed = below(2), .ignore_eos = below(2) == 0};
       engine.scheduler.add(std::ssize(actual), prompt, options);
       actual.push_back({prompt});
-      expected.push_back(run_alone(prompt, options, max_context));
+      expected.push_back(run_alone(prompt, options, engine.options));
     } else if (action == 3) {
       const RequestId id = below(std::ssize(actual));
       engine.scheduler.cancel(id);
@@ -156,7 +184,7 @@ void check_random_work(uint64_t seed) {
 }
 
 TEST(SchedulerProperties, EveryRequestGivesWhatItGivesAloneAndEveryPageComesBack) {
-  for (uint64_t seed = 0; seed < 300 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     check_random_work(seed);
   }

@@ -19,11 +19,12 @@ class Scheduling : public testing::Test {
   static constexpr int64_t kStepTokens = 32;
   static constexpr int64_t kMaxBatch = 30;
 
-  explicit Scheduling(bool overlap = false, int64_t pages = kPages, int64_t rows = kStepTokens)
+  explicit Scheduling(bool overlap = false, int64_t pages = kPages, int64_t rows = kStepTokens,
+                      bool invariant = false)
       : pool_(pages),
         scheduler_(pool_,
                    {[this](const Batch& batch) { submit(batch); }, [this] { return collect(); }},
-                   {kMaxContext, rows, {2, 5}, overlap, kMaxBatch}) {}
+                   {kMaxContext, rows, {2, 5}, overlap, kMaxBatch, invariant}) {}
 
   // The prompt counts up from `first`.
   RequestId add(int64_t length, const GenerateOptions& options, int32_t first = 100) {
@@ -52,6 +53,7 @@ class Scheduling : public testing::Test {
       chunks_.push_back(concat("[", chunk.position, ", ", end, ") ",
                                batch.follows ? "follows" : concat("from ", chunk.tokens.front())));
     }
+    order_ = batch.order;
     draws_ = batch.draws;
     uncollected_.push_back(draws_.size());
   }
@@ -67,6 +69,7 @@ class Scheduling : public testing::Test {
   RequestId next_id_ = 0;
   int32_t token_ = 0;
   Lines chunks_;
+  SumOrder order_ = SumOrder::kFree;
   std::vector<Draw> draws_;
   std::deque<size_t> uncollected_;
 };
@@ -217,8 +220,9 @@ struct OverlappedScheduling : Scheduling {
 TEST_F(OverlappedScheduling, DecodeStaysOneStepAheadUpToTheLastToken) {
   add(3, {.max_tokens = 4});
   EXPECT_EQ(step(7), Lines{"0: 7"});
+  EXPECT_EQ(chunks_, (Lines{"[0, 3) from 100", "[3, 4) from 7"}));
   EXPECT_EQ(step(8), Lines{"0: 8"});
-  EXPECT_EQ(chunks_, (Lines{"[3, 4) from 7", "[4, 5) follows"}));
+  EXPECT_EQ(chunks_, Lines{"[4, 5) follows"});
   EXPECT_EQ(step(9), Lines{"0: 9"});
   EXPECT_EQ(chunks_, Lines{"[5, 6) follows"});
   EXPECT_EQ(step(6), Lines{"0: 6 length"});
@@ -233,8 +237,9 @@ TEST_F(OverlappedScheduling, RowsOfEndedRequestsAreDiscarded) {
   EXPECT_EQ(step(5), (Lines{"0: stop", "1: 5", "2: 5"}));
   scheduler_.cancel(cancelled);
   EXPECT_EQ(step(8), Lines{"2: 8"});
+  EXPECT_EQ(chunks_, Lines{"[5, 6) from 8"});
   step(9);
-  EXPECT_EQ(chunks_, (Lines{"[5, 6) from 8", "[6, 7) follows"}));
+  EXPECT_EQ(chunks_, Lines{"[6, 7) follows"});
 }
 
 TEST_F(OverlappedScheduling, ANewRequestWaitsOneStepAtMost) {
@@ -244,6 +249,63 @@ TEST_F(OverlappedScheduling, ANewRequestWaitsOneStepAtMost) {
   add(3, {});
   EXPECT_EQ(step(7), Lines{"0: 7"});
   EXPECT_EQ(step(7), (Lines{"0: 7", "1: 7"}));
+}
+
+TEST_F(OverlappedScheduling, ARequestWaitsForThePrefixThatIsInFlight) {
+  add(64, {.max_tokens = 1});
+  step(7);
+  add(65, {.max_tokens = 1});
+  EXPECT_EQ(step(7), Lines{"0: 7 length"});
+  EXPECT_EQ(chunks_, Lines{"[64, 65) from 164"});
+}
+
+struct InvariantScheduling : Scheduling {
+  InvariantScheduling() : Scheduling(false, kPages, kStepTokens, true) {}
+
+  void expect_step(SumOrder order, const Lines& chunks, const Lines& events) {
+    EXPECT_EQ(step(7), events);
+    EXPECT_EQ(chunks_, chunks);
+    EXPECT_EQ(order_, order);
+  }
+};
+
+TEST_F(InvariantScheduling, PrefillAndDecodeTakeTurns) {
+  add(4, {.max_tokens = 8});
+  add(61, {.max_tokens = 8}, 200);
+  expect_step(SumOrder::kPrefill, {"[0, 4) from 100", "[0, 28) from 200"}, {"0: 7"});
+  expect_step(SumOrder::kDecode, {"[4, 5) from 7"}, {"0: 7"});
+  expect_step(SumOrder::kPrefill, {"[28, 60) from 228"}, {});
+  expect_step(SumOrder::kDecode, {"[5, 6) from 7"}, {"0: 7"});
+  expect_step(SumOrder::kPrefill, {"[60, 61) from 260"}, {"1: 7"});
+  expect_step(SumOrder::kDecode, {"[6, 7) from 7", "[61, 62) from 7"}, {"0: 7", "1: 7"});
+  expect_step(SumOrder::kDecode, {"[7, 8) from 7", "[62, 63) from 7"}, {"0: 7", "1: 7"});
+}
+
+TEST_F(InvariantScheduling, TheNextTurnReusesOnlyPagesOfThePrompt) {
+  add(31, {.max_tokens = 2});
+  step(131);
+  step(132);
+  add(40, {.max_tokens = 1});
+  expect_step(SumOrder::kPrefill, {"[16, 40) from 116"}, {"1: 7 length"});
+}
+
+TEST_F(InvariantScheduling, APreemptedRequestDecodesItsTokensAgain) {
+  add(20, {.max_tokens = 10});
+  for (const int32_t token : {120, 121, 122}) step(token);
+  scheduler_.make_room(kPages);
+  expect_step(SumOrder::kPrefill, {"[16, 20) from 116"}, {});
+  expect_step(SumOrder::kDecode, {"[20, 21) from 120"}, {});
+  expect_step(SumOrder::kDecode, {"[21, 22) from 121"}, {});
+  expect_step(SumOrder::kDecode, {"[22, 23) from 122"}, {"0: 7"});
+}
+
+TEST_F(InvariantScheduling, APreemptedRequestSharesNoPageThatWasPrefilledWithItsAnswer) {
+  add(16, {.max_tokens = 30});
+  for (int32_t token = 116; token < 136; ++token) step(token);
+  add(33, {.max_tokens = 1});
+  step(7);
+  scheduler_.make_room(kPages);
+  expect_step(SumOrder::kDecode, {"[16, 17) from 116"}, {});
 }
 
 }  // namespace

@@ -7,13 +7,13 @@
 
 namespace trine::test {
 
+std::filesystem::path data_folder() {
+  const char* folder = std::getenv("TRINE_TEST_DATA");
+  return folder != nullptr ? folder : TRINE_TEST_DATA;
+}
+
 const Tensor& stored(const std::string& name) {
-  static const auto kTensors = [] {
-    const char* folder = std::getenv("TRINE_TEST_DATA");
-    return read_safetensors(
-        MappedFile(std::filesystem::path(folder != nullptr ? folder : TRINE_TEST_DATA) /
-                   "golden.safetensors"));
-  }();
+  static const auto kTensors = read_safetensors(MappedFile(data_folder() / "golden.safetensors"));
   return kTensors.at(name).view;
 }
 
