@@ -40,12 +40,16 @@ class Request:
         if self._detokenizer is not None:
             known = len(self._text)
             self._text += self._detokenizer.push(token, last=finish is not None)
-            places = (self._text.find(stop, max(known - len(stop), 0)) for stop in self._stop)
-            if found := [place for place in places if place >= 0]:
+            if self._stop and (found := self._find_stops(known)):
                 self._text, finish = self._text[: min(found)], "stop"
         if finish is not None:
             text = None if self._detokenizer is None else self._text
             self.completion = Completion(text, self.token_ids, finish)
+
+    def _find_stops(self, known: int) -> list[int]:
+        """Where stop strings start, given that the first `known` characters hold none."""
+        places = (self._text.find(stop, max(known - len(stop), 0)) for stop in self._stop)
+        return [place for place in places if place >= 0]
 
     def take_text(self) -> str:
         """The text since the last call, holding back an ending that may become a stop string."""

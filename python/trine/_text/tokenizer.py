@@ -46,8 +46,12 @@ class Tokenizer:
         return self.encode(render(self.chat_template, variables), special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        with blaming("the tokenizer failed"):
+        try:
             return str(self._backend.decode(ids))
+        except BaseException:
+            # This runs twice for each new token, and entering `blaming` takes longer than decoding.
+            with blaming("the tokenizer failed"):
+                raise
 
 
 class Detokenizer:
