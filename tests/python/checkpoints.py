@@ -190,10 +190,10 @@ def oracle_logits(oracle, sequences):
     return oracle(torch.tensor(sequences), use_cache=False).logits.numpy()
 
 
-def assert_likeliest(logits, tokens):
+def assert_likeliest(logits, tokens, tolerance=1e-4):
     """Each token has the largest logit of its row, but for rounding."""
     chosen = np.take_along_axis(logits, np.array(tokens, int)[..., None], -1)[..., 0]
-    assert (logits.max(-1) - chosen <= 1e-4 * abs(logits).max(initial=0)).all()
+    assert (logits.max(-1) - chosen <= tolerance * abs(logits).max(initial=0)).all()
 
 
 def relative_error(actual, expected, axis=None):

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+import model_kinds
 from trine import _core
 
 # transformers' BitNet layers would otherwise compile themselves for every shape.
@@ -27,6 +28,11 @@ def gpu():
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(scope="session", params=model_kinds.NAMES)
+def model_kind(gpu, request, tmp_path_factory):
+    return model_kinds.write(request.param, tmp_path_factory.mktemp(request.param))
 
 
 @pytest.fixture

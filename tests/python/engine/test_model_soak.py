@@ -75,7 +75,7 @@ def assert_greedy(oracle, results):
             group, checkpoints.oracle_logits(oracle, padded), strict=True
         ):
             rows = logits[len(prompt) - 1 :][: len(new)]
-            assert (rows.max(-1) - rows[range(len(new)), new] <= 1e-4 * abs(logits).max()).all()
+            checkpoints.assert_likeliest(rows, new)
 
 
 @pytest.mark.parametrize("overlap", ["0", "1"], ids=["in-turn", "overlapped"])

@@ -9,7 +9,6 @@ far its logit lies below the best one for the same prefix.
 import json
 import math
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +17,8 @@ import tokenizers
 import torch
 import trine
 from checkpoints import edit_json, load_oracle
+from model_kinds import STORY as FOLDER
 
-FOLDER = Path(__file__).parents[3] / "examples/story_model/model"
 PAGE_TOKENS = 16
 NEW_TOKENS = 40
 # Over 51,200 tokens on the CPU, half of them in bf16, the worst gap was 0.37 and the worst mean of
@@ -99,6 +98,16 @@ def test_chunked_prefill(model, stories, check):
     prompts = openings(stories, 2 * step_tokens // length + 10, length)
     assert step_tokens % length % PAGE_TOKENS != 0
     check(prompts, greedy(model, prompts))
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_every_batch_size_up_to_20(batch_invariant, stories, gpu, check):
+    """The GPU's kernels change with the size, and past 8 it is padded."""
+    model = trine.Model.load(FOLDER, device=gpu, batch_invariant=batch_invariant)
+    prompts = openings(stories, 20, 24)
+    batches = [prompts[:size] for size in range(1, 21)]
+    replies = [reply for batch in batches for reply in greedy(model, batch, 8)]
+    check([prompt for batch in batches for prompt in batch], replies)
 
 
 def test_preemption(model, stories, device, check):
