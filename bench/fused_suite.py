@@ -179,7 +179,7 @@ def _small_calls(bench: Bench, library: ModuleType, peer: str) -> None:
     tanh_l1 = _tanh_l1_calls(bench, 900, library)
     inputs, out = tanh_l1[0].args, tanh_l1[0].keywords["out"][0]
     add = [partial(side.add, *inputs, out=out) for side in (trine, library)]
-    clock = Bench("cpu", bench.results)
+    clock = Bench("cpu", results=bench.results)
     for op, (ours, theirs), arrays in [("add", add, 3), ("tanh_l1", tanh_l1, 4)]:
         name, error = f"call from Python with out=, {op}, 900 f32", _error(ours, theirs)
         moved = arrays * out.nbytes
@@ -193,6 +193,23 @@ def _cpu_kernels(bench: Bench) -> None:
         ours, theirs = zip(*(_tanh_l1_calls(bench, size, torch) for _ in copies), strict=True)
         name, error = f"tanh_l1, {size:,} f32", _error(ours[0], theirs[0])
         bench.compare(name, ours, "PyTorch", theirs, error=error, tolerance=1e-5, moved=moved)
+
+
+def functions(bench: Bench) -> None:
+    """Times each elementary function alone, on data that stays in the caches."""
+    x, out, expected = bench.random(3, 98_304, dtype=torch.float32)
+    x.abs_().add_(0.01)
+    formulas: dict[str, tuple[Formula, Formula]] = {
+        name: (getattr(trine, name), getattr(torch, name))
+        for name in ("exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "erf")
+    }
+    formulas["pow"] = (lambda x: x**2.5, partial(torch.pow, exponent=2.5))
+    for name, (formula, peer) in formulas.items():
+        ours = partial(trine.fuse(formula), x, out=out)
+        theirs = partial(peer, x, out=expected)
+        error = _error(ours, theirs)
+        label, moved = f"{name}, {len(x):,} f32", 2 * x.nbytes
+        bench.compare(label, [ours], "PyTorch", [theirs], error=error, tolerance=1e-5, moved=moved)
 
 
 def _step(

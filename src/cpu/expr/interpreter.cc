@@ -1,5 +1,7 @@
 // The vectorised interpreter that runs fused kernels on the CPU. program.h explains its registers
 // and how the work is divided into units, steps and splits.
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -20,6 +22,7 @@ namespace {
 // Applies `function` to whole vectors, so the lanes just past `count` receive garbage.
 template <class Function, class... Inputs>
 HWY_INLINE void map(int64_t count, float* to, Function function, const Inputs*... inputs) {
+#pragma GCC unroll 2
   for (int64_t i = 0; i < count; i += kLanes) store(function(load(inputs + i)...), to + i);
 }
 
@@ -124,10 +127,37 @@ double reduce_register(const float* values, int64_t count) {
     for (int64_t lane = 0; lane < kLanes; ++lane)
       totals[lane] = Kind::combine(totals[lane], lanes[lane]);
   }
-  double total = Kind::kNeutral;
-  for (const double lane : totals) total = Kind::combine(total, lane);
+  for (int64_t half = kLanes / 2; half > 0; half /= 2) {
+    for (int64_t i = 0; i < half; ++i) totals[i] = Kind::combine(totals[i], totals[half + i]);
+  }
+  double total = totals[0];
   for (int64_t i = whole; i < count; ++i) total = Kind::combine(total, values[i]);
   return total;
+}
+
+// Copies with non-temporal stores, which must be aligned and should fill whole cache lines.
+void stream(const float* from, int64_t count, float* to) {
+  constexpr int64_t kLineFloats = 16;
+  const auto gap = static_cast<int64_t>((0 - reinterpret_cast<uintptr_t>(to)) % 64 / sizeof(float));
+  const int64_t begin = std::min(gap, count);
+  const int64_t end = begin + (count - begin) / kLineFloats * kLineFloats;
+  std::copy(from, from + begin, to);
+  for (int64_t i = begin; i < end; i += kLanes) hn::Stream(load(from + i), kF32, to + i);
+  std::copy(from + end, from + count, to + end);
+}
+
+// Whether an output replaces an input. Each step must then read all its inputs before it writes.
+bool runs_in_place(const FusedKernel& kernel, const FusedBuffers& buffers) {
+  const auto address = [&](int operand) {
+    return buffers.pointers[kernel.operands[operand].buffer];
+  };
+  for (const Instruction& instruction : kernel.code) {
+    if (instruction.op != Op::kLoad) continue;
+    for (const FusedStore& store : kernel.stores) {
+      if (address(store.operand) == address(instruction.index)) return true;
+    }
+  }
+  return false;
 }
 
 int64_t offset_of(int64_t index, const Dims& sizes, const Dims& strides) {
@@ -143,16 +173,24 @@ int64_t offset_of(int64_t index, const Dims& sizes, const Dims& strides) {
 // the iteration space that their first lane corresponds to.
 class Machine {
  public:
-  Machine(const BlockProgram& program, const FusedBuffers& buffers, int thread)
+  Machine(const BlockProgram& program, const FusedBuffers& buffers, bool in_place, int thread)
       : program_(program),
         kernel_(program.kernel),
         buffers_(buffers),
+        in_place_(in_place),
         length_(kernel_.row_length()),
         width_(program.across_rows ? kRegisterLanes : 1),
         totals_(reinterpret_cast<double*>(buffers.scratch + thread * program.thread_bytes())),
         registers_(
             reinterpret_cast<float*>(buffers.scratch + (thread + 1) * program.thread_bytes()) -
             program.registers * kRegisterLanes) {}
+
+  Machine(const Machine&) = delete;
+  Machine& operator=(const Machine&) = delete;
+  // Other threads may not see non-temporal stores until they are flushed.
+  ~Machine() {
+    if (program_.streams) hwy::FlushStream();
+  }
 
   void run_unit(int64_t unit) {
     start(unit);
@@ -182,7 +220,16 @@ class Machine {
   }
 
  private:
-  float* value(int id) const { return registers_ + program_.register_of[id] * kRegisterLanes; }
+  int home(int id) const { return uses_homes_ ? program_.home_of[id] : -1; }
+  float* plain_lanes(int operand) const {
+    const FusedOperand& view = kernel_.operands[operand];
+    return static_cast<float*>(buffers_.pointers[view.buffer]) +
+           offset_of(row_, kernel_.kept, view.kept_strides) + element_;
+  }
+  float* value(int id) const {
+    if (home(id) >= 0) return plain_lanes(home(id));
+    return registers_ + program_.register_of[id] * kRegisterLanes;
+  }
   double* total(int id) const { return totals_ + program_.total_of[id] * width_; }
   double* split_totals(int64_t unit, int64_t split) const {
     return reinterpret_cast<double*>(buffers_.scratch +
@@ -200,6 +247,13 @@ class Machine {
       });
     }
     run_row_steps(0);
+  }
+
+  // Prefetches the next step's data, so that it arrives while this step is computed.
+  template <class T>
+  HWY_INLINE void prefetch_after(const T* lanes, int64_t count) const {
+    if (!program_.prefetches) return;
+    for (int64_t i = count; i < 2 * count; i += 64 / sizeof(T)) __builtin_prefetch(lanes + i);
   }
 
   // Splits the first `count` lanes into runs that have a constant stride in the operand's memory,
@@ -220,10 +274,7 @@ class Machine {
                                       : std::min(count - lane, sizes[last] - index % sizes[last]);
         T* first = data + offset_of(index, sizes, strides);
         body(first, strides[last], lane, run);
-        // Prefetches the next step's data, so that it arrives while this step is computed.
-        if (program_.prefetches && strides[last] == 1) {
-          for (int64_t i = run; i < 2 * run; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
-        }
+        if (strides[last] == 1) prefetch_after(first, run);
       }
     });
   }
@@ -231,7 +282,9 @@ class Machine {
   void evaluate(int id, int64_t count) {
     const Instruction& instruction = kernel_.code[id];
     float* to = value(id);
+    if (home(id) >= 0) prefetch_after(to, count);
     if (instruction.op == Op::kLoad) {
+      if (home(id) >= 0) return;
       for_runs(kernel_.operands[instruction.index], count,
                [to](const auto* from, int64_t step, int64_t lane, int64_t run) HWY_ATTR {
                  if (step != 0) return convert(from, step, run, to + lane, 1);
@@ -279,6 +332,8 @@ class Machine {
       element_ = program_.across_rows ? step : step * kRegisterLanes;
       const int64_t count =
           program_.across_rows ? rows_ : std::min(kRegisterLanes, length_ - element_);
+      // Instructions work on whole vectors, which must not reach past the end of a tensor's row.
+      uses_homes_ = !in_place_ && count % kLanes == 0;
       for (const int id : program_.passes[pass]) {
         if (is_reduction(kernel_.code[id].op)) {
           feed(id, count);
@@ -289,11 +344,16 @@ class Machine {
       if (pass + 1 == kernel_.passes) run_stores(false, count);
     }
     element_ = 0;
+    uses_homes_ = false;
   }
 
   void run_stores(bool per_row, int64_t count) {
     for (const FusedStore& result : kernel_.stores) {
-      if (result.per_row != per_row) continue;
+      if (result.per_row != per_row || home(result.value) == result.operand) continue;
+      if (program_.streams && !in_place_ && !per_row && program_.is_plain(result.operand)) {
+        stream(value(result.value), count, plain_lanes(result.operand));
+        continue;
+      }
       for_runs(kernel_.operands[result.operand], count,
                [from = value(result.value)](auto* to, int64_t step, int64_t lane, int64_t run)
                    HWY_ATTR { convert(from + lane, 1, run, to, step); });
@@ -303,6 +363,8 @@ class Machine {
   const BlockProgram& program_;
   const FusedKernel& kernel_;
   const FusedBuffers& buffers_;
+  const bool in_place_;
+  bool uses_homes_ = false;  // In the current step.
   const int64_t length_;
   const int64_t width_;  // The most rows in a unit.
   double* const totals_;
@@ -315,23 +377,25 @@ class Machine {
 }  // namespace
 
 void interpret(const BlockProgram& program, const FusedBuffers& buffers) {
+  const bool in_place = runs_in_place(program.kernel, buffers);
   if (program.splits == 1) {
     parallel_for(program.threads, ceil_div(program.units, program.task_units),
                  [&](int64_t task, int thread) HWY_ATTR {
-                   Machine machine(program, buffers, thread);
+                   Machine machine(program, buffers, in_place, thread);
                    const int64_t end = std::min((task + 1) * program.task_units, program.units);
                    for (int64_t unit = task * program.task_units; unit < end; ++unit)
                      machine.run_unit(unit);
                  });
     return;
   }
-  parallel_for(
-      program.threads, program.units * program.splits, [&](int64_t task, int thread) HWY_ATTR {
-        Machine(program, buffers, thread).run_split(task / program.splits, task % program.splits);
-      });
+  parallel_for(program.threads, program.units * program.splits,
+               [&](int64_t task, int thread) HWY_ATTR {
+                 Machine(program, buffers, in_place, thread)
+                     .run_split(task / program.splits, task % program.splits);
+               });
   if (program.reductions.empty()) return;
   for (int64_t unit = 0; unit < program.units; ++unit)
-    Machine(program, buffers, 0).join_splits(unit);
+    Machine(program, buffers, in_place, 0).join_splits(unit);
 }
 
 }  // namespace trine::cpu::HWY_NAMESPACE

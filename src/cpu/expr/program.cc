@@ -66,6 +66,28 @@ void split_work(BlockProgram& program) {
       program.threads, std::min(rows * length, INT64_MAX >> 16) * std::ssize(program.kernel.code));
 }
 
+void find_homes(BlockProgram& program) {
+  constexpr int64_t kLeastStreamedBytes = 32 << 20;
+  const FusedKernel& kernel = program.kernel;
+  const auto is_plain = [&](const FusedStore& store) {
+    return !store.per_row && program.is_plain(store.operand);
+  };
+  const int64_t outputs = std::ranges::count_if(kernel.stores, is_plain);
+  const int64_t elements = kernel.rows() * kernel.row_length();
+  program.streams = outputs > 0 && elements >= kLeastStreamedBytes / 4 / outputs;
+  for (const Instruction& instruction : kernel.code) {
+    const bool has_home =
+        instruction.op == Op::kLoad && !instruction.per_row && program.is_plain(instruction.index);
+    program.home_of.push_back(has_home ? instruction.index : -1);
+  }
+  for (const FusedStore& store : kernel.stores) {
+    const Instruction& value = kernel.code[store.value];
+    if (!program.streams && is_plain(store) && !value.per_row && arity_of(value.op) > 0) {
+      program.home_of[store.value] = store.operand;
+    }
+  }
+}
+
 }  // namespace
 
 BlockProgram::BlockProgram(FusedKernel fused, int thread_count)
@@ -81,6 +103,13 @@ BlockProgram::BlockProgram(FusedKernel fused, int thread_count)
   for (int i = 0; i < std::ssize(reductions); ++i) total_of[reductions[i]] = i;
   assign_registers(*this);
   split_work(*this);
+  find_homes(*this);
+}
+
+bool BlockProgram::is_plain(int operand) const {
+  const FusedOperand& view = kernel.operands[operand];
+  return !across_rows && view.dtype == DType::kF32 && kernel.reduced.size() == 1 &&
+         view.reduced_strides[0] == 1;
 }
 
 size_t BlockProgram::scratch_bound(int threads, int instructions, int reductions) {

@@ -10,6 +10,9 @@
 //   step   One register's worth of a unit's elements.
 //   split  A range of one unit's steps that runs as its own task, and gives partial results.
 //
+// Contiguous f32 needs no register. Instructions read it from an input, or write it to an output,
+// where it lies, so that its cache misses overlap with their arithmetic.
+//
 // The division into splits depends only on shapes, so a reduction gives the same bits on any number
 // of threads.
 #pragma once
@@ -40,6 +43,8 @@ struct BlockProgram final : FusedProgram {
     return std::ssize(reductions) * (across_rows ? kRegisterLanes : 1);
   }
   size_t thread_bytes() const;
+  // Whether the lanes of a register lie side by side in this operand, as f32.
+  bool is_plain(int operand) const;
 
   FusedKernel kernel;
   std::vector<int> reductions;
@@ -47,10 +52,14 @@ struct BlockProgram final : FusedProgram {
   std::vector<std::vector<int>> row_steps;  // The per-row instructions of each phase.
   std::vector<int> register_of;             // Maps an instruction to its register.
   std::vector<int> total_of;                // Maps a reduction's id to its index in `reductions`.
+  std::vector<int> home_of;                 // The operand that can hold a value, or -1.
   int registers = 0;
 
   bool across_rows = false;
   bool prefetches = false;  // Set when the data is too large to be in the caches.
+  // Set when the outputs are so large that they should bypass the caches. An ordinary store first
+  // reads its cache line from memory.
+  bool streams = false;
   int64_t units = 0;
   int64_t steps = 0;  // The number of steps in one unit.
   int64_t splits = 1;

@@ -17,8 +17,20 @@
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 
+inline constexpr bool kIsX86Simd = (HWY_TARGET & (HWY_SSE4 | HWY_AVX2 | HWY_AVX3)) != 0;
+
 HWY_INLINE Vector keep_nan(Vector x, Vector result) {
   return hn::IfThenElse(hn::IsNaN(x), x, result);
+}
+
+// These keep a NaN, as x86's own minimum and maximum do if it is their second operand.
+HWY_INLINE Vector at_most(Vector x, float bound) {
+  if constexpr (kIsX86Simd) return hn::Min(splat(bound), x);
+  return hn::IfThenElse(hn::Gt(x, splat(bound)), splat(bound), x);
+}
+HWY_INLINE Vector at_least(Vector x, float bound) {
+  if constexpr (kIsX86Simd) return hn::Max(splat(bound), x);
+  return hn::IfThenElse(hn::Lt(x, splat(bound)), splat(bound), x);
 }
 
 // Horner's rule. The coefficients run from the highest power to the constant term.
@@ -44,20 +56,38 @@ HWY_INLINE Reduced reduce_by_ln2(Vector x) {
           hn::NegMulAdd(hn::Sub(shifted, magic), splat(std::numbers::ln2_v<float>), x)};
 }
 
+// (exp(r) - 1 - r) / r^2 for a reduced r. This is a minimax polynomial, whose error is far below
+// the rounding error.
+HWY_INLINE Vector exp_tail(Vector r) {
+  return polynomial(r, 0.0013814467F, 0.008368781F, 0.041668393F, 0.1666652F, 0.49999994F);
+}
+
+HWY_INLINE Vector exp_of_reduced(Vector r) {
+  return hn::MulAdd(hn::MulAdd(exp_tail(r), r, splat(1)), r, splat(1));
+}
+
 // exp(x) for x <= 0 or NaN, as softmax needs it. Subnormal results are flushed to 0, because they
 // would slow down the arithmetic that follows.
 HWY_INLINE Vector exp_of_negative(Vector x) {
   const auto [power, r] = reduce_by_ln2(x);
-  // This is a minimax polynomial, whose error is far below the rounding error.
-  const Vector series =
-      polynomial(r, 0.0013814467F, 0.008368781F, 0.041668393F, 0.1666652F, 0.49999994F, 1.0F, 1.0F);
-  return hn::IfThenZeroElse(hn::Lt(x, splat(-87.0F)), hn::Mul(series, power));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-87.0F)), hn::Mul(exp_of_reduced(r), power));
 }
 
 HWY_INLINE Vector exp(Vector x) {
-  // Clamping changes no result, since exp is already 0 or infinite in f32 at these bounds. It keeps
-  // x within the range where Highway's Exp is valid.
-  return keep_nan(x, hn::Exp(kF32, hn::Min(hn::Max(x, splat(-105.0F)), splat(90.0F))));
+  // Clamping changes no result, since exp is already 0 or infinite in f32 at these bounds.
+  const Vector held = at_most(at_least(x, -105), 90);
+  const Vector magic = splat(0x1.8p23F);
+  const Vector shifted = hn::MulAdd(held, splat(std::numbers::log2e_v<float>), magic);
+  const Vector n = hn::Sub(shifted, magic);
+  // ln 2 is split so that the first product is exact.
+  const Vector r =
+      hn::NegMulAdd(n, splat(-2.12194440e-4F), hn::NegMulAdd(n, splat(0.693359375F), held));
+  // 2^n may be out of range, but its two halves are not. The shift drops the magic number's bits.
+  const auto twice_biased = hn::Add(hn::BitCast(kU32, shifted), hn::Set(kU32, 2 * 127));
+  const auto half = hn::ShiftRight<1>(twice_biased);
+  const auto power = [](auto biased)
+                         HWY_ATTR { return hn::BitCast(kF32, hn::ShiftLeft<23>(biased)); };
+  return hn::Mul(hn::Mul(exp_of_reduced(r), power(half)), power(hn::Sub(twice_biased, half)));
 }
 
 HWY_INLINE Vector log(Vector x) {
@@ -84,13 +114,10 @@ HWY_INLINE Vector sigmoid(Vector x) {
 // 2^n * (exp(r) - 1) + (2^n - 1). Beyond |x| = 10 the result rounds to 1, so x is clamped there and
 // the exponential cannot overflow.
 HWY_INLINE Vector tanh(Vector x) {
-  const Vector twice = hn::Min(hn::Abs(hn::Add(x, x)), splat(20.0F));
-  const auto [power, r] = reduce_by_ln2(twice);
-  const Vector series =
-      polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F);
+  const auto [power, r] = reduce_by_ln2(at_most(hn::Abs(hn::Add(x, x)), 20));
   const Vector e =
-      hn::MulAdd(power, hn::MulAdd(hn::Mul(r, r), series, r), hn::Sub(power, splat(1)));
-  return keep_nan(x, hn::CopySign(hn::Div(e, hn::Add(e, splat(2))), x));
+      hn::MulAdd(power, hn::MulAdd(hn::Mul(r, r), exp_tail(r), r), hn::Sub(power, splat(1)));
+  return hn::CopySign(hn::Div(e, hn::Add(e, splat(2))), x);
 }
 
 // For |x| < 1 this uses the Taylor series, which keeps the relative error small near 0. Elsewhere

@@ -86,9 +86,23 @@ def test_lsgan_takes_any_size_and_label(device):
         assert_near(result, reference, 1e-5)
 
 
+@pytest.mark.parametrize("offset", [0, 5])
+def test_outputs_too_large_for_the_caches(offset):
+    """The CPU writes these with aligned non-temporal stores, and their ragged ends without."""
+    size = 2**22 + 37
+    x = np.arange(size, dtype=np.float32)
+    memory = np.full((2, size + 32), -1, np.float32)
+    out = tuple(memory[:, offset : offset + size])
+    fused(lambda m, x: (x + 1, x * 2))(x, out=out)
+    expected = np.pad([x + 1, x * 2], [(0, 0), (offset, 32 - offset)], constant_values=-1)
+    assert np.array_equal(memory, expected)
+
+
 @pytest.mark.parametrize("name", [*FUNCTIONS, "neg", "abs"])
 def test_unary(device, name):
-    sweep = np.concatenate([np.linspace(-12, 12, 4001), np.geomspace(1e-44, 1e38, 4001)])
+    sweep = np.concatenate(
+        [np.linspace(-12, 12, 4001), np.linspace(12, 106, 999), np.geomspace(1e-44, 1e38, 4001)]
+    )
     x = place(np.concatenate([SPECIAL, sweep, -sweep]), device)
     assert_each_element(name, lambda m, x: apply(name, m, x), x)
 
