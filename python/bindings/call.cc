@@ -30,6 +30,7 @@ struct Framework {
   nb::handle mark_written;  // May be None.
   nb::handle is_negated;    // May be None.
   nb::handle thread_count;  // May be None.
+  DescribeArray describe = nullptr;
   bool immutable = false;
 };
 
@@ -52,14 +53,16 @@ const Framework& framework_of(const char* op, const char* name, nb::handle array
   nb::object self = nb::module_::import_("trine._ops.frameworks").attr("framework_for")(type);
   if (self.is_none()) refuse_type(op, name, "an array with DLPack", array);
   const auto part = [&](const char* attribute) { return nb::getattr(self, attribute).release(); };
-  const Framework framework{.self = self.inc_ref(),
-                            .export_array = part("export"),
-                            .current_stream = part("current_stream"),
-                            .empty = part("empty"),
-                            .mark_written = part("mark_written"),
-                            .is_negated = part("is_negated"),
-                            .thread_count = part("thread_count"),
-                            .immutable = nb::cast<bool>(self.attr("immutable"))};
+  const Framework framework{
+      .self = self.inc_ref(),
+      .export_array = part("export"),
+      .current_stream = part("current_stream"),
+      .empty = part("empty"),
+      .mark_written = part("mark_written"),
+      .is_negated = part("is_negated"),
+      .thread_count = part("thread_count"),
+      .describe = nb::cast<bool>(self.attr("has_c_exchange")) ? describer_of(type) : nullptr,
+      .immutable = nb::cast<bool>(self.attr("immutable"))};
   return by_type.emplace(type.inc_ref().ptr(), framework).first->second;
 }
 
@@ -138,6 +141,10 @@ Tensor Call::view(const char* name, nb::handle array) {
   }
   // Another framework has streams of its own, so it must order its work before ours.
   const bool foreign = !framework.self.is(framework_->self) && first_.device().is_cuda();
+  if (!foreign && framework.describe != nullptr) {
+    kept_.push_back(nb::borrow(array));
+    return from_description(framework.describe, array, op_, name);
+  }
   kept_.push_back(foreign ? framework.self.attr("export_to")(array, stream_)
                           : framework.export_array(array));
   const Tensor tensor = from_capsule(kept_.back(), op_, name);

@@ -32,6 +32,13 @@ struct VersionedCapsule {
   dltensor tensor;
 };
 
+// DLPack's table of C functions, up to the one that describes an array without exporting it.
+struct ExchangeApi {
+  uint32_t major, minor;
+  void *older_table, *allocate, *export_owned, *import_owned;
+  DescribeArray describe;
+};
+
 // What NumPy's __array_struct__ points to.
 struct NumpyStruct {
   static constexpr int kNativeOrder = 0x200;
@@ -150,6 +157,21 @@ Tensor from_capsule(nb::handle capsule, const char* op, const char* name) {
   const bool read_only =
       (managed.flags & (VersionedCapsule::kReadOnly | VersionedCapsule::kCopied)) != 0;
   return from_dlpack(managed.tensor, read_only, op, name);
+}
+
+DescribeArray describer_of(nb::handle type) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  const auto* table = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  return table->major == 1 ? table->describe : nullptr;
+}
+
+Tensor from_description(DescribeArray describe, nb::handle array, const char* op,
+                        const char* name) {
+  dltensor tensor;
+  if (describe(array.ptr(), &tensor) != 0) throw nb::python_error();
+  return from_dlpack(tensor, false, op, name);
 }
 
 // This is faster than NumPy's DLPack export, which also refuses the types of ml-dtypes.

@@ -17,8 +17,15 @@ namespace nb = nanobind;
 const char* name_of(DType dtype);
 std::optional<DType> dtype_named(std::string_view name);
 
+// A function of DLPack's C interface, which is several times faster than an export. It does not
+// synchronise, nor say whether the array is read-only.
+using DescribeArray = int (*)(void* array, void* tensor);
+// Null if this type of array does not offer it.
+DescribeArray describer_of(nb::handle type);
+
 // These borrow from `capsule` or `array`. Errors name the op and the argument.
 Tensor from_capsule(nb::handle capsule, const char* op, const char* name);
+Tensor from_description(DescribeArray describe, nb::handle array, const char* op, const char* name);
 Tensor from_numpy(nb::handle array, const char* op, const char* name);
 
 // `max_version` is the argument of __dlpack__. A capsule of DLPack 1.x says whether it is a copy.

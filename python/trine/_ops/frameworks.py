@@ -51,6 +51,7 @@ class Framework:
         self.package = package
         self.immutable = package == "jax.dlpack"
         self.export: Callable[[Array], object] | None = _dlpack
+        self.has_c_exchange = False  # Whether DLPack's C interface may stand in for `export`.
         self.mark_written: Callable[[tuple[Array]], None] | None = None
         self.is_negated: Callable[[Array], bool] | None = None
         # For a library that runs on OpenMP threads, returns how many. CPU ops then borrow them.
@@ -92,6 +93,7 @@ class _PyTorch(Framework):
         # This is ten times faster than __dlpack__. It skips the synchronisation of streams, which
         # is not needed because our kernels run on PyTorch's current stream.
         self.export = torch.utils.dlpack.to_dlpack
+        self.has_c_exchange = True
         # Raising a tensor's version makes a backward pass that needs its old contents fail.
         self.mark_written = torch._C._increment_version
         # A view such as z.conj().imag is negated lazily, and DLPack would lose its sign.
