@@ -17,6 +17,7 @@ import load_suite
 import model_suite
 import scaling_suite
 import ternary_suite
+import threads_suite
 import torch
 import transformers_suite
 from timing import Bench
@@ -44,6 +45,7 @@ SUITES = {
     "int-small-groups": grouped_suite.small_groups,
     "fused": fused_suite.fused,
     "fused-backward": fused_suite.fused_backward,
+    "fused-functions": fused_suite.functions,
     "fused-calls": fused_suite.fused_calls,
     "decoder": decoder_suite.decoder,
     "smollm2": model_suite.smollm2,
@@ -58,6 +60,7 @@ SUITES = {
     "engine-invariant": engine_suite.invariance,
     "engine-profile": engine_suite.step_profile,
     "scaling": scaling_suite.scaling,
+    "threads": threads_suite.threads,
     "load": load_suite.load,
     "llama-cpp": llama_cpp_suite.beside_llama_cpp,
 }
@@ -99,7 +102,8 @@ def main() -> None:
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
 
     bench = Bench(arguments.device, arguments.models)
-    skipped = {"llama-cpp"} | (set() if bench.on_gpu else FOR_GPU)  # llama.cpp is optional.
+    # llama.cpp is optional, and the sweep over threads is slow.
+    skipped = {"llama-cpp", "threads"} | (set() if bench.on_gpu else FOR_GPU)
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         skipped.add("smollm2")
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"
