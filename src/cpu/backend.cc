@@ -8,6 +8,7 @@
 #include "core/fail.h"
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
+#include "cpu/linear/layout.h"
 #include "cpu/step.h"
 #include "runtime/backend.h"
 #include "runtime/host_memory.h"
@@ -73,7 +74,9 @@ class CpuLinear final : public LinearKernels {
   explicit CpuLinear(const Cpu& cpu) : cpu_(cpu) {}
 
   PanelCodec panel_codec(int bits) const override { return cpu::panel_codec(bits); }
-  bool can_fuse(const PackedLinearParams& /*params*/) const override { return false; }
+  bool can_fuse(const PackedLinearParams& params) const override {
+    return params.int8 && params.weight.columns <= kMostFusedColumns;
+  }
   size_t packed_linear_scratch(const PackedLinearParams& params) const override {
     return cpu::packed_linear_scratch(cpu_, params);
   }

@@ -10,6 +10,7 @@
 #define HWY_TARGET_INCLUDE "cpu/decoder/rowwise.cc"
 #include <hwy/foreach_target.h>
 
+#include "cpu/decoder/rowwise-inl.h"
 #include "cpu/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -11,8 +11,9 @@ namespace trine::cpu {
 // The micro-kernels advance by this many columns, which are 1, 2 or 4 lines.
 inline constexpr int kStepColumns = kLeastIntGroup;
 
-// One call of a micro-kernel. For kBlockRows weight rows and up to kInt8Tokens tokens, it sets
-// sums[token][row] to the dot product of the row's unsigned fields and the token's activations.
+// One call of a micro-kernel. For kBlockRows weight rows and a few tokens, it sets sums[token][row]
+// to the dot product of the row's unsigned fields and the token's activations. It may round the
+// tokens up to a multiple of kTokenPadding, so x and sums must have room for that.
 struct Int8Block {
   const uint8_t* codes;  // The first line to read in the first of kBlockPanels panels.
   int bits;
@@ -40,6 +41,17 @@ struct Int8Kernel {
   bool wants_spread;
   // What the kernel subtracts from each 8-bit field: 128 if it can only multiply signed bytes.
   int byte_bias = 0;
+  int most_tokens = kInt8Tokens;  // In one call.
+
+  // A matrix instruction needs enough tokens, and scale groups of enough columns. Smaller products
+  // go to the fallback. Integer sums are exact, so the choice changes no result.
+  int least_tokens = 1;
+  int least_span = kStepColumns;
+  const Int8Kernel* fallback = nullptr;
+
+  // A thread calls these before and after a series of calls to `multiply`.
+  void (*enter)() = [] {};
+  void (*leave)() = [] {};
 };
 
 }  // namespace trine::cpu

@@ -11,13 +11,16 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
 namespace trine::cpu {
 
-extern const Int8Kernel kInt8Avx512Vnni, kInt8Avx2Vnni, kInt8Avx2, kInt8NeonDot, kInt8Portable;
+extern const Int8Kernel kInt8Amx, kInt8Avx512Vnni, kInt8Avx2Vnni, kInt8Avx2, kInt8NeonI8mm,
+    kInt8NeonDot, kInt8Portable;
 
 namespace {
 
@@ -34,10 +37,23 @@ bool has_avx_vnni() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & kAvxVnni) != 0;
 }
+
+// Linux lets a process use AMX's tiles only after it has asked for them.
+bool has_amx() {
+  constexpr unsigned kTileAndInt8 = 3U << 24;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
+  constexpr int kTileData = 18;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+         (edx & kTileAndInt8) == kTileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
 #elif defined(__aarch64__)
 // Every arm64 processor has NEON. Highway's own test also asks for AES, which a Raspberry Pi 4
 // lacks, but only its cryptographic ops use that, and no kernel calls them.
 constexpr bool kHasNeon = (HWY_TARGETS & HWY_NEON) != 0;
+
+bool has_dot() { return kHasNeon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 #endif
 
 // The fastest comes first.
@@ -45,13 +61,14 @@ constexpr Target kTargets[] = {
 #ifdef __x86_64__
     {"avx512_vnni", Simd::kAvx512,
      [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni"); }, &kInt8Avx512Vnni},
+    {"amx", Simd::kAvx512,
+     [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni") && has_amx(); }, &kInt8Amx},
     {"avx512", Simd::kAvx512, [] { return runs(HWY_AVX3); }, &kInt8Avx2},
     {"avx2_vnni", Simd::kAvx2, [] { return runs(HWY_AVX2) && has_avx_vnni(); }, &kInt8Avx2Vnni},
     {"avx2", Simd::kAvx2, [] { return runs(HWY_AVX2); }, &kInt8Avx2},
     {"sse4", Simd::kSse4, [] { return runs(HWY_SSE4); }, &kInt8Portable},
 #elif defined(__aarch64__)
-    {"neon_dot", Simd::kNeon, [] { return kHasNeon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; },
-     &kInt8NeonDot},
+    {"neon_dot", Simd::kNeon, has_dot, &kInt8NeonDot},
     {"neon", Simd::kNeon, [] { return kHasNeon; }, &kInt8Portable},
 #endif
     {"portable", Simd::kPortable, [] { return true; }, &kInt8Portable},

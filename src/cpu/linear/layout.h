@@ -21,9 +21,14 @@ namespace trine::cpu {
 
 inline constexpr int kLineBytes = 64;
 // One call of a micro-kernel covers a block of kBlockRows weight rows and up to kInt8Tokens tokens.
+// AMX takes more tokens, in whole tiles.
 inline constexpr int kBlockRows = kPackedRowMultiple;
 inline constexpr int kBlockPanels = kBlockRows / kPanelRows;
 inline constexpr int kInt8Tokens = 6;
+inline constexpr int kMostInt8Tokens = 32;
+inline constexpr int kTokenPadding = 16;
+// A fused gate or norm keeps its row of results on the stack.
+inline constexpr int64_t kMostFusedColumns = 16384;
 
 constexpr int zero_point(int bits) { return bits == 2 ? 1 : 1 << (bits - 1); }
 constexpr int largest_field(int bits) { return bits == 2 ? 2 : (1 << bits) - 1; }
@@ -94,6 +99,10 @@ inline int64_t prepared_row_bytes(const PackedLinearParams& params) {
   const int64_t bytes =
       columns * (params.int8 ? 1 : 4) + (columns / span_columns(params.weight) + 2) * 4;
   return (ceil_div(bytes, kLineBytes) | 1) * kLineBytes;
+}
+
+inline int64_t prepared_bytes(const PackedLinearParams& params) {
+  return round_up(params.x.count, params.int8 ? kTokenPadding : 1) * prepared_row_bytes(params);
 }
 
 // The scratch that each thread needs to spread a block of weight rows, which means to unpack its

@@ -7,7 +7,8 @@
 // offset the sum of x.
 //
 // - Int8 activations go to the target's micro-kernel (cpu/isa/int8_kernel.h), whose integer sums
-//   are scaled once for each scale group.
+//   are scaled once for each scale group. Such a layer can also apply a gate and a norm in its
+//   first pass, and add to a residual in its second.
 // - Float activations are scaled once for each span. For a few tokens, codes are unpacked in
 //   registers on their way to the multiply-add. For more, 64 x 64 of them, called a patch, are
 //   unpacked to f32. The patch stays in L1 while it is multiplied by all of the task's tokens. Both
@@ -34,6 +35,8 @@ namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kTaskTokens = 258;
+constexpr int64_t kLeastTaskTokens = 96;
+constexpr int64_t kCachedInputBytes = 640 << 10;
 constexpr int64_t kPatchColumns = kLongestSpan;
 // The most tokens for which codes are unpacked in registers.
 constexpr int kFewTokens = kHas32Registers ? 4 : 2;
@@ -132,45 +135,92 @@ void spread_codes(const Block& block) {
   }
 }
 
+// Adds the bias to the totals of a block's tokens, and writes them out.
+void finish(const PackedLinearParams& params, const Block& block, Totals totals) {
+  const Rows& out = params.out;
+  const int64_t rows = std::min<int64_t>(kBlockRows, params.weight.rows - block.row);
+  HWY_ALIGN float bias[kBlockRows] = {};
+  HWY_ALIGN float residual[kBlockRows] = {};
+  if (params.bias.data != nullptr) read(params.bias, block.row * params.bias.step, rows, bias);
+  const bool accumulates = params.fusion.accumulate;
+  for (int64_t i = 0; i < block.tokens; ++i) {
+    const int64_t offset = out.offset(block.token + i) + block.row * out.step;
+    if (accumulates) read(out, offset, rows, residual);
+    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
+      const Vector result = hn::Add(load(totals[i] + n), load(bias + n));
+      store(accumulates ? hn::Add(result, load(residual + n)) : result, totals[i] + n);
+    }
+    write(totals[i], rows, out, offset);
+  }
+}
+
+// A block's outputs are a few cache lines in each of many rows, which the hardware cannot predict.
+void prefetch_outputs(const Rows& out, const Block& block) {
+  const int64_t item = size_of(out.dtype);
+  for (int64_t i = 0; out.step == 1 && i < block.tokens; ++i) {
+    const std::byte* first =
+        static_cast<std::byte*>(out.data) + (out.offset(block.token + i) + block.row) * item;
+    for (int64_t byte = 0; byte < kBlockRows * item; byte += kLineBytes) {
+      __builtin_prefetch(first + byte, 0, 2);
+    }
+  }
+}
+
+// Multiplies as many tokens as one call of the micro-kernel takes.
 void multiply_int8(const PreparedRows& x, const Block& block, const Int8Kernel& kernel,
                    Totals totals) {
   const WeightPanels& weight = block.weight;
   const int64_t columns = round_up(weight.columns, x.span);
   const bool spread = block.spread != nullptr;
-  if (spread) weight.bits == 2 ? spread_codes<2>(block) : spread_codes<4>(block);
   const uint8_t* codes = spread ? block.spread : block.codes();
   const int bits = spread ? 8 : weight.bits;
   const int64_t panel_bytes = bytes_of_columns(bits, weight.padded_columns);
   const int excess = zero_point(weight.bits) - (bits == 8 ? kernel.byte_bias : 0);
   const bool has_offsets = weight.has_offsets;
-  HWY_ALIGN int32_t sums[kInt8Tokens][kBlockRows];
-  for (int64_t first = 0; first < block.tokens; first += kInt8Tokens) {
-    const auto tokens = static_cast<int>(std::min<int64_t>(kInt8Tokens, block.tokens - first));
-    GroupReader reader(block);
-    Group group;
-    for (int64_t begin = 0, end = 0; begin < columns; begin = end) {
-      reader.reach(begin, group);
-      end = std::min({columns, reader.end(), begin + weight.most_exact_columns()});
-      const int64_t done = bytes_of_columns(bits, begin);
-      // No other block follows a spread one, so its prefetch never moves on.
-      kernel.multiply({codes + done, bits, panel_bytes, (end - begin) / kStepColumns,
-                       spread ? INT64_MAX : panel_bytes - done,
-                       x.bytes(block.token + first) + begin, x.stride, tokens, sums});
-      for (int i = 0; i < tokens; ++i) {
-        const int64_t token = block.token + first + i;
-        const auto sum_of_x =
-            static_cast<int32_t>(x.prefix_sum(token, end) - x.prefix_sum(token, begin));
-        const auto correction = hn::Set(kI32, excess * sum_of_x);
-        const float unit = x.unit(token);
-        const float scaled_sum = static_cast<float>(sum_of_x) * unit;
-        for (int64_t n = 0; n < kBlockRows; n += kLanes) {
-          const Vector sum = hn::ConvertTo(kF32, hn::Sub(hn::Load(kI32, sums[i] + n), correction));
-          group.add(sum, hn::Mul(load(group.scales + n), splat(unit)), has_offsets, scaled_sum, n,
-                    totals[first + i]);
-        }
+  const auto tokens = static_cast<int>(block.tokens);
+  HWY_ALIGN int32_t sums[kMostInt8Tokens][kBlockRows];
+  GroupReader reader(block);
+  Group group;
+  for (int64_t begin = 0, end = 0; begin < columns; begin = end) {
+    reader.reach(begin, group);
+    end = std::min({columns, reader.end(), begin + weight.most_exact_columns()});
+    const int64_t done = bytes_of_columns(bits, begin);
+    // No other block follows a spread one, so its prefetch never moves on.
+    kernel.multiply({codes + done, bits, panel_bytes, (end - begin) / kStepColumns,
+                     spread ? INT64_MAX : panel_bytes - done, x.bytes(block.token) + begin,
+                     x.stride, tokens, sums});
+    for (int i = 0; i < tokens; ++i) {
+      const int64_t token = block.token + i;
+      const auto sum_of_x =
+          static_cast<int32_t>(x.prefix_sum(token, end) - x.prefix_sum(token, begin));
+      const auto correction = hn::Set(kI32, excess * sum_of_x);
+      const float unit = x.unit(token);
+      const float scaled_sum = static_cast<float>(sum_of_x) * unit;
+      for (int64_t n = 0; n < kBlockRows; n += kLanes) {
+        const Vector sum = hn::ConvertTo(kF32, hn::Sub(hn::Load(kI32, sums[i] + n), correction));
+        group.add(sum, hn::Mul(load(group.scales + n), splat(unit)), has_offsets, scaled_sum, n,
+                  totals[i]);
       }
     }
   }
+}
+
+void run_int8_block(const PackedLinearParams& params, const PreparedRows& x, const Block& block,
+                    const Int8Kernel& kernel) {
+  if (block.spread != nullptr) {
+    block.weight.bits == 2 ? spread_codes<2>(block) : spread_codes<4>(block);
+  }
+  HWY_ALIGN float totals[kMostInt8Tokens][kBlockRows];
+  kernel.enter();
+  for (int64_t first = 0; first < block.tokens; first += kernel.most_tokens) {
+    const Block part{block.weight, block.row, block.token + first,
+                     std::min<int64_t>(kernel.most_tokens, block.tokens - first), block.spread};
+    prefetch_outputs(params.out, part);
+    std::fill_n(&totals[0][0], part.tokens * kBlockRows, 0.0F);
+    multiply_int8(x, part, kernel, totals);
+    finish(params, part, totals);
+  }
+  kernel.leave();
 }
 
 // The distance from a block's first word to that of its row `n`, in the same line.
@@ -270,15 +320,15 @@ void multiply_patches(const PreparedRows& x, const Block& block, Totals totals) 
     for (int64_t i = 0; i < spans; ++i) reader.reach(column + i * x.span, groups[i]);
     for (int64_t first = 0; first < block.tokens; first += kMatmulRows) {
       for (int64_t i = 0, k = 0; i < spans; ++i, k += x.span) {
-        const auto finish = [&group = groups[i], to = totals + first, stride,
-                             has_offsets = block.weight.has_offsets,
-                             sums_of_x = &x.span_sum(block.token + first, column + k)](
-                                int token, int64_t n, Vector products) HWY_ATTR {
+        const auto add = [&group = groups[i], to = totals + first, stride,
+                          has_offsets = block.weight.has_offsets,
+                          sums_of_x = &x.span_sum(block.token + first, column + k)](
+                             int token, int64_t n, Vector products) HWY_ATTR {
           group.add(products, load(group.scales + n), has_offsets, sums_of_x[token * stride], n,
                     to[token]);
         };
         multiply({x.floats(block.token + first) + column + k, stride}, {patch[k], kBlockRows},
-                 std::min<int64_t>(kMatmulRows, block.tokens - first), x.span, kBlockRows, finish);
+                 std::min<int64_t>(kMatmulRows, block.tokens - first), x.span, kBlockRows, add);
       }
     }
   }
@@ -307,13 +357,10 @@ void redo_infinities(const PreparedRows& x, int64_t token, const Block& block, f
   }
 }
 
-void run_block(const PackedLinearParams& params, const PreparedRows& x, const Block& block,
-               const Int8Kernel& kernel) {
+void run_float_block(const PackedLinearParams& params, const PreparedRows& x, const Block& block) {
   HWY_ALIGN float totals[kTaskTokens][kBlockRows];
   std::fill_n(&totals[0][0], block.tokens * kBlockRows, 0.0F);
-  if (params.int8) {
-    multiply_int8(x, block, kernel, totals);
-  } else if (block.tokens > kFewTokens) {
+  if (block.tokens > kFewTokens) {
     multiply_patches(x, block, totals);
   } else {
     visit_bits(params.weight.bits, [&](auto bits) HWY_ATTR {
@@ -322,20 +369,24 @@ void run_block(const PackedLinearParams& params, const PreparedRows& x, const Bl
       });
     });
   }
-
-  const int64_t rows = std::min<int64_t>(kBlockRows, params.weight.rows - block.row);
-  HWY_ALIGN float bias[kBlockRows] = {};
-  if (params.bias.data != nullptr) read(params.bias, block.row * params.bias.step, rows, bias);
-  for (int64_t i = 0; i < block.tokens; ++i) {
-    if (!params.int8 && params.weight.has_offsets && !std::isfinite(x.row_sum(block.token + i))) {
+  for (int64_t i = 0; params.weight.has_offsets && i < block.tokens; ++i) {
+    if (!std::isfinite(x.row_sum(block.token + i))) {
       redo_infinities(x, block.token + i, block, totals[i]);
     }
-    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
-      store(hn::Add(load(totals[i] + n), load(bias + n)), totals[i] + n);
-    }
-    write(totals[i], rows, params.out,
-          params.out.offset(block.token + i) + block.row * params.out.step);
   }
+  finish(params, block, totals);
+}
+
+// Divides the tokens evenly among as few tasks as can hold them.
+int64_t tokens_of_a_task(const PackedLinearParams& params, const Int8Kernel& kernel) {
+  const int64_t multiple = params.int8 ? kernel.most_tokens : kMatmulRows;
+  int64_t most = kTaskTokens / multiple * multiple;
+  // The int8 kernels read all of a task's tokens again for each block, so those should stay in L2.
+  if (params.int8) {
+    most = std::clamp(round_up(kCachedInputBytes / prepared_row_bytes(params), multiple),
+                      kLeastTaskTokens, most);
+  }
+  return round_up(ceil_div(params.x.count, ceil_div(params.x.count, most)), multiple);
 }
 
 }  // namespace
@@ -344,26 +395,29 @@ void run_packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::by
   const int64_t tokens = params.x.count;
   const int64_t inputs = tokens * params.x.width;
   const PreparedRows x(params, scratch);
-  parallel_for(threads_for(cpu.threads, inputs), tokens, [&](int64_t token, int) HWY_ATTR {
-    if (params.int8) return quantise_row(params, x, token);
+  const bool has_prologue = params.fusion.gated || params.fusion.norm.weight.data != nullptr;
+  const auto prepare = [&](int64_t token, int) HWY_ATTR {
+    if (has_prologue) return quantise_fused_row(params, x, token);
+    if (params.int8) return quantise_row(params.x, x, token);
     visit_bits(params.weight.bits, [&](auto bits) HWY_ATTR { copy_row<bits()>(params, x, token); });
-  });
+  };
+  parallel_for(threads_for(cpu.threads, inputs * (has_prologue ? 8 : 1)), tokens, prepare);
 
+  const Int8Kernel* kernel = cpu.target.int8;
+  if (tokens < kernel->least_tokens || x.span < kernel->least_span) kernel = kernel->fallback;
   const int64_t row_blocks = params.weight.padded_rows / kBlockRows;
-  const int64_t task_tokens =
-      round_up(ceil_div(tokens, ceil_div(tokens, kTaskTokens)), kInt8Tokens);
-  const int64_t tasks = row_blocks * ceil_div(tokens, task_tokens);
-  const int threads = threads_for(cpu.threads, inputs * row_blocks * 8);
-  const int64_t room = cpu.target.int8->wants_spread ? spread_bytes(params) : 0;
-  auto* rooms = reinterpret_cast<uint8_t*>(scratch) + tokens * x.stride;
+  const int64_t task_tokens = tokens_of_a_task(params, *kernel);
+  const int64_t room = kernel->wants_spread ? spread_bytes(params) : 0;
+  auto* rooms = reinterpret_cast<uint8_t*>(scratch) + prepared_bytes(params);
   const auto run_task = [&](int64_t task, int thread) HWY_ATTR {
     const int64_t token = task / row_blocks * task_tokens;
     const Block block{params.weight, task % row_blocks * kBlockRows, token,
                       std::min(task_tokens, tokens - token),
                       room > 0 ? rooms + thread * room : nullptr};
-    run_block(params, x, block, *cpu.target.int8);
+    params.int8 ? run_int8_block(params, x, block, *kernel) : run_float_block(params, x, block);
   };
-  parallel_for(threads, tasks, run_task);
+  parallel_for(threads_for(cpu.threads, inputs * row_blocks * 8),
+               row_blocks * ceil_div(tokens, task_tokens), run_task);
 }
 
 }  // namespace trine::cpu::HWY_NAMESPACE
@@ -373,7 +427,7 @@ HWY_AFTER_NAMESPACE();
 namespace trine::cpu {
 
 size_t packed_linear_scratch(const Cpu& cpu, const PackedLinearParams& params) {
-  return params.x.count * prepared_row_bytes(params) + cpu.threads * spread_bytes(params);
+  return prepared_bytes(params) + cpu.threads * spread_bytes(params);
 }
 
 void packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::byte* scratch) {

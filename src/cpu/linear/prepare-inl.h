@@ -11,6 +11,7 @@
 #include <bit>
 #include <cmath>
 
+#include "cpu/decoder/rowwise-inl.h"
 #include "cpu/linear/fields-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -66,20 +67,20 @@ void copy_row(const PackedLinearParams& params, const PreparedRows& x, int64_t t
   x.row_sum(token) = total;
 }
 
-inline void quantise_row(const PackedLinearParams& params, const PreparedRows& x, int64_t token) {
+inline void quantise_row(const Rows& input, const PreparedRows& x, int64_t token) {
   constexpr int64_t kChunk = 1024;
   HWY_ALIGN float chunk[kChunk];
   const auto read_chunk = [&](int64_t first) HWY_ATTR {
-    const int64_t padded = std::min(kChunk, params.weight.padded_columns - first);
-    read_padded(params.x, params.x.offset(token) + first * params.x.step,
-                std::min(kChunk, params.x.width - first), padded, chunk);
+    const int64_t padded = std::min(kChunk, x.columns - first);
+    read_padded(input, input.offset(token) + first * input.step,
+                std::min(kChunk, input.width - first), padded, chunk);
     return padded;
   };
 
   // The absmax is taken on the bits as integers. They order as the magnitudes do, and NaN is the
   // largest, so it is not lost.
   auto largest = hn::BitCast(kI32, splat(kMinMagnitude));
-  for (int64_t first = 0; first < params.x.width; first += kChunk) {
+  for (int64_t first = 0; first < input.width; first += kChunk) {
     const int64_t count = read_chunk(first);
     for (int64_t i = 0; i < count; i += kLanes) {
       largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(load(chunk + i))));
@@ -95,7 +96,7 @@ inline void quantise_row(const PackedLinearParams& params, const PreparedRows& x
   const int64_t span = x.span;
   uint32_t* running = &x.prefix_sum(token, 0);
   *running = 0;
-  for (int64_t first = 0; first < params.weight.padded_columns; first += kChunk) {
+  for (int64_t first = 0; first < x.columns; first += kChunk) {
     const int64_t count = read_chunk(first);
     for (int64_t start = 0; start < count; start += span, ++running) {
       auto sum = hn::Zero(kI32);
@@ -112,6 +113,27 @@ inline void quantise_row(const PackedLinearParams& params, const PreparedRows& x
       running[1] = running[0] + hn::GetLane(hn::SumOfLanes(kI32, sum));
     }
   }
+}
+
+// Applies the fused gate and norm to a row, and quantises the result while it is still in L1.
+inline void quantise_fused_row(const PackedLinearParams& params, const PreparedRows& x,
+                               int64_t token) {
+  const FusionParams& fusion = params.fusion;
+  HWY_ALIGN float values[kMostFusedColumns];
+  // With a stride of 0, this is the row of any token.
+  const Rows staged{.data = values, .count = params.x.count, .width = params.x.width};
+  const Rows* input = &params.x;
+  if (fusion.gated) {
+    Rows up = params.x;
+    up.data = static_cast<std::byte*>(up.data) + up.width * up.step * size_of(up.dtype);
+    gated_row({params.x, up, staged, fusion.gate}, token);
+    input = &staged;
+  }
+  if (fusion.norm.weight.data != nullptr) {
+    rms_norm_row({*input, staged, fusion.norm.weight, fusion.norm.epsilon}, token);
+    input = &staged;
+  }
+  quantise_row(*input, x, token);
 }
 
 }  // namespace trine::cpu::HWY_NAMESPACE

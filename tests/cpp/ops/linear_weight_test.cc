@@ -80,7 +80,7 @@ class LinearWeights : public TargetTest {
         LinearWeight::join({context(), DType::kF32}, {layer}), TestTensor(context(), dtype, x), out,
         {gate, normed ? std::optional(RmsNorm{norm, kEpsilon}) : std::nullopt, true});
     EXPECT_TRUE(near(out.read(), expected, tolerance(DType::kF32), kRows));
-    const bool is_fused = on_gpu() && columns % 16 == 0;
+    const bool is_fused = !on_gpu() || columns % 16 == 0;
     EXPECT_EQ(stages, is_fused ? 1U : 2U + (gate ? 1 : 0) + (normed ? 1 : 0));
   }
 

@@ -15,8 +15,8 @@ TEST(Targets, AllRunOnThisMachine) {
   const std::vector<Target> targets = cpu_targets();
   ASSERT_EQ(targets.back().forced, "portable");
   std::string missing;
-  for (const char* name :
-       {"avx512_vnni", "avx512", "avx2_vnni", "avx2", "sse4", "neon_dot", "neon"}) {
+  for (const char* name : {"amx", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "sse4", "neon_i8mm",
+                           "neon_dot", "neon"}) {
     if (std::ranges::count(targets, name, &Target::forced) == 0) missing += concat(" cpu_", name);
   }
   if (cuda_device_count() == 0) missing += ", and every GPU target";
