@@ -10,6 +10,13 @@ from timing import Bench, Call, relative_error
 from trine import _core
 
 HIDDEN, INNER, VOCAB = 2560, 6912, 128256
+# Temperature, top-k and top-p.
+SAMPLING = {
+    "greedy": (0, 0, 1),
+    "top-k 50": (1, 50, 1),
+    "top-p 0.95": (1, 0, 0.95),
+    "top-k 50, top-p 0.95": (1, 50, 0.95),
+}
 
 
 def _compare(
@@ -53,7 +60,30 @@ def decoder(bench: Bench) -> None:
     name = f"dense {VOCAB} x {HIDDEN}, M=1"
     _compare(bench, name, ours, logits, partial(functional.linear, x, table), table.nbytes)
 
-    scores = logits.float()
-    token = torch.zeros(1, dtype=torch.int32, device=bench.device)
-    ours = partial(_core.sample_greedily, scores, torch.zeros(256, device=bench.device), token)
-    _compare(bench, "greedy sampling", ours, token, partial(scores.argmax, -1), scores.nbytes)
+
+def _draw_in_pytorch(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
+    values, tokens = logits.topk(top_k) if top_k else logits.sort(descending=True)
+    weights = values.softmax(-1)
+    weights = weights * (weights.cumsum(-1) - weights < top_p)
+    return tokens.gather(-1, (weights / torch.empty_like(weights).exponential_()).argmax(-1, True))
+
+
+def _sampling(bench: Bench, shape: str, logits: torch.Tensor) -> None:
+    rows = len(logits)
+    tokens = torch.zeros(rows, dtype=torch.int32, device=bench.device)
+    for name, (temperature, top_k, top_p) in SAMPLING.items():
+        row = list(_core.sample_row(temperature, top_k, top_p, 0.5))
+        options = torch.tensor(row, dtype=torch.uint8, device=bench.device).repeat(rows, 1)
+        ours = partial(_core.sample, logits, options, tokens)
+        name = f"{name}, {rows} x {VOCAB} {shape} logits"
+        if temperature == 0:
+            _compare(bench, name, ours, tokens, partial(logits.argmax, -1), logits.nbytes)
+        else:
+            theirs = partial(_draw_in_pytorch, logits, top_k, top_p)
+            bench.compare(name, [ours], "PyTorch", [theirs], error=None, moved=logits.nbytes)
+
+
+def sampling(bench: Bench) -> None:
+    for rows in (1, 64, 512) if bench.on_gpu else (1,):
+        for shape, spread in ("peaked", 5), ("flat", 1):
+            _sampling(bench, shape, spread * bench.random(rows, VOCAB, dtype=torch.float32))

@@ -48,6 +48,7 @@ SUITES = {
     "fused-functions": fused_suite.functions,
     "fused-calls": fused_suite.fused_calls,
     "decoder": decoder_suite.decoder,
+    "sampling": decoder_suite.sampling,
     "smollm2": model_suite.smollm2,
     "transformers": transformers_suite.before_and_after,
     "engine": partial(

@@ -26,14 +26,18 @@ void bind_decoder_ops(nb::module_& module) {
     dense_linear(call.context(), call.first(), {call.view("weight", weight)}, call.view("out", out),
                  call.scratch(dense_linear_scratch(call.context(), call.first())));
   });
-  // Options whose bytes are all zero ask for greedy decoding.
-  module.def("sample_greedily", [](nb::handle logits, nb::handle zeros, nb::handle tokens) {
+  // The bytes of one row's options, which sample() takes as a tensor [count, bytes].
+  module.def("sample_row", [](float temperature, int64_t top_k, float top_p, float uniform) {
+    const SampleRow row{{.temperature = temperature, .top_k = top_k, .top_p = top_p}, uniform};
+    return nb::bytes(&row, sizeof(row));
+  });
+  module.def("sample", [](nb::handle logits, nb::handle options, nb::handle tokens) {
     Call call("sample", "logits", logits);
-    const Tensor bytes = call.view("zeros", zeros);
+    const Tensor bytes = call.view("options", options);
     const std::span rows(static_cast<const SampleRow*>(bytes.data()),
                          bytes.elements() * size_of(bytes.dtype()) / sizeof(SampleRow));
-    sample(call.context(), call.first(), rows.first(std::min<size_t>(rows.size(), 1)),
-           call.view("tokens", tokens), call.scratch(sample_scratch(call.first())));
+    sample(call.context(), call.first(), rows, call.view("tokens", tokens),
+           call.scratch(sample_scratch(call.first())));
   });
 }
 

@@ -139,8 +139,8 @@ class CudaDecoder final : public DecoderKernels, public OnGpu {
   void gated_activation(const GatedParams& params) override { run(cuda::gated_activation, params); }
   void rope_angles(const RopeAnglesParams& params) override { run(cuda::rope_angles, params); }
   void rope(const RopeParams& params) override { run(cuda::rope, params); }
-  void sample(const SampleParams& params, float* scratch) override {
-    run(cuda::sample, params, scratch);
+  void sample(const SampleParams& params, float* /*scratch*/) override {
+    run(cuda::sample, params);
   }
 };
 

@@ -25,6 +25,6 @@ void combine(const Gpu& gpu, const CombineParams& params);
 void gated_activation(const Gpu& gpu, const GatedParams& params);
 void rope_angles(const Gpu& gpu, const RopeAnglesParams& params);
 void rope(const Gpu& gpu, const RopeParams& params);
-void sample(const Gpu& gpu, const SampleParams& params, float* scratch);
+void sample(const Gpu& gpu, const SampleParams& params);
 
 }  // namespace trine::cuda

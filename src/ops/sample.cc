@@ -3,7 +3,10 @@
 namespace trine {
 namespace {
 
-size_t sample_bytes(const Tensor& logits) { return logits.elements() * sizeof(float); }
+// The CPU keeps a weight for each logit. The GPU computes them anew in each pass.
+size_t sample_bytes(const Tensor& logits) {
+  return logits.device().is_cuda() ? 0 : logits.elements() * sizeof(float);
+}
 
 }  // namespace
 

@@ -1,197 +1,379 @@
-// Greedy, top-k and top-p sampling. Several blocks search a row for its largest logit, and the last
-// of them to finish does the rest alone. Each of its threads then owns every kThreads-th weight,
-// which is the unnormalised probability exp((logit - max) / temperature).
+// Greedy, top-k and top-p sampling. A team of blocks takes one row: a cluster on Hopper, and a
+// single block on older GPUs. The row is cut into tiles of four tokens for each thread, which are
+// dealt to the team's blocks in turn. Each pass reads them again from the cache.
 //
-// Nothing is sorted. Positive floats order as their bit patterns do, so top-k and top-p each find
-// their threshold (the cut) by a binary search over those bits, and each thread keeps a list in
-// scratch of its weights that are still undecided. The draw walks the tokens thread by thread,
-// since any fixed order gives the right distribution.
+// A token's depth is how far its logit lies below the largest, over the temperature, and its mass
+// is its unnormalised probability. Both are fixed-point integers, so sums are exact, and the token
+// depends neither on the order of atomics nor on the size of the team.
+//
+// Nothing is sorted. Top-k and top-p each find the deepest token that they keep by a radix search,
+// in which a round makes a histogram of the depths that are still undecided. The draw walks the
+// tokens thread by thread, since any fixed order gives the right distribution.
 #include <algorithm>
 #include <cfloat>
 
-#include "cuda/device/floats.cuh"
 #include "cuda/device/reduce.cuh"
+#include "cuda/device/runs.cuh"
 #include "cuda/launches.h"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace trine::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = 1024;  // A histogram has a bin for each.
+constexpr int kTileTokens = 4 * kThreads;
+constexpr int kMostBlocks = 8;  // In a team.
+
+// The mass halves with each kOctave of depth, and rounds to 0 beyond kDeepest.
+constexpr float kOctave = 0x1p26F;
+constexpr uint32_t kDeepest = INT32_MAX;
 
 struct Arguments {
   SampleParams params;
-  float* scratch;
-  unsigned* counters;
+  int blocks;  // In a team.
 };
 
-struct Peak {
-  // Returns the block's largest logit, and the first token that has it.
-  __device__ Peak reduced() const {
-    const float max = block_reduce<kThreads>(logit, Max());
-    return {max, -block_reduce<kThreads>(logit == max ? -token : INT32_MIN, Max())};
-  }
-
-  float logit = -INFINITY;
-  int token = 0;
-};
-
-// Calls body(i, read(i)) for every kThreads-th i from the thread's own, with many reads in flight.
-template <class Read, class Body>
-__device__ __forceinline__ void for_own(int count, Read read, Body body) {
-  constexpr int kBatch = 8;
-  for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
-    const int left = count - first;
-    float batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      batch[i] = i * kThreads < left ? read(first + i * kThreads) : 0;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (i * kThreads < left) body(first + i * kThreads, batch[i]);
+struct Team {
+  __device__ void sync() const {
+#if __CUDA_ARCH__ >= 900
+    if (blocks > 1) {
+      ptx::arrive_in_cluster();
+      return ptx::wait_in_cluster();
     }
+#endif
+    __syncthreads();
   }
+
+  // Reads a shared variable of one of the team's blocks.
+  template <class T>
+  __device__ T read(const T& variable, int block) const {
+#if __CUDA_ARCH__ >= 900
+    if (blocks > 1) return *static_cast<const T*>(__cluster_map_shared_rank(&variable, block));
+#endif
+    return variable;
+  }
+
+  __device__ uint64_t sum(const uint64_t& variable) const {
+    uint64_t total = 0;
+#pragma unroll
+    for (int block = 0; block < kMostBlocks; ++block) {
+      if (block < blocks) total += read(variable, block);
+    }
+    return total;
+  }
+
+  int blocks;
+  int rank;
+};
+
+// The largest logit, the first token that has it, and the smallest logit. NaN is ignored.
+struct alignas(16) Extremes {
+  __device__ Extremes of_warp() const {
+    const float top = warp_reduce(largest, Max());
+    return {top, __reduce_min_sync(kWholeWarp, largest == top ? token : INT32_MAX),
+            -warp_reduce(-smallest, Max())};
+  }
+
+  float largest;
+  int token;
+  float smallest;
+};
+
+// Where a target falls when sizes are laid end to end.
+struct Place {
+  int index;
+  uint64_t rest;  // How far into that size.
+  uint64_t size;
+};
+
+__device__ uint64_t running_sum(uint64_t size) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const uint64_t before = __shfl_up_sync(kWholeWarp, size, distance);
+    if (threadIdx.x % 32 >= distance) size += before;
+  }
+  return size;
 }
 
-// A thread's list lies at every kThreads-th place, and no other thread reads it.
-struct List {
-  __device__ void add(float weight) {
-    data[end] = weight;
-    end += kThreads;
+// Each lane of the warp has a size, which ends at `end`. A target past them all gives the last.
+__device__ Place place_in_warp(uint64_t size, uint64_t end, uint64_t target) {
+  const int lane = min(__popc(__ballot_sync(kWholeWarp, end <= target)), 31);
+  return {lane, target - __shfl_sync(kWholeWarp, end - size, lane),
+          __shfl_sync(kWholeWarp, size, lane)};
+}
+
+struct Histogram {
+  // Shared memory has no atomic addition of 64 bits, so this one carries by hand.
+  __device__ void add(int bin, uint32_t amount) {
+    auto* words = reinterpret_cast<uint32_t*>(bins + bin);
+    if (atomicAdd(words, amount) > ~amount) atomicAdd(words + 1, 1U);
   }
 
-  // Finds the largest cut, up to 1, at which the count of the block's remaining weights (or their
-  // sum, if not `counting`) is still at least `goal`. It leaves the list empty.
-  __device__ float find_cut(float goal, bool counting) {
-    float low = 0;
-    float high = INFINITY;
-    float above = 0;  // The measure of this thread's weights of at least `high`.
-    for (unsigned bit = 1U << 29U; bit != 0; bit >>= 1U) {
-      const float trial = __uint_as_float(__float_as_uint(low) | bit);
-      if (trial > 1) continue;
-      float measure = above;
-      const int listed = end;
-      end = threadIdx.x;
-      for_own(
-          listed, [&](int i) { return data[i]; },
-          [&](int, float weight) {
-            if (weight < low || weight >= high) return;
-            add(weight);
-            if (weight >= trial) measure += counting ? 1 : weight;
-          });
-      if (block_reduce<kThreads>(measure, Sum()) >= goal) {
-        low = trial;
-      } else {
-        high = trial;
-        above = measure;
+  // Adds up the team's histograms, and finds the bin that holds target_of(their total). Its size is
+  // 0 only if the total is. Each thread must be able to see the final value of its own bin.
+  template <class TargetOf>
+  __device__ __forceinline__ Place search(const Team& team, TargetOf target_of) {
+    const uint64_t sum = warp_reduce(bins[threadIdx.x], Sum());
+    if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = sum;
+    team.sync();
+    if (threadIdx.x < 32) {
+      const uint64_t coarse = team.sum(warp_sums[threadIdx.x]);
+      const uint64_t end = running_sum(coarse);
+      const uint64_t total = __shfl_sync(kWholeWarp, end, 31);
+      const uint64_t target = target_of(total);
+      const Place warp = place_in_warp(coarse, end, target < total ? target : total - 1);
+      const uint64_t fine = team.sum(bins[32 * warp.index + threadIdx.x]);
+      const Place bin = place_in_warp(fine, running_sum(fine), warp.rest);
+      if (threadIdx.x == 0) found = {32 * warp.index + bin.index, bin.rest, bin.size};
+    }
+    __syncthreads();
+    return found;
+  }
+
+  uint64_t bins[kThreads];
+  uint64_t warp_sums[kThreads / 32];
+  Place found;
+};
+
+struct Shared {
+  Extremes of_warps[kThreads / 32];
+  Extremes of_block;
+  // They take turns, because other blocks may read one until the next search's barrier.
+  Histogram histograms[2];
+};
+
+__device__ uint32_t mass_at(float depth) {
+  return __float2uint_rn(ptx::exp2(depth * (-1 / kOctave)) * 0x1p31F);
+}
+
+// kFours says that four logits of a row can be loaded at once.
+template <class T, bool kFours>
+class RowSampler {
+ public:
+  __device__ RowSampler(const Team& team, const Rows& logits, int64_t row, Shared& shared)
+      : team_(team),
+        shared_(shared),
+        data_(static_cast<const T*>(logits.data) + row * logits.strides[0]),
+        step_(logits.step),
+        vocab_(static_cast<int>(logits.width)) {}
+
+  // The result is valid in the first warp of the team's first block.
+  __device__ __forceinline__ int sample(const SampleRow& draw) {
+    const float temperature = draw.options.temperature;
+    const int64_t top_k = draw.options.top_k;
+    const float top_p = draw.options.top_p;
+    const float uniform = draw.uniform;
+    const Extremes extremes = find_extremes();
+    if (temperature <= 0) return extremes.token;
+
+    largest_ = extremes.largest;
+    depth_scale_ = fminf(kOctave * 1.442695041F / temperature, FLT_MAX);
+    const float lowest = depth_of(extremes.smallest);
+    uint32_t deepest = lowest < 0x1p31F ? static_cast<uint32_t>(lowest) : kDeepest;
+    if (top_k > 0 && top_k < vocab_) {
+      deepest = find_cut</*kCounting=*/true>(deepest, [=](uint64_t) { return top_k - 1; });
+    }
+    if (top_p < 1) {
+      deepest = find_cut</*kCounting=*/false>(deepest, [=](uint64_t total) {
+        return __double2ull_ru(fmax(top_p * static_cast<double>(total), 1.0)) - 1;
+      });
+    }
+    const int token = draw_down_to(deepest, uniform);
+    return token >= 0 ? token : extremes.token;
+  }
+
+ private:
+  // Tokens past the end of the row have NaN.
+  __device__ __forceinline__ Run<4> load(int first) const {
+    Run<4> run{NAN, NAN, NAN, NAN};
+    if constexpr (kFours) {
+      if (first < vocab_) run = load_run<4>(Floats{data_, kDTypeOf<T>, 1}, 0, first);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (first + i < vocab_) run.values[i] = static_cast<float>(data_[(first + i) * step_]);
       }
     }
-    end = threadIdx.x;
-    return low;
+    return run;
   }
 
-  float* data;
-  int end = threadIdx.x;
+  // Calls body(token, logit) for the thread's tokens in order, with several loads in flight.
+  template <class Body>
+  __device__ __forceinline__ void for_own(Body body) const {
+    constexpr int kBatch = kFours ? 4 : 2;
+    const int stride = team_.blocks * kTileTokens;
+#pragma unroll 1
+    for (int first = team_.rank * kTileTokens + 4 * threadIdx.x; first < vocab_;
+         first += kBatch * stride) {
+      Run<4> runs[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) runs[i] = load(first + i * stride);
+#pragma unroll
+      for (int i = 0; i < 4 * kBatch; ++i) {
+        body(first + i / 4 * stride + i % 4, runs[i / 4].values[i % 4]);
+      }
+    }
+  }
+
+  // Calls body(depth) for the thread's tokens whose depths, rounded down, lie in [low, high].
+  template <class Body>
+  __device__ __forceinline__ void for_depths(uint32_t low, uint32_t high, Body body) const {
+    const float begin = __uint2float_ru(low);
+    const float end = __uint2float_ru(high + 1);
+    if (depth_of(own_largest_) >= end) return;
+    for_own([&](int, float logit) {
+      const float depth = depth_of(logit);
+      if (depth >= begin && depth < end) body(depth);
+    });
+  }
+
+  // A depth of NaN lies in no range, so its token is never drawn.
+  __device__ float depth_of(float logit) const { return __fmul_rn(largest_ - logit, depth_scale_); }
+
+  __device__ __forceinline__ Extremes find_extremes() {
+    Extremes own{-INFINITY, 0, INFINITY};
+    for_own([&](int token, float logit) {
+      if (logit > own.largest) own.token = token;
+      own.largest = fmaxf(own.largest, logit);
+      own.smallest = fminf(own.smallest, logit);
+    });
+    own_largest_ = own.largest;
+    own = own.of_warp();
+    if (threadIdx.x % 32 == 0) shared_.of_warps[threadIdx.x / 32] = own;
+    __syncthreads();
+    if (threadIdx.x < 32) {
+      own = shared_.of_warps[threadIdx.x].of_warp();
+      if (threadIdx.x == 0) shared_.of_block = own;
+    }
+    team_.sync();
+    return team_.read(shared_.of_block, threadIdx.x & (team_.blocks - 1)).of_warp();
+  }
+
+  __device__ Histogram& next_histogram() { return shared_.histograms[searches_++ % 2]; }
+
+  // Among the tokens down to `deepest`, finds a depth that keeps the fewest whose count (or mass,
+  // if not kCounting) exceeds target_of(that of them all).
+  template <bool kCounting, class TargetOf>
+  __device__ __forceinline__ uint32_t find_cut(uint32_t deepest, TargetOf target_of) {
+    uint32_t low = 0;
+    uint32_t high = deepest;
+    uint64_t rest = 0;
+#pragma unroll 1
+    for (bool is_first = true; low < high; is_first = false) {
+      static_assert(kThreads == 1 << 10);
+      const int shift = max(32 - 10 - __clz(static_cast<int>(high - low)), 0);
+      Histogram& histogram = next_histogram();
+      histogram.bins[threadIdx.x] = 0;
+      __syncthreads();
+      for_depths(low, high, [&](float depth) {
+        const auto bin = static_cast<int>((static_cast<uint32_t>(depth) - low) >> shift);
+        if constexpr (kCounting) {
+          atomicAdd(reinterpret_cast<uint32_t*>(histogram.bins + bin), 1U);
+        } else {
+          histogram.add(bin, mass_at(depth));
+        }
+      });
+      __syncthreads();
+      const Place place = histogram.search(
+          team_, [&](uint64_t total) -> uint64_t { return is_first ? target_of(total) : rest; });
+      if (place.size == 0) break;
+      low += static_cast<uint32_t>(place.index) << shift;
+      high = min(high, low + (1U << shift) - 1);
+      rest = place.rest;
+      // The search ends early if even the lightest token of the bin is needed. The fast exponential
+      // is not quite monotonic, so the least mass is taken a little low.
+      const uint32_t least = kCounting ? 1 : mass_at(static_cast<float>(high) + 0x1p12F);
+      if (rest + least >= place.size) break;
+    }
+    return high;
+  }
+
+  // Returns the token at which the running sum of the masses passes its share of their total, or -1
+  // if there is no mass.
+  __device__ __forceinline__ int draw_down_to(uint32_t deepest, float uniform) {
+    uint64_t own = 0;
+    for_depths(0, deepest, [&](float depth) { own += mass_at(depth); });
+    Histogram& histogram = next_histogram();
+    histogram.bins[threadIdx.x] = own;
+    const Place thread = histogram.search(team_, [=](uint64_t total) {
+      return __double2ull_rd(uniform * static_cast<double>(total));
+    });
+    if (thread.size == 0 || team_.rank > 0 || threadIdx.x >= 32) return -1;
+
+    // Each lane takes that thread's tokens in one tile.
+    const float end = __uint2float_ru(deepest + 1);
+    uint64_t rest = thread.rest;
+    for (int start = 4 * thread.index; start < vocab_; start += 32 * kTileTokens) {
+      const Run<4> run = load(start + static_cast<int>(threadIdx.x) * kTileTokens);
+      uint64_t sums[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float depth = depth_of(run.values[i]);
+        sums[i] = (i > 0 ? sums[i - 1] : 0) + (depth < end ? mass_at(depth) : 0);
+      }
+      const Place tile = place_in_warp(sums[3], running_sum(sums[3]), rest);
+      if (tile.rest < tile.size) {
+        const int passed = (sums[0] <= tile.rest) + (sums[1] <= tile.rest) + (sums[2] <= tile.rest);
+        return start + tile.index * kTileTokens + __shfl_sync(kWholeWarp, passed, tile.index);
+      }
+      rest = tile.rest - tile.size;
+    }
+    return -1;
+  }
+
+  Team team_;
+  Shared& shared_;
+  const T* data_;
+  int64_t step_;
+  int vocab_;
+  int searches_ = 0;
+  float largest_ = 0;
+  float own_largest_ = 0;
+  float depth_scale_ = 0;
 };
 
-// The sum of `share` over the threads before this one.
-__device__ float sum_before(float share) {
-  __shared__ float shares[kThreads];
-  shares[threadIdx.x] = share;
-  __syncthreads();
-  float sum = 0;
-#pragma unroll 16
-  for (unsigned thread = 0; thread < threadIdx.x; ++thread) sum += shares[thread];
-  return sum;
-}
-
-// Returns the token in the row's last block, and -1 in the others.
-template <class T>
-__device__ int sample_row(const Arguments& arguments, int64_t row) {
-  const Rows& logits = arguments.params.logits;
-  const SampleRow& draw = arguments.params.rows[row];
-  const T* data = static_cast<const T*>(logits.data) + logits.offset(row);
-  const auto logit = [&](int i) { return static_cast<float>(data[i * logits.step]); };
-
-  const auto vocab = static_cast<int>(logits.width);
-  float* scratch = arguments.scratch + row * vocab;
-  const int slices = static_cast<int>(gridDim.y);
-  const int slice = ceil_div(vocab, slices);
-  const int first = static_cast<int>(blockIdx.y) * slice;
-  Peak peak;
-  for_own(
-      min(slice, vocab - first), [&](int i) { return logit(first + i); },
-      [&](int i, float value) {
-        if (value > peak.logit) peak = {value, first + i};
-      });
-  peak = peak.reduced();
-  if (slices > 1) {
-    if (threadIdx.x == 0) {
-      scratch[blockIdx.y] = peak.logit;
-      scratch[slices + blockIdx.y] = __int_as_float(peak.token);
-    }
-    if (!is_last_block(arguments.counters + row, slices)) return -1;
-    const int own = static_cast<int>(threadIdx.x) % slices;
-    peak = Peak{__ldcg(scratch + own), __float_as_int(__ldcg(scratch + slices + own))}.reduced();
-  }
-  const float temperature = draw.options.temperature;
-  if (temperature <= 0) return peak.token;
-
-  float cut = 0;
-  const auto for_kept = [&](auto body) {
-    for_own(vocab, logit, [&](int i, float value) {
-      const float weight = __expf(__fdividef(value - peak.logit, fmaxf(temperature, FLT_MIN)));
-      if (weight >= cut) body(i, weight);
-    });
-  };
-  const auto top_k = static_cast<float>(draw.options.top_k);
-  const float top_p = draw.options.top_p;
-  List list{scratch};
-#pragma unroll 1
-  for (int pass = 0; pass < 2; ++pass) {
-    const bool counting = pass == 0;
-    if (counting ? top_k <= 0 : top_p >= 1) continue;
-    float sum = 0;
-    for_kept([&](int, float weight) {
-      list.add(weight);
-      sum += weight;
-    });
-    const float goal = counting ? top_k : top_p * block_reduce<kThreads>(sum, Sum());
-    cut = fmaxf(cut, list.find_cut(goal, counting));
-  }
-
-  // The token at which the running sum of the kept weights passes its share of their total.
-  float share = 0;
-  for_kept([&](int, float weight) { share += weight; });
-  float left = draw.uniform * block_reduce<kThreads>(share, Sum()) - sum_before(share);
-  int token = -1;
-  if (left >= 0 && left < share) {
-    for_kept([&](int i, float weight) {
-      if (left >= 0 && weight > 0) token = i;
-      left -= weight;
-    });
-  }
-  token = block_reduce<kThreads>(token, Max());
-  return token >= 0 ? token : peak.token;
-}
-
+template <class T, bool kFours = false>
 __global__ void __launch_bounds__(kThreads, 1)
     sample_rows(const __grid_constant__ Arguments arguments) {
+  __shared__ Shared shared;
   const SampleParams& params = arguments.params;
-  for (int64_t row = blockIdx.x; row < params.logits.count; row += gridDim.x) {
+  const Team team{arguments.blocks, static_cast<int>(blockIdx.x) % arguments.blocks};
+  ptx::let_next_kernel_start();
+  ptx::prefetch_arguments(arguments);
+  ptx::wait_for_previous_kernel();
+  for (int64_t row = blockIdx.x / team.blocks; row < params.logits.count;
+       row += gridDim.x / team.blocks) {
     const int token =
-        visit_float(params.logits.dtype, [&]<class T>(T) { return sample_row<T>(arguments, row); });
-    if (threadIdx.x == 0 && token >= 0) params.tokens[row * params.token_stride] = token;
+        RowSampler<T, kFours>(team, params.logits, row, shared).sample(params.rows[row]);
+    if (team.rank == 0 && threadIdx.x == 0) params.tokens[row * params.token_stride] = token;
+    team.sync();  // A block's shared memory must last until the others have read it.
   }
+}
+
+// A large team ends a row soonest, but with many rows small ones lose less time to barriers.
+int team_blocks(const Rows& logits, const DeviceFacts& facts) {
+  if (facts.target != Target::kSm90) return 1;
+  int blocks = kMostBlocks;
+  // A cluster must lie within one GPC, so large ones cannot use every SM.
+  while (blocks > 2 && logits.count * blocks > facts.multiprocessors * 3 / 4) blocks /= 2;
+  while (blocks > ceil_div(logits.width, kTileTokens)) blocks /= 2;
+  return blocks;
 }
 
 }  // namespace
 
-void sample(const Gpu& gpu, const SampleParams& params, float* scratch) {
-  const int64_t slices = std::min(params.logits.width / (4 * kThreads),
-                                  gpu.facts.multiprocessors / params.logits.count);
-  const dim3 blocks(blocks_for(params.logits.count, 1),
-                    static_cast<unsigned>(std::max<int64_t>(slices, 1)));
-  launch(gpu, sample_rows, {blocks, kThreads}, Arguments{params, scratch, gpu.counters});
+void sample(const Gpu& gpu, const SampleParams& params) {
+  const Rows& logits = params.logits;
+  const int blocks = team_blocks(logits, gpu.facts);
+  const Grid grid{.blocks = blocks_for(logits.count, 1) * blocks,
+                  .threads = kThreads,
+                  .early_start = true,
+                  .cluster_blocks = static_cast<unsigned>(blocks)};
+  const auto kernel = logits.dtype == DType::kF32 && takes_fours(logits)
+                          ? sample_rows<float, true>
+                          : visit_float(logits.dtype, []<class T>(T) { return &sample_rows<T>; });
+  launch(gpu, kernel, grid, Arguments{params, blocks});
 }
 
 }  // namespace trine::cuda

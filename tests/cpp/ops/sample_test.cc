@@ -122,6 +122,37 @@ TEST_P(Sample, FollowsTheDistribution) {
   }
 }
 
+// On the GPU these rows span several blocks. Close logits with one far below them take the search
+// for a cut through all of its rounds.
+TEST_P(Sample, LongRowsFollowTheDistribution) {
+  const int64_t least = on_gpu() ? 140000 : 4200;
+  for (const int64_t vocab : {least, least + 1}) {
+    for (const double spread : {5.0, 0.01}) {
+      Values logits = random_.normal({vocab}, DType::kF32, spread);
+      logits.at(vocab / 2) = -kInf;
+      const double top_p = spread > 1 ? 0.9 : 60.5 / static_cast<double>(vocab);
+      for (const Settings& settings : {Settings{}, {1, 70}, {1, 0, top_p}, {1, 90, 0.7}}) {
+        EXPECT_TRUE(follows_distribution(logits, settings)) << spread;
+      }
+    }
+  }
+}
+
+TEST_P(Sample, ATokenDoesNotDependOnTheNumberOfRows) {
+  for (const double spread : {4.0, 1.0}) {
+    const Values logits = random_.normal({on_gpu() ? 50000 : 500}, DType::kF32, spread);
+    std::vector<double> uniforms;
+    for (int i = 0; i < 70; ++i) uniforms.push_back(std::fmod(0.3 + 0.618 * i, 1));
+    for (const Settings& settings : {Settings{}, {1, 3000}, {1, 0, 0.95}}) {
+      const std::vector<double> together = draw(logits, settings, uniforms);
+      for (const int rows : {1, 5, 20}) {
+        EXPECT_EQ(draw(logits, settings, {uniforms.begin(), uniforms.begin() + rows}),
+                  std::vector(together.begin(), together.begin() + rows));
+      }
+    }
+  }
+}
+
 TEST_P(Sample, AnyTypeAndLayout) {
   for (const DType dtype : kFloatTypes) {
     const Values logits = random_.normal({2100}, dtype, 4);
@@ -153,10 +184,14 @@ TEST_P(Sample, TheEndsOfTheRangeDrawKeptTokens) {
   }
 }
 
-TEST_P(Sample, NanLogitsStillGiveAToken) {
-  for (const double temperature : {0.0, 1.0}) {
-    const double token = draw(Values::filled({70}, kNan), {temperature, 3, 0.5}, {0.5})[0];
-    EXPECT_TRUE(token >= 0 && token < 70) << token;
+TEST_P(Sample, LogitsThatAreNotFiniteStillGiveAToken) {
+  for (const int64_t vocab : {70, 40000}) {
+    for (const double value : {kNan, kInf, -kInf}) {
+      for (const double temperature : {0.0, 1.0}) {
+        const double token = draw(Values::filled({vocab}, value), {temperature, 3, 0.5}, {0.5})[0];
+        EXPECT_TRUE(token >= 0 && token < static_cast<double>(vocab)) << token;
+      }
+    }
   }
 }
 
