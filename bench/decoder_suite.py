@@ -61,6 +61,13 @@ def decoder(bench: Bench) -> None:
     _compare(bench, name, ours, logits, partial(functional.linear, x, table), table.nbytes)
 
 
+def sample_options(
+    rows: int, device: str, temperature: float, top_k: int, top_p: float = 1
+) -> torch.Tensor:
+    row = list(_core.sample_row(temperature, top_k, top_p, 0.5))
+    return torch.tensor(row, dtype=torch.uint8, device=device).repeat(rows, 1)
+
+
 def _draw_in_pytorch(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
     values, tokens = logits.topk(top_k) if top_k else logits.sort(descending=True)
     weights = values.softmax(-1)
@@ -72,8 +79,7 @@ def _sampling(bench: Bench, shape: str, logits: torch.Tensor) -> None:
     rows = len(logits)
     tokens = torch.zeros(rows, dtype=torch.int32, device=bench.device)
     for name, (temperature, top_k, top_p) in SAMPLING.items():
-        row = list(_core.sample_row(temperature, top_k, top_p, 0.5))
-        options = torch.tensor(row, dtype=torch.uint8, device=bench.device).repeat(rows, 1)
+        options = sample_options(rows, bench.device, temperature, top_k, top_p)
         ours = partial(_core.sample, logits, options, tokens)
         name = f"{name}, {rows} x {VOCAB} {shape} logits"
         if temperature == 0:

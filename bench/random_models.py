@@ -20,6 +20,7 @@ from random_gguf import Stored
 
 Shape = tuple[int, int]
 BITS = {"BF16": 16, "F16": 16, "packed": 2, "I2_S": 2, "PQ2_0": 2.125}
+DEVIATION = 0.02  # Of float weights.
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class _Matrices:
         return self._sequences[draw][self._random.integers(self.PERIOD) :][:count]
 
     def _f16(self) -> NDArray[Any]:
-        return self._random.normal(0, 0.02, self.PERIOD).astype(np.float16)
+        return self._random.normal(0, DEVIATION, self.PERIOD).astype(np.float16)
 
     def _bf16(self) -> NDArray[Any]:
         return self._f16().astype(ml_dtypes.bfloat16)
@@ -159,6 +160,14 @@ class _Matrices:
             yield Stored(name, shape, kind, self._window(draw, count))
 
 
+def final_norm(hidden: int) -> NDArray[np.float64]:
+    """Makes a random head's logits as peaked as a trained one's.
+
+    A screened head then rescores about as many rows as in a trained model, as head_suite.py shows.
+    """
+    return np.full(hidden, 6 / (DEVIATION * math.sqrt(hidden)))
+
+
 def _tensors(spec: Spec) -> Iterator[Stored]:
     matrices, random = _Matrices(), np.random.default_rng(1)
 
@@ -170,7 +179,7 @@ def _tensors(spec: Spec) -> Iterator[Stored]:
 
     for module in ["model.embed_tokens"] + ([] if spec.tied else ["lm_head"]):
         yield from matrices.tensors(module, (spec.vocab, spec.hidden), spec.head_type)
-    yield norm("model.norm", np.ones(spec.hidden))
+    yield norm("model.norm", final_norm(spec.hidden))
     for layer in range(spec.layers):
         for module, shape in spec.linears.items():
             yield from matrices.tensors(f"model.layers.{layer}.{module}", shape, spec.linear_type)

@@ -12,6 +12,7 @@ import decoder_suite
 import engine_suite
 import fused_suite
 import grouped_suite
+import head_suite
 import llama_cpp_suite
 import load_suite
 import model_suite
@@ -49,6 +50,8 @@ SUITES = {
     "fused-calls": fused_suite.fused_calls,
     "decoder": decoder_suite.decoder,
     "sampling": decoder_suite.sampling,
+    "head": head_suite.against_the_exact_head,
+    "head-candidates": head_suite.candidates,
     "smollm2": model_suite.smollm2,
     "transformers": transformers_suite.before_and_after,
     "engine": partial(
@@ -71,6 +74,8 @@ FOR_GPU = {
     "causal-sm80",
     "decode-invariant",
     *(name for name in SUITES if name.startswith("engine")),
+    "head",
+    "head-candidates",
     "load",
     "scaling",
     "ternary-f32",
@@ -106,7 +111,7 @@ def main() -> None:
     # llama.cpp is optional, and the sweep over threads is slow.
     skipped = {"llama-cpp", "threads"} | (set() if bench.on_gpu else FOR_GPU)
     if os.environ.get("HF_HUB_OFFLINE") == "1":
-        skipped.add("smollm2")
+        skipped |= {"smollm2", "head-candidates"}
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"
     print(machine)
     torch.manual_seed(0)

@@ -3,8 +3,17 @@
 
 #include "bindings.h"
 #include "call.h"
+#include "ops/screen.h"
 
 namespace trine::python {
+namespace {
+
+std::span<const SampleRow> sample_rows(const Tensor& bytes) {
+  return {static_cast<const SampleRow*>(bytes.data()),
+          bytes.elements() * size_of(bytes.dtype()) / sizeof(SampleRow)};
+}
+
+}  // namespace
 
 void bind_decoder_ops(nb::module_& module) {
   module.def("embedding", [](nb::handle table, nb::handle ids, nb::handle out) {
@@ -33,12 +42,19 @@ void bind_decoder_ops(nb::module_& module) {
   });
   module.def("sample", [](nb::handle logits, nb::handle options, nb::handle tokens) {
     Call call("sample", "logits", logits);
-    const Tensor bytes = call.view("options", options);
-    const std::span rows(static_cast<const SampleRow*>(bytes.data()),
-                         bytes.elements() * size_of(bytes.dtype()) / sizeof(SampleRow));
-    sample(call.context(), call.first(), rows, call.view("tokens", tokens),
-           call.scratch(sample_scratch(call.first())));
+    sample(call.context(), call.first(), sample_rows(call.view("options", options)),
+           call.view("tokens", tokens), call.scratch(sample_scratch(call.first())));
   });
+  // Builds the screen of a head on the CPU, and uses it once.
+  module.def("screened_logits",
+             [](nb::handle x, nb::handle head, nb::handle options, nb::handle out) {
+               Call call("screen", "x", x);
+               const Tensor exact = call.view("head", head);
+               const Screen screen(call.context(), exact, exact);
+               const std::span rows = sample_rows(call.view("options", options));
+               screen.logits(call.context(), call.first(), rows, call.view("out", out),
+                             call.scratch(screen.scratch_bytes(call.context(), std::ssize(rows))));
+             });
 }
 
 }  // namespace trine::python

@@ -114,6 +114,11 @@ class CpuDecoder final : public DecoderKernels {
     cpu::rope(cpu_, params);
     cpu::cache_write(cpu_, params.cache);
   }
+  void screen_input(const ScreenInputParams& params) override { cpu::screen_input(cpu_, params); }
+  size_t rescore_scratch(const Rows& x) const override { return cpu::rescore_scratch(cpu_, x); }
+  void rescore(const RescoreParams& params, std::byte* scratch) override {
+    cpu::rescore(cpu_, params, scratch);
+  }
   void sample(const SampleParams& params, float* scratch) override {
     cpu::sample(cpu_, params, scratch);
   }

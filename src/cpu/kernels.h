@@ -43,6 +43,9 @@ void combine(const Cpu& cpu, const CombineParams& params);
 void gated_activation(const Cpu& cpu, const GatedParams& params);
 void rope_angles(const Cpu& cpu, const RopeAnglesParams& params);
 void rope(const Cpu& cpu, const RopeParams& params);
+void screen_input(const Cpu& cpu, const ScreenInputParams& params);
+size_t rescore_scratch(const Cpu& cpu, const Rows& x);
+void rescore(const Cpu& cpu, const RescoreParams& params, std::byte* scratch);
 void sample(const Cpu& cpu, const SampleParams& params, float* scratch);
 
 }  // namespace trine::cpu

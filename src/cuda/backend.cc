@@ -139,6 +139,11 @@ class CudaDecoder final : public DecoderKernels, public OnGpu {
   void gated_activation(const GatedParams& params) override { run(cuda::gated_activation, params); }
   void rope_angles(const RopeAnglesParams& params) override { run(cuda::rope_angles, params); }
   void rope(const RopeParams& params) override { run(cuda::rope, params); }
+  void screen_input(const ScreenInputParams& params) override { run(cuda::screen_input, params); }
+  size_t rescore_scratch(const Rows& x) const override { return cuda::rescore_scratch(x); }
+  void rescore(const RescoreParams& params, std::byte* scratch) override {
+    run(cuda::rescore, params, scratch);
+  }
   void sample(const SampleParams& params, float* /*scratch*/) override {
     run(cuda::sample, params);
   }

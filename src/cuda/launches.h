@@ -5,6 +5,7 @@
 
 #include "core/decoder_params.h"
 #include "core/packing_params.h"
+#include "core/screen_params.h"
 #include "cuda/runtime/gpu.h"
 
 namespace trine::cuda {
@@ -25,6 +26,9 @@ void combine(const Gpu& gpu, const CombineParams& params);
 void gated_activation(const Gpu& gpu, const GatedParams& params);
 void rope_angles(const Gpu& gpu, const RopeAnglesParams& params);
 void rope(const Gpu& gpu, const RopeParams& params);
+void screen_input(const Gpu& gpu, const ScreenInputParams& params);
+size_t rescore_scratch(const Rows& x);
+void rescore(const Gpu& gpu, const RescoreParams& params, std::byte* scratch);
 void sample(const Gpu& gpu, const SampleParams& params);
 
 }  // namespace trine::cuda

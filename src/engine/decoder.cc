@@ -122,12 +122,14 @@ void Decoder::lay_out(const Batch& batch, Pending& pending) const {
       .q_starts = pending.decodes ? std::nullopt : std::optional(starts),
       .draw_rows = rows,
       .samples = {static_cast<const SampleRow*>(samples.data()), static_cast<size_t>(draws)},
-      .drawn = ids.slice(0, 0, draws)};
+      .drawn = ids.slice(0, 0, draws),
+      .screened = network_.head().screens(batch.draws)};
 }
 
 // Decode steps repeat, so each shape is planned and compiled once.
 void Decoder::decode(const Pending& pending) {
-  const StepShape shape{pending.inputs.ids.size(0), pending.inputs.page_table.size(1)};
+  const StepShape shape{pending.inputs.ids.size(0), pending.inputs.page_table.size(1),
+                        pending.inputs.screened};
   if (!compiled_.contains(shape)) {
     if (!traits_.costly) compiled_.clear();
     StepPlan plan;

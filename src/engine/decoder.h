@@ -6,7 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "engine/batch.h"
@@ -41,8 +41,9 @@ class Decoder {
   Tensor logits(int64_t first, int64_t last) { return network_.logits(first, last); }
 
  private:
-  // The number of rows and the width of the page table, which decide a decode step's plan.
-  using StepShape = std::pair<int64_t, int64_t>;
+  // What decides a decode step's plan: the number of rows, the width of the page table, and
+  // whether the head is screened.
+  using StepShape = std::tuple<int64_t, int64_t, bool>;
 
   // An uncollected batch, with all that it takes to run it.
   struct Pending {

@@ -2,15 +2,36 @@
 
 #include <algorithm>
 
-namespace trine {
+#include "core/screen_rule.h"
 
-Head::Head(const Context& context, const Weights& weights, int64_t max_rows)
-    : projection_(weights.head) {
+namespace trine {
+namespace {
+
+// Beyond these, much of the vocabulary is a candidate.
+constexpr int64_t kMostTopK = kScreenGroups / 2;
+constexpr float kMostTemperature = 1.25F;
+
+// The exact head is read once for a whole batch, but each row has candidates of its own. So the GPU
+// screens a batch only while its rows cost less than this many greedy ones.
+constexpr int64_t kMostGpuCost = 64;
+
+int64_t gpu_cost(int64_t among) { return among == 0 ? 8 : among == 1 ? 1 : 4; }
+
+}  // namespace
+
+Head::Head(const Context& context, const Weights& weights, DType dtype, int64_t max_rows,
+           bool batch_invariant)
+    : projection_(weights.head),
+      screen_(weights.screen),
+      on_gpu_(context.device().is_cuda()),
+      batch_invariant_(batch_invariant) {
   const LinearWeight& weight = projection_.weight;
   picked_ = Array::allocate(context, DType::kF32, {max_rows, weight.columns()});
+  normed_ = Array::allocate(context, dtype, {max_rows, weight.columns()});
   logits_ = Array::allocate(context, DType::kF32, {max_rows, weight.rows()});
   const size_t bytes =
-      std::max(sample_scratch(logits_.view), weight.scratch_bytes(context, max_rows, fusion()));
+      std::max({sample_scratch(logits_.view), weight.scratch_bytes(context, max_rows, fusion()),
+                screen_ ? screen_->scratch_bytes(context, max_rows) : 0});
   scratch_ = Array::allocate(context, DType::kU8, {static_cast<int64_t>(bytes)});
 }
 
@@ -25,8 +46,39 @@ Tensor Head::logits(const Launcher& to, const Tensor& hidden) const {
   return out;
 }
 
+bool Head::screens(std::span<const Draw> draws) const {
+  // Without top-k, estimates take part in the draw, which then depends on whether it is screened.
+  const bool takes_estimates = on_gpu_ && !batch_invariant_;
+  int64_t cost = 0;
+  for (const Draw& draw : draws) {
+    const GenerateOptions& options = draw.sample.options;
+    const int64_t among = drawn_among(options);
+    const bool suits =
+        among > 0 ? among <= kMostTopK : takes_estimates && options.temperature <= kMostTemperature;
+    if (!suits) return false;
+    cost += gpu_cost(among);
+  }
+  return screen_ && (!on_gpu_ || cost <= kMostGpuCost);
+}
+
+Tensor Head::logits_to_draw(const Launcher& to, const Tensor& hidden,
+                            std::span<const SampleRow> samples, bool screened) const {
+  if (!screen_ || !projection_.norm || !(screened || batch_invariant_)) return logits(to, hidden);
+  const Tensor normed = normed_.view.slice(0, 0, hidden.size(0));
+  const Tensor out = logits_.view.slice(0, 0, hidden.size(0));
+  rms_norm(to, hidden, projection_.norm->weight.view, projection_.norm->epsilon, normed);
+  if (screened) {
+    screen_->logits(to, normed, samples, out, scratch_.bytes());
+  } else {
+    // A row that another batch would screen must get the same bits here.
+    projection_.weight.multiply(to, normed, out, scratch_.bytes());
+    screen_->settle(to, normed, samples, out, scratch_.bytes());
+  }
+  return out;
+}
+
 void Head::draw(const Launcher& to, const Tensor& hidden, const Tensor& rows,
-                std::span<const SampleRow> samples, const Tensor& tokens) const {
+                std::span<const SampleRow> samples, const Tensor& tokens, bool screened) const {
   const int64_t draws = tokens.size(0);
   if (draws == 0) return;
   Tensor picked = hidden;
@@ -34,7 +86,7 @@ void Head::draw(const Launcher& to, const Tensor& hidden, const Tensor& rows,
     picked = picked_.view.slice(0, 0, draws);
     embedding(to, hidden, rows, picked);
   }
-  sample(to, logits(to, picked), samples, tokens, scratch_.bytes());
+  sample(to, logits_to_draw(to, picked, samples, screened), samples, tokens, scratch_.bytes());
 }
 
 }  // namespace trine

@@ -38,7 +38,7 @@ Network::Network(const Context& context, const ModelSpec& spec, Weights weights,
       spec_(spec),
       weights_(std::move(weights)),
       sizes_(sizes),
-      head_(context, weights_, sizes.max_batch) {
+      head_(context, weights_, sizes.dtype, sizes.max_batch, sizes.batch_invariant) {
   const auto allocate = [&](DType dtype, const Dims& shape) {
     return Array::allocate(context, dtype, shape);
   };
@@ -111,7 +111,7 @@ void Network::forward(const Launcher& to, const Inputs& inputs) const {
     attention_block(to, index, inputs);
     mlp_block(to, index, tokens);
   }
-  head_.draw(to, hidden, inputs.draw_rows, inputs.samples, inputs.drawn);
+  head_.draw(to, hidden, inputs.draw_rows, inputs.samples, inputs.drawn, inputs.screened);
 }
 
 }  // namespace trine

@@ -33,12 +33,14 @@ class Network {
     std::optional<Tensor> q_starts;
     Tensor draw_rows;  // The rows to sample from, in rising order.
     std::span<const SampleRow> samples;
-    Tensor drawn;  // The output, which may overwrite ids.
+    Tensor drawn;           // The output, which may overwrite ids.
+    bool screened = false;  // What head().screens() said of the draws.
   };
 
   Network(const Context& context, const ModelSpec& spec, Weights weights,
           const DecoderSizes& sizes);
 
+  const Head& head() const { return head_; }
   // Runs the layers, which write their keys and values to the cache, and then samples.
   void forward(const Launcher& to, const Inputs& inputs) const;
   // Computes the logits of some rows of the latest batch.

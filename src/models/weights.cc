@@ -39,7 +39,7 @@ class Loader {
       : spec_(spec),
         checkpoint_(source),
         placement_{context, dtype, [this](auto bytes) { checkpoint_.release(bytes); }},
-        progress_(options.progress),
+        options_(options),
         available_(free_bytes(context)),
         reader_(checkpoint_, options.quantize, available_) {}
 
@@ -59,6 +59,7 @@ class Loader {
 
     for (Unplaced& weight : unplaced_) place(std::move(weight));
     if (shares_table) weights_.head.weight = weights_.embedding;
+    if (options_.screen_head) add_screen();
     weights_.warnings = reader_.warnings();
     report(checkpoint_.total_bytes());
     return std::move(weights_);
@@ -76,7 +77,7 @@ class Loader {
   };
 
   void report(size_t done) const {
-    if (progress_) progress_(done, checkpoint_.total_bytes());
+    if (options_.progress) options_.progress(done, checkpoint_.total_bytes());
   }
 
   void add(Unplaced weight) {
@@ -117,10 +118,38 @@ class Loader {
       placed_bytes_ += layer.stored.bytes().size();
       layers.push_back(std::move(layer));
     }
+    // An untied head of floats is placed after the embedding.
+    if (weight.destination == &weights_.embedding || weight.destination == &weights_.head.weight) {
+      const auto* floats = std::get_if<Array>(&layers.front().matrix);
+      if (floats != nullptr) head_source_ = *floats;
+    }
     *weight.destination = LinearWeight::join(placement_, std::move(layers));
     weights_.size += weight.destination->size();
     // The last report is for the end of the load.
     report(std::min(placed_bytes_, checkpoint_.total_bytes() - 1));
+  }
+
+  // The screen is only an aid, so it takes a small part of what the weights and the cache that the
+  // options ask for will leave.
+  bool has_room_for_screen() const {
+    const auto token_bytes = static_cast<double>(spec_.layers.size() * 2 * spec_.kv_heads *
+                                                 spec_.dim * size_of(placement_.dtype));
+    const double cache = options_.cache_bytes
+                             ? static_cast<double>(*options_.cache_bytes)
+                             : static_cast<double>(options_.max_context.value_or(0)) * token_bytes;
+    const double left =
+        static_cast<double>(available_) - static_cast<double>(weights_.size.bytes) - cache;
+    return static_cast<double>(spec_.vocab * spec_.hidden) / 2 < left / 8;
+  }
+
+  void add_screen() {
+    const std::optional<Tensor> exact = weights_.head.weight.floats();
+    if (!exact || !weights_.head.norm || !Screen::pays(*exact) || !has_room_for_screen()) return;
+    // The CPU goes on reading the head where it lies.
+    const Release release = exact->device().is_cuda() ? placement_.release : nullptr;
+    weights_.screen.emplace(placement_.context, *exact, head_source_.view, release);
+    weights_.size.bytes += weights_.screen->bytes();
+    if (release) release(head_source_.bytes());
   }
 
   const Quantization* quantization_of(const LinearSpec& linear) const {
@@ -205,12 +234,13 @@ class Loader {
   const ModelSpec& spec_;
   Checkpoint checkpoint_;
   Placement placement_;
-  const Progress& progress_;
+  const ModelOptions& options_;
   size_t available_;
   LayerReader reader_;
   size_t needed_ = 0;        // On the device, by the matrices that have been read so far.
   size_t placed_bytes_ = 0;  // Of the file.
   std::vector<Unplaced> unplaced_;
+  Array head_source_;  // The head on the host, if it is floats.
   Weights weights_;
 };
 

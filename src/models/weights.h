@@ -6,6 +6,7 @@
 
 #include "models/spec.h"
 #include "ops/linear_weight.h"
+#include "ops/screen.h"
 #include "trine/model.h"
 
 namespace trine {
@@ -29,6 +30,7 @@ struct Weights {
   LinearWeight embedding;
   std::vector<Layer> layers;
   Projection head;
+  std::optional<Screen> screen;  // It borrows the head.
   Array rope_frequencies;
   WeightSize size;
   std::string warnings;  // As in ModelInfo.

@@ -104,6 +104,11 @@ void LinearWeight::add_block(const Placement& placement, std::vector<HostLinear>
   blocks_.push_back(std::move(block));
 }
 
+std::optional<Tensor> LinearWeight::floats() const {
+  if (blocks_.size() != 1 || prepares_input_ || blocks_.front().bias) return std::nullopt;
+  return blocks_.front().matrix->floats();
+}
+
 size_t LinearWeight::scratch_bytes(const Context& context, int64_t tokens,
                                    const LinearFusion& fusion) const {
   // No input needs more scratch than one in f32.

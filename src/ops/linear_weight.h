@@ -23,6 +23,8 @@ class LinearWeight {
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
   const WeightSize& size() const { return size_; }
+  // The matrix on its device, if the layer is nothing but a product with one matrix of floats.
+  std::optional<Tensor> floats() const;
 
   // out [M, N] = the product of x [M, K] and the weights, with the prologue and the epilogue that
   // `fusion` asks for. It is one fused op where the device has one, and otherwise one op for each

@@ -35,6 +35,10 @@ class DenseFormat final : public WeightFormat {
     return size;
   }
 
+  std::optional<Tensor> floats() const override {
+    return parts_.size() == 1 ? std::optional(parts_.front().view) : std::nullopt;
+  }
+
   size_t scratch_bytes(const Context& context, const Tensor& x) const override {
     return dense_linear_scratch(context, x);
   }

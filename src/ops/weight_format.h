@@ -44,6 +44,8 @@ class WeightFormat {
   virtual ~WeightFormat() = default;
 
   virtual WeightSize size() const = 0;
+  // The matrix on its device, if it is a single one of floats.
+  virtual std::optional<Tensor> floats() const { return std::nullopt; }
   virtual size_t scratch_bytes(const Context& context, const Tensor& x) const = 0;
   // out [M, N] = x [M, K] @ matrix.T + bias
   virtual void multiply(const Launcher& to, const Tensor& x, const std::optional<Tensor>& bias,

@@ -8,6 +8,7 @@
 
 #include "core/decoder_params.h"
 #include "core/fused_kernel.h"
+#include "core/screen_params.h"
 
 namespace trine {
 
@@ -54,7 +55,10 @@ class DecoderKernels {
   virtual void gated_activation(const GatedParams& params) = 0;
   virtual void rope_angles(const RopeAnglesParams& params) = 0;
   virtual void rope(const RopeParams& params) = 0;
-  // Scratch holds one f32 for each logit.
+  virtual void screen_input(const ScreenInputParams& params) = 0;
+  virtual size_t rescore_scratch(const Rows& x) const = 0;
+  virtual void rescore(const RescoreParams& params, std::byte* scratch) = 0;
+  // On the CPU, scratch holds one f32 for each logit.
   virtual void sample(const SampleParams& params, float* scratch) = 0;
 };
 

@@ -23,6 +23,8 @@ void run(Backend& backend, const Stage& stage) {
           [&](const RopeAnglesParams& params) { backend.decoder().rope_angles(params); },
           [&](const RopeParams& params) { backend.decoder().rope(params); },
           [&](const AttentionParams& params) { backend.attention().attention(params, scratch); },
+          [&](const ScreenInputParams& params) { backend.decoder().screen_input(params); },
+          [&](const RescoreParams& params) { backend.decoder().rescore(params, scratch); },
           [&](const SampleParams& params) {
             backend.decoder().sample(params, reinterpret_cast<float*>(scratch));
           }},

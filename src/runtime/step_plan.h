@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/decoder_params.h"
+#include "core/screen_params.h"
 #include "trine/context.h"
 
 namespace trine {
@@ -16,7 +17,7 @@ namespace trine {
 struct Stage {
   std::variant<EmbeddingParams, PackedEmbeddingParams, JoinedDenseParams, PackedLinearParams,
                RmsNormParams, CombineParams, GatedParams, RopeAnglesParams, RopeParams,
-               AttentionParams, SampleParams>
+               AttentionParams, ScreenInputParams, RescoreParams, SampleParams>
       params;
   std::byte* scratch = nullptr;
 };
