@@ -40,9 +40,14 @@ LinearFusion Head::fusion() const {
   return {.norm = RmsNorm{projection_.norm->weight.view, projection_.norm->epsilon}};
 }
 
+// Prefill's order serves every batch, and reads the head only once however many rows there are.
+Launcher Head::for_product(const Launcher& to) const {
+  return batch_invariant_ ? to.with_order(SumOrder::kPrefill) : to;
+}
+
 Tensor Head::logits(const Launcher& to, const Tensor& hidden) const {
   const Tensor out = logits_.view.slice(0, 0, hidden.size(0));
-  projection_.weight.multiply(to, hidden, out, scratch_.bytes(), fusion());
+  projection_.weight.multiply(for_product(to), hidden, out, scratch_.bytes(), fusion());
   return out;
 }
 
@@ -71,7 +76,7 @@ Tensor Head::logits_to_draw(const Launcher& to, const Tensor& hidden,
     screen_->logits(to, normed, samples, out, scratch_.bytes());
   } else {
     // A row that another batch would screen must get the same bits here.
-    projection_.weight.multiply(to, normed, out, scratch_.bytes());
+    projection_.weight.multiply(for_product(to), normed, out, scratch_.bytes());
     screen_->settle(to, normed, samples, out, scratch_.bytes());
   }
   return out;

@@ -29,6 +29,7 @@ class Head {
 
  private:
   LinearFusion fusion() const;
+  Launcher for_product(const Launcher& to) const;
   Tensor logits_to_draw(const Launcher& to, const Tensor& hidden,
                         std::span<const SampleRow> samples, bool screened) const;
 

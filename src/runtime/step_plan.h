@@ -52,6 +52,9 @@ class Launcher {
       : context_(context), plan_(&plan), order_(order) {}
 
   SumOrder order() const { return order_; }
+  Launcher with_order(SumOrder order) const {
+    return plan_ != nullptr ? Launcher(context_, *plan_, order) : Launcher(context_, order);
+  }
   const Context& context() const { return context_; }
   Device device() const { return context_.device(); }
   void launch(Stage stage) const;
