@@ -155,7 +155,7 @@ def _fold_layers(names: Sequence[str]) -> list[list[int]]:
 def _short(name: str) -> str:
     """A kernel's name without its namespaces and parameters."""
     name = re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", name)
-    return re.sub(r"(?<=[\w>])\(.*\)$", "", name)[:68]
+    return re.sub(r"(?<=[\w>])\(.*\)$", "", name)[:66]
 
 
 def step_profile(
@@ -173,8 +173,8 @@ def step_profile(
             generate(count, length, NEW_TOKENS, **sampling)
     on_device = (event for event in profiler.events() if event.device_type.name == "CUDA")
     events = sorted((event.time_range.end, event.name) for event in on_device)
-    # A step ends with the copy of its tokens. The first and last steps may have other batches.
-    lasts = [index for index, (_, kernel) in enumerate(events) if "DtoH" in kernel]
+    # A step starts with the upload of its inputs. The first and last steps may have other batches.
+    lasts = [index for index, (_, kernel) in enumerate(events[1:]) if "HtoD" in kernel]
     steps = [events[before : last + 1] for before, last in pairwise(lasts)]
     names = [kernel for _, kernel in steps[len(steps) // 2][1:]]
     spans = np.array(

@@ -26,8 +26,7 @@ class PinnedReadback final : public Readback {
 
   void start(const void* from, size_t bytes) override {
     const DeviceGuard guard(device_);
-    check_cuda(cudaMemcpyAsync(memory_.get(), from, bytes, cudaMemcpyDeviceToHost, stream_),
-               "copying from the GPU");
+    copy_to_pinned(stream_, memory_.get(), from, bytes);
     check_cuda(cudaEventRecord(copied_.get(), stream_), "copying from the GPU");
   }
 

@@ -16,6 +16,9 @@ std::function<void()> record_graph(int device, Gpu& gpu, const std::function<voi
 // Waits for every stream of the current device, once no thread is in record_graph.
 void wait_for_device();
 
+// Queues a small copy from the current device, of whole and aligned 32-bit words.
+void copy_to_pinned(cudaStream_t stream, void* to, const void* from, size_t bytes);
+
 std::unique_ptr<Readback> make_readback(int device, cudaStream_t stream, size_t bytes);
 
 }  // namespace trine::cuda
