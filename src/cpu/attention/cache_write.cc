@@ -68,7 +68,8 @@ namespace trine::cpu {
 
 void cache_write(const Cpu& cpu, const CacheWriteParams& params) {
   const auto write = TRINE_FOR_TARGET(cpu, write_token);
-  const int threads = threads_for(cpu.threads, params.tokens * params.kv_heads * params.dim);
+  // Nearly every line that is written misses the caches.
+  const int threads = threads_for(cpu.threads, 16 * params.tokens * params.kv_heads * params.dim);
   parallel_for(threads, params.tokens, [&](int64_t token, int) {
     const int64_t slot = params.slots.at(token);
     if (slot < 0) return;

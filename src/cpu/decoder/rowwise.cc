@@ -185,7 +185,7 @@ void rope_angles(const Cpu& cpu, const RopeAnglesParams& params) {
 
 void rope(const Cpu& cpu, const RopeParams& params) {
   for_rows(cpu, TRINE_FOR_TARGET(cpu, rope_row), params, params.angles.count,
-           params.heads * params.angles.width);
+           4 * params.heads * params.angles.width);
 }
 
 }  // namespace trine::cpu

@@ -2,13 +2,11 @@
 // with a tile of 64 columns by 16 weight rows, which is exactly 16 lines of a panel of 8-bit
 // fields. Four tiles hold the sums: of 16 tokens by four panels, or of 32 tokens by two.
 //
-// Tiles load only from memory, so narrower fields are first unpacked into a small ring in L1.
+// Tiles load only from memory, so narrower fields are first unpacked into a small ring in L1. That
+// overlaps with the products, and is faster than reading a spread block from L2.
 #ifdef __x86_64__
-#include <immintrin.h>
-
+#include "cpu/isa/amx.h"
 #include "cpu/isa/int8_kernel.h"
-
-#define TRINE_AMX [[gnu::target("avx512f,avx512bw,amx-tile,amx-int8")]]
 
 namespace trine::cpu {
 
@@ -16,31 +14,15 @@ extern const Int8Kernel kInt8Avx512Vnni;
 
 namespace {
 
-constexpr int kTileRows = 16;
 constexpr int kTileColumns = kLineBytes;
-constexpr int kTileBytes = kTileRows * kLineBytes;
-static_assert(kTileColumns == kLongestSpan && kMostInt8Tokens == 2 * kTileRows);
-
-// The operand of ldtilecfg. All eight tiles have the full size.
-struct alignas(64) TileConfig {
-  uint8_t palette = 1;
-  uint8_t reserved[15] = {};
-  uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-  uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-};
-constexpr TileConfig kConfig;
-
-TRINE_AMX void configure_tiles() { _tile_loadconfig(&kConfig); }
-TRINE_AMX void release_tiles() { _tile_release(); }
-
-// GCC's tile loads do not tell the compiler that they read memory.
-void order_memory() { asm volatile("" : : : "memory"); }
+constexpr int kTileBytes = kTileHeight * kLineBytes;
+static_assert(kTileColumns == kLongestSpan && kMostInt8Tokens == 2 * kTileHeight);
 
 template <int kBits>
 TRINE_AMX inline void unpack_tile(const uint8_t* lines, int64_t ahead, uint8_t* tile) {
   constexpr int kFields = 8 / kBits;
 #pragma GCC unroll 8
-  for (int line = 0; line < kTileRows / kFields; ++line, lines += kLineBytes) {
+  for (int line = 0; line < kTileHeight / kFields; ++line, lines += kLineBytes) {
     __builtin_prefetch(lines + ahead);
     const __m512i bytes = _mm512_load_si512(lines);
 #pragma GCC unroll 4
@@ -56,14 +38,14 @@ TRINE_AMX inline void unpack_tile(const uint8_t* lines, int64_t ahead, uint8_t* 
 template <int kPanels>
 TRINE_AMX inline void multiply_tiles(const int8_t* x, int64_t x_stride, const uint8_t* weights,
                                      int64_t apart) {
-  order_memory();
+  order_memory(weights);
   _tile_loadd(4, x, x_stride);
   _tile_loadd(6, weights, kLineBytes);
   _tile_dpbsud(0, 4, 6);
   _tile_loadd(7, weights + apart, kLineBytes);
   _tile_dpbsud(1, 4, 7);
   if constexpr (kPanels == 2) {
-    _tile_loadd(5, x + kTileRows * x_stride, x_stride);
+    _tile_loadd(5, x + kTileHeight * x_stride, x_stride);
     _tile_dpbsud(2, 5, 6);
     _tile_dpbsud(3, 5, 7);
   } else {
@@ -89,8 +71,13 @@ TRINE_AMX void multiply_panels(const Int8Block& block, int first_panel) {
   _tile_zero(3);
   if constexpr (kBits == 8) {
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      multiply_tiles<kPanels>(x + tile * kTileColumns, x_stride, codes + tile * kPackedBytes,
-                              panel_bytes);
+      const int64_t done = tile * kPackedBytes;
+      const int64_t ahead = prefetch_distance(block.bytes_left - done, panel_bytes);
+      for (int64_t line = 0; line < int64_t{kPanels} * kTileHeight; ++line) {
+        __builtin_prefetch(codes + line % kPanels * panel_bytes + done + ahead +
+                           line / kPanels * kLineBytes);
+      }
+      multiply_tiles<kPanels>(x + tile * kTileColumns, x_stride, codes + done, panel_bytes);
     }
   } else {
     // A tile load must wait until its stores have reached the cache, so unpacking runs ahead.
@@ -111,7 +98,7 @@ TRINE_AMX void multiply_panels(const Int8Block& block, int first_panel) {
   }
   constexpr int64_t kStride = sizeof(*block.sums);
   const auto sums = [&](int tile) {
-    return &block.sums[tile / kPanels * kTileRows][(first_panel + tile % kPanels) * kPanelRows];
+    return &block.sums[tile / kPanels * kTileHeight][(first_panel + tile % kPanels) * kPanelRows];
   };
   _tile_stored(0, sums(0), kStride);
   _tile_stored(1, sums(1), kStride);
@@ -121,16 +108,17 @@ TRINE_AMX void multiply_panels(const Int8Block& block, int first_panel) {
 
 void multiply(const Int8Block& block) {
   visit_bits(block.bits, [&](auto bits) {
-    if (block.tokens <= kTileRows) return multiply_panels<bits(), kBlockPanels>(block, 0);
+    if (block.tokens <= kTileHeight) return multiply_panels<bits(), kBlockPanels>(block, 0);
     for (int panel = 0; panel < kBlockPanels; panel += 2) multiply_panels<bits(), 2>(block, panel);
   });
 }
 
 TRINE_AMX int64_t probe(int64_t rounds) {
-  configure_tiles();
-  // Any bytes will do but zeros, which take less power.
-  _tile_loadd(4, &kConfig, 0);
-  _tile_loadd(5, &kConfig, 0);
+  static constexpr char kBytes[kLineBytes + 1] =
+      "Any bytes will do but zeros, which would take less power to add.";
+  configure_tiles(kLineBytes);
+  _tile_loadd(4, kBytes, 0);
+  _tile_loadd(5, kBytes, 0);
   for (int64_t round = 0; round < rounds; round += 4) {
     _tile_dpbsud(0, 4, 5);
     _tile_dpbsud(1, 4, 5);
@@ -138,19 +126,19 @@ TRINE_AMX int64_t probe(int64_t rounds) {
     _tile_dpbsud(3, 4, 5);
   }
   release_tiles();
-  return round_up(rounds, 4) * 2 * kTileRows * kTileBytes;
+  return round_up(rounds, 4) * 2 * kTileHeight * kTileBytes;
 }
 
 }  // namespace
 
 extern const Int8Kernel kInt8Amx{.multiply = multiply,
                                  .probe = probe,
-                                 .wants_spread = true,
+                                 .wants_spread = false,
                                  .most_tokens = kMostInt8Tokens,
                                  .least_tokens = 4,
                                  .least_span = kTileColumns,
                                  .fallback = &kInt8Avx512Vnni,
-                                 .enter = configure_tiles,
+                                 .enter = [] { configure_tiles(kLineBytes); },
                                  .leave = release_tiles};
 
 }  // namespace trine::cpu

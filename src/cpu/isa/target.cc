@@ -21,6 +21,7 @@ namespace trine::cpu {
 
 extern const Int8Kernel kInt8Amx, kInt8Avx512Vnni, kInt8Avx2Vnni, kInt8Avx2, kInt8NeonI8mm,
     kInt8NeonDot, kInt8Portable;
+void multiply_bf16_amx(const Bf16Block& block);
 
 namespace {
 
@@ -40,12 +41,12 @@ bool has_avx_vnni() {
 
 // Linux lets a process use AMX's tiles only after it has asked for them.
 bool has_amx() {
-  constexpr unsigned kTileAndInt8 = 3U << 24;
+  constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
   constexpr int kTileData = 18;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
-         (edx & kTileAndInt8) == kTileAndInt8 &&
+         (edx & kBf16TileAndInt8) == kBf16TileAndInt8 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #elif defined(__aarch64__)
@@ -62,12 +63,15 @@ constexpr Target kTargets[] = {
     {"avx512_vnni", Simd::kAvx512,
      [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni"); }, &kInt8Avx512Vnni},
     {"amx", Simd::kAvx512,
-     [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni") && has_amx(); }, &kInt8Amx},
+     [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni") && has_amx(); }, &kInt8Amx,
+     multiply_bf16_amx},
     {"avx512", Simd::kAvx512, [] { return runs(HWY_AVX3); }, &kInt8Avx2},
     {"avx2_vnni", Simd::kAvx2, [] { return runs(HWY_AVX2) && has_avx_vnni(); }, &kInt8Avx2Vnni},
     {"avx2", Simd::kAvx2, [] { return runs(HWY_AVX2); }, &kInt8Avx2},
     {"sse4", Simd::kSse4, [] { return runs(HWY_SSE4); }, &kInt8Portable},
 #elif defined(__aarch64__)
+    {"neon_i8mm", Simd::kNeon,
+     [] { return has_dot() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }, &kInt8NeonI8mm},
     {"neon_dot", Simd::kNeon, has_dot, &kInt8NeonDot},
     {"neon", Simd::kNeon, [] { return kHasNeon; }, &kInt8Portable},
 #endif

@@ -1,9 +1,14 @@
 // The dense linear layer. Weights are read in place, in a mapped file's own type and row-major
-// order, and x is copied to scratch as f32. A task multiplies kTaskRows rows of one weight by as
+// order, and x is copied to scratch as f32. A task multiplies kDenseRows rows of one weight by as
 // many tokens as fit in L2. Vector lanes run along K in the same order at every M, so a token's
 // result does not depend on the rest of the batch.
+//
+// If x and the weights are all bf16, a target with a matrix unit uses that instead, again at every
+// M.
 #include <algorithm>
+#include <cstring>
 
+#include "cpu/isa/bf16_kernel.h"
 #include "cpu/kernels.h"
 #include "runtime/parallel.h"
 
@@ -17,9 +22,9 @@ HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kTaskRows = 48;
 constexpr int kTileTokens = kHas32Registers ? 6 : 4;
 constexpr int64_t kMaxTaskTokens = 96;
+static_assert(kMaxTaskTokens % kBf16GroupTokens == 0);
 
 struct Task {
   const float* x;
@@ -72,7 +77,7 @@ HWY_INLINE void multiply_tile(const Rows& weight, int64_t row, const float* x, i
   }
 #pragma GCC unroll 24
   for (int i = 0; i < kTokens * kRows; ++i) {
-    out[i / kRows * kTaskRows + i % kRows] = sum_of(sums[i / kRows][i % kRows]);
+    out[i / kRows * kDenseRows + i % kRows] = sum_of(sums[i / kRows][i % kRows]);
   }
 }
 
@@ -83,9 +88,23 @@ void multiply_task(const Rows& weight, const Task& task, float* out) {
       constexpr int kRows = kHas32Registers || tokens() <= 2 ? 4 : 3;
       for (int64_t row = 0; row < task.rows; row += kRows) {
         multiply_tile<kRows, tokens(), T>(weight, task.row + row, task.x + token * task.x_stride,
-                                          task.x_stride, out + token * kTaskRows + row);
+                                          task.x_stride, out + token * kDenseRows + row);
       }
     });
+  }
+}
+
+// Copies the group of tokens from `first` into the layout of Bf16Block.
+void interleave(const Rows& x, int64_t first, int64_t group_tokens, BF16* to) {
+  const int64_t padded = round_up(x.width, kBf16StepColumns);
+  std::fill_n(to, padded * group_tokens, BF16());
+  for (int64_t i = 0; i < std::min(group_tokens, x.count - first); ++i) {
+    const BF16* from = static_cast<const BF16*>(x.data) + x.offset(first + i);
+    BF16* pair = to + 2 * i;
+    int64_t k = 0;
+    for (; x.step == 1 && k + 2 <= x.width; k += 2)
+      std::memcpy(pair + k * group_tokens, from + k, 4);
+    for (; k < x.width; ++k) pair[k / 2 * 2 * group_tokens + k % 2] = from[k * x.step];
   }
 }
 
@@ -95,33 +114,52 @@ void run_dense_linear(const Cpu& cpu, const JoinedDenseParams& joined, float* x,
   const Rows& input = joined.parts.front().x;
   const int64_t tokens = input.count;
   const int64_t inputs = tokens * input.width;
-  parallel_for(threads_for(cpu.threads, inputs), tokens, [&](int64_t token, int) HWY_ATTR {
-    read_padded(input, input.offset(token), input.width, stride, x + token * stride);
-  });
+  const bool has_matrix_unit = cpu.target.bf16 != nullptr && input.dtype == DType::kBF16 &&
+                               std::ranges::all_of(joined.parts, [](const auto& part) {
+                                 return part.weight.dtype == DType::kBF16;
+                               });
+  const int64_t group_tokens = has_matrix_unit ? std::min(tokens, kBf16GroupTokens) : 1;
+  const auto group_at = [&](int64_t token) {
+    return reinterpret_cast<BF16*>(x) + token * round_up(input.width, kBf16StepColumns);
+  };
+  parallel_for(threads_for(cpu.threads, inputs), ceil_div(tokens, group_tokens),
+               [&](int64_t group, int) HWY_ATTR {
+                 const int64_t token = group * group_tokens;
+                 if (has_matrix_unit)
+                   return interleave(input, token, group_tokens, group_at(token));
+                 read_padded(input, input.offset(token), input.width, stride, x + token * stride);
+               });
 
   constexpr int64_t kCachedFloats = 64 << 10;
   const int64_t task_tokens =
-      std::min(round_up(kCachedFloats / stride + 1, kTileTokens), kMaxTaskTokens);
+      has_matrix_unit ? kMaxTaskTokens
+                      : std::min(round_up(kCachedFloats / stride + 1, kTileTokens), kMaxTaskTokens);
   int64_t row_blocks = 0;
   for (const DenseLinearParams& part : joined.parts) {
-    row_blocks += ceil_div(part.weight.count, kTaskRows);
+    row_blocks += ceil_div(part.weight.count, kDenseRows);
   }
   const auto run_task = [&](int64_t index, int) HWY_ATTR {
     const int64_t token = index / row_blocks * task_tokens;
-    int64_t row = index % row_blocks * kTaskRows;
+    int64_t row = index % row_blocks * kDenseRows;
     const DenseLinearParams* part = joined.parts.data();
-    for (; row >= part->weight.count; ++part) row -= round_up(part->weight.count, kTaskRows);
-    const Task task{x + token * stride, stride, row, std::min(kTaskRows, part->weight.count - row),
+    for (; row >= part->weight.count; ++part) row -= round_up(part->weight.count, kDenseRows);
+    const Task task{x + token * stride, stride, row, std::min(kDenseRows, part->weight.count - row),
                     std::min(task_tokens, tokens - token)};
-    float sums[kMaxTaskTokens * kTaskRows];
-    visit_float(part->weight.dtype,
-                [&]<class T>(T) HWY_ATTR { multiply_task<T>(part->weight, task, sums); });
+    float sums[kMaxTaskTokens * kDenseRows];
+    const Rows& weight = part->weight;
+    if (has_matrix_unit) {
+      cpu.target.bf16({static_cast<const BF16*>(weight.data) + row * weight.strides[0],
+                       weight.strides[0], task.rows, weight.width, group_at(token), group_tokens,
+                       task.tokens, sums});
+    } else {
+      visit_float(weight.dtype, [&]<class T>(T) HWY_ATTR { multiply_task<T>(weight, task, sums); });
+    }
     for (int64_t i = 0; i < task.tokens; ++i) {
-      write(sums + i * kTaskRows, task.rows, part->out,
+      write(sums + i * kDenseRows, task.rows, part->out,
             part->out.offset(token + i) + row * part->out.step);
     }
   };
-  parallel_for(threads_for(cpu.threads, inputs * row_blocks * kTaskRows),
+  parallel_for(threads_for(cpu.threads, inputs * row_blocks * kDenseRows),
                row_blocks * ceil_div(tokens, task_tokens), run_task);
 }
 
@@ -138,7 +176,12 @@ int64_t x_stride(const Rows& x) { return (ceil_div(x.width, 16) | 1) * 16; }
 
 }  // namespace
 
-size_t dense_linear_scratch(const Rows& x) { return x.count * x_stride(x) * sizeof(float); }
+size_t dense_linear_scratch(const Rows& x) {
+  const int64_t grouped =
+      x.count <= kBf16GroupTokens ? x.count : round_up(x.count, kBf16GroupTokens);
+  return std::max(x.count * x_stride(x) * sizeof(float),
+                  grouped * round_up(x.width, kBf16StepColumns) * sizeof(BF16));
+}
 
 void dense_linear(const Cpu& cpu, const JoinedDenseParams& params, std::byte* scratch) {
   TRINE_FOR_TARGET(cpu, run_dense_linear)

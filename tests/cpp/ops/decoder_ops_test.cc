@@ -231,6 +231,18 @@ TEST_P(DecoderOps, DenseLinear) {
   }
 }
 
+TEST_P(DecoderOps, DenseLinearOnTheCpuIgnoresTheRestOfTheBatch) {
+  if (on_gpu()) return;
+  const Values weight = random_.normal({100, 500}, DType::kBF16);
+  const Values x = random_.normal({35, 500}, DType::kBF16);
+  const LinearSetup setup{.x_type = DType::kBF16, .out_type = DType::kF32};
+  const Values all = dense(context(), x, weight, setup, DType::kBF16);
+  const auto last_row = [](const Values& rows) {
+    return Values{{1, rows.shape[1]}, {rows.data.end() - rows.shape[1], rows.data.end()}};
+  };
+  EXPECT_TRUE(identical(dense(context(), last_row(x), weight, setup, DType::kBF16), last_row(all)));
+}
+
 TEST_P(DecoderOps, DenseLinearGivesTheSameBitsOnEveryRun) {
   const Values weight = random_.normal({300, 500}, DType::kBF16);
   for (const int64_t tokens : {1, 30}) {

@@ -1,0 +1,79 @@
+// The bf16 micro-kernel for Intel's AMX. One tdpbf16ps multiplies a tile of 16 weight rows by 32
+// columns, loaded straight from the row-major weight, with a group of tokens. Tiles 0 to 2 hold the
+// sums of 48 rows, and tile 3 the tokens. The instruction treats subnormal numbers as zero.
+#ifdef __x86_64__
+#include <algorithm>
+
+#include "core/arithmetic.h"
+#include "cpu/isa/amx.h"
+#include "cpu/isa/bf16_kernel.h"
+
+namespace trine::cpu {
+namespace {
+
+static_assert(kDenseRows == int64_t{3} * kTileHeight);
+
+TRINE_AMX inline void multiply_step(const BF16* weight, int64_t stride, const BF16* x,
+                                    int64_t x_bytes) {
+  const int64_t bytes = stride * int64_t{sizeof(BF16)};
+  order_memory(weight);
+  _tile_loadd(3, x, x_bytes);
+  _tile_loadd(4, weight, bytes);
+  _tile_dpbf16ps(0, 4, 3);
+  _tile_loadd(5, weight + kTileHeight * stride, bytes);
+  _tile_dpbf16ps(1, 5, 3);
+  _tile_loadd(6, weight + kTileHeight * stride * 2, bytes);
+  _tile_dpbf16ps(2, 6, 3);
+  order_memory();
+}
+
+TRINE_AMX void multiply_group(const Bf16Block& block, const BF16* x, bool is_first,
+                              float (*sums)[kBf16GroupTokens]) {
+  const int64_t x_bytes = 4 * block.group_tokens;
+  _tile_zero(0);
+  _tile_zero(1);
+  _tile_zero(2);
+  for (int64_t column = 0; column < block.columns; column += kBf16StepColumns) {
+    const BF16* weight = block.weight + column;
+    const int64_t count = std::min(kBf16StepColumns, block.columns - column);
+    if (block.rows == kDenseRows && count == kBf16StepColumns) {
+      // The hardware prefetcher cannot follow 48 rows at once, so this fetches the rows of the next
+      // task, in the order in which they lie.
+      const BF16* next = block.weight + kDenseRows * (block.weight_stride + column);
+      for (int64_t line = 0; is_first && line < kDenseRows; ++line) {
+        __builtin_prefetch(next + line * kBf16StepColumns, 0, 2);
+      }
+      multiply_step(weight, block.weight_stride, x + column * block.group_tokens, x_bytes);
+    } else {
+      // A tile at the weight's edge is padded with zeros in a copy.
+      BF16 edge[kDenseRows][kBf16StepColumns] = {};
+      for (int64_t row = 0; row < block.rows; ++row) {
+        std::copy_n(weight + row * block.weight_stride, count, edge[row]);
+      }
+      multiply_step(edge[0], kBf16StepColumns, x + column * block.group_tokens, x_bytes);
+    }
+  }
+  _tile_stored(0, sums[0], sizeof(*sums));
+  _tile_stored(1, sums[kTileHeight], sizeof(*sums));
+  _tile_stored(2, sums[kDenseRows - kTileHeight], sizeof(*sums));
+}
+
+}  // namespace
+
+void multiply_bf16_amx(const Bf16Block& block) {
+  configure_tiles(static_cast<uint16_t>(4 * block.group_tokens));
+  alignas(64) float sums[kDenseRows][kBf16GroupTokens];
+  for (int64_t first = 0; first < block.tokens; first += block.group_tokens) {
+    multiply_group(block, block.x + first * round_up(block.columns, kBf16StepColumns), first == 0,
+                   sums);
+    for (int64_t token = 0; token < std::min(block.group_tokens, block.tokens - first); ++token) {
+      for (int64_t row = 0; row < kDenseRows; ++row) {
+        block.sums[(first + token) * kDenseRows + row] = sums[row][token];
+      }
+    }
+  }
+  release_tiles();
+}
+
+}  // namespace trine::cpu
+#endif
