@@ -49,6 +49,7 @@ class ScreenRule {
       : input_(params.inputs[row]),
         among_(drawn_among(params.draws[row].options)),
         temperature_(params.draws[row].options.temperature),
+        half_inverse_temperature_(among_ == 0 ? 0.5F / temperature_ : 0),
         screened_(params.screened),
         centre_length_(params.centre_length),
         root_width_(sqrtf(static_cast<float>(params.x.width))),
@@ -92,9 +93,8 @@ class ScreenRule {
       const float deviation = sqrtf(input_.squares * (1.0F / 12) + row.length * row.length / 4) *
                               row.scale * input_.unit;
       margin = kDeviations * deviation;
-      // An error of this deviation raises a token's expected weight as much as this margin would.
-      const float expected = deviation * deviation / (2 * temperature_);
-      if (among_ == 0 && expected < margin) margin = expected;
+      // Such an error raises a token's expected weight no more than the second margin would.
+      if (among_ == 0) margin = fminf(margin, deviation * deviation * half_inverse_temperature_);
     }
     return !(estimate + margin + slack(row) < cutoff);
   }
@@ -103,6 +103,7 @@ class ScreenRule {
   ScreenInput input_;
   int64_t among_;
   float temperature_;
+  float half_inverse_temperature_;
   bool screened_;
   float centre_length_;
   float root_width_;

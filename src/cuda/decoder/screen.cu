@@ -15,7 +15,7 @@ namespace trine::cuda {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kLeaderWarps = 2;
+constexpr int kLeaderWarps = 8;
 constexpr int kBlockRows = 8;  // The rows that a block rescores together.
 
 struct Arguments {
@@ -89,12 +89,12 @@ __device__ float* logits_of(const RescoreParams& params, int64_t row) {
 
 // A group with no leader, or with one whose logit is NaN, gets minus infinity.
 template <class T>
-__global__ void __launch_bounds__(32 * kLeaderWarps)
+__global__ void __launch_bounds__(32 * kLeaderWarps, 3)
     score_leaders(const __grid_constant__ Arguments arguments) {
   constexpr int kBatch = 16;
   const RescoreParams& params = arguments.params;
   const int64_t warp = int64_t{blockIdx.x} * kLeaderWarps + threadIdx.x / 32;
-  const int64_t row = warp / kScreenGroups;
+  const int64_t row = blockIdx.x / (kScreenGroups / kLeaderWarps);
   const auto vocab = static_cast<int>(params.logits.width);
   constexpr int kStride = token_in_group(0, 32);
   ptx::let_next_kernel_start();
@@ -123,6 +123,14 @@ __global__ void __launch_bounds__(32 * kLeaderWarps)
   }
   float logit = warp_reduce(best, Max());
   leader = __reduce_max_sync(kWholeWarp, best == logit ? leader : 0);
+  if (rule.among() == 1) {
+    // Greedy decoding needs only the best leader, so a block scores no more than its own best.
+    __shared__ float of_warps[kLeaderWarps];
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = logit;
+    __syncthreads();
+    if (logit < warp_reduce<kLeaderWarps>(of_warps[threadIdx.x % kLeaderWarps], Max()))
+      logit = -INFINITY;
+  }
   if (logit > -INFINITY) {
     // A lower bound serves as well, and the exact head's own logit gives one for nothing.
     logit =

@@ -7,6 +7,7 @@ import torch
 import trine
 from checkpoints import (
     assert_likeliest,
+    edit_json,
     edit_tensors,
     load_oracle,
     oracle_logits,
@@ -26,8 +27,13 @@ TOP_P = {"temperature": 1.0, "top_p": 0.9, "seed": 5}
 def folder(device, tmp_path_factory):
     """Its logits are as peaked as a trained model's."""
     folder = tmp_path_factory.mktemp("screened")
-    write_dense(folder, storage=torch.bfloat16, vocab_size=VOCABS[device], num_hidden_layers=1)
-    edit_tensors(folder, {"model.norm.weight": 5 * read_tensors(folder)["model.norm.weight"]})
+    write_dense(folder, storage=torch.bfloat16, num_hidden_layers=1)
+    # Drawing two large matrices would take most of these tests' time, so they share their rows.
+    table = torch.randn(VOCABS[device], 256).div_(16).bfloat16()
+    norm = 5 * read_tensors(folder)["model.norm.weight"]
+    changes = {"model.embed_tokens.weight": table, "lm_head.weight": table.flip(0, 1)}
+    edit_tensors(folder, changes | {"model.norm.weight": norm})
+    edit_json(folder / "config.json", vocab_size=VOCABS[device])
     return folder
 
 
