@@ -162,6 +162,19 @@ Tensor Call::written(const char* name, nb::handle array) {
   return view(name, array);
 }
 
+std::vector<Tensor> Call::all_written(const char* name, const nb::tuple& arrays) {
+  const bool marks_all = !framework_->mark_written.is_none() &&
+                         std::all_of(arrays.begin(), arrays.end(), [&](nb::handle array) {
+                           return framework_of(op_, name, array).self.is(framework_->self);
+                         });
+  if (marks_all) framework_->mark_written(arrays);
+  std::vector<Tensor> views;
+  views.reserve(arrays.size());
+  for (const nb::handle array : arrays)
+    views.push_back(marks_all ? view(name, array) : written(name, array));
+  return views;
+}
+
 std::optional<Tensor> Call::optional_view(const char* name, nb::handle array) {
   return array.is_none() ? std::nullopt : std::optional(view(name, array));
 }

@@ -49,6 +49,8 @@ class Call {
   Tensor view(const char* name, nb::handle array);
   // The same for an array of the caller's that the op will write.
   Tensor written(const char* name, nb::handle array);
+  // The same for a tuple of them, with fewer calls into Python.
+  std::vector<Tensor> all_written(const char* name, const nb::tuple& arrays);
   std::optional<Tensor> optional_view(const char* name, nb::handle array);
   // Options from Python's or NumPy's scalars. An array is refused, since it may be on a GPU.
   bool flag(const char* name, nb::handle value) const;

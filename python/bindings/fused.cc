@@ -54,30 +54,27 @@ std::vector<FusedArgument> read_arguments(Call& call, const nb::tuple& values) {
 nb::object run(const Fused& fused, const nb::tuple& values, nb::handle out, bool several) {
   Call call = start_call(fused, values);
   const std::vector<FusedArgument> arguments = read_arguments(call, values);
-  std::vector<Call::Output> outputs;
-  outputs.reserve(FusedFunction::of(fused).graph().results.size());
+  std::vector<Call::Output> made;
+  std::vector<Tensor> views;
+  nb::tuple given;
   if (out.is_none()) {
     for (const Tensor& form : fused.results(arguments)) {
-      outputs.push_back(call.output(out, form.dtype(), form.shape()));
+      views.push_back(made.emplace_back(call.output(out, form.dtype(), form.shape())).view);
     }
-  } else if (is_sequence(out)) {
-    for (const nb::handle array : out)
-      outputs.push_back({nb::borrow(array), call.written("out", array)});
   } else {
-    outputs.push_back({nb::borrow(out), call.written("out", out)});
+    given = is_sequence(out) ? nb::tuple(out) : nb::make_tuple(out);
+    views = call.all_written("out", given);
   }
-  std::vector<Tensor> views;
-  views.reserve(outputs.size());
-  for (const Call::Output& output : outputs) views.push_back(output.view);
 
   const FusedFunction& function = FusedFunction::of(fused);
   const auto plan = function.plan(call.context(), arguments, views);
   const Scratch scratch = call.scratch(plan->scratch_bytes());
   call.run(
       [&](const Context& context) { function.run(context, *plan, arguments, views, scratch); });
-  if (!several) return call.result(outputs.front());
+  if (!out.is_none()) return several ? nb::object(given) : nb::object(given[0]);
+  if (!several) return call.result(made.front());
   nb::list results;
-  for (const Call::Output& output : outputs) results.append(call.result(output));
+  for (const Call::Output& output : made) results.append(call.result(output));
   return nb::tuple(results);
 }
 

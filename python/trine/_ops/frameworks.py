@@ -52,7 +52,7 @@ class Framework:
         self.immutable = package == "jax.dlpack"
         self.export: Callable[[Array], object] | None = _dlpack
         self.has_c_exchange = False  # Whether DLPack's C interface may stand in for `export`.
-        self.mark_written: Callable[[tuple[Array]], None] | None = None
+        self.mark_written: Callable[[tuple[Array, ...]], None] | None = None
         self.is_negated: Callable[[Array], bool] | None = None
         # For a library that runs on OpenMP threads, returns how many. CPU ops then borrow them.
         self.thread_count: Callable[[], int] | None = None
