@@ -14,8 +14,8 @@ import numpy as np
 
 import torch
 from engine_suite import Generate, decode_rate, loaded, prefill_rate
-from random_bitnet import CONFIG, LINEARS, NORMS
 from random_gguf import MODULES
+from random_models import BITNET
 from timing import Bench, Result
 
 
@@ -24,27 +24,27 @@ def _write_gguf(path: Path) -> None:
 
     random = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "bitnet")
-    writer.add_vocab_size(CONFIG["vocab_size"])
-    writer.add_context_length(CONFIG["max_position_embeddings"])
-    writer.add_embedding_length(CONFIG["hidden_size"])
-    writer.add_feed_forward_length(CONFIG["intermediate_size"])
-    writer.add_block_count(CONFIG["num_hidden_layers"])
-    writer.add_head_count(CONFIG["num_attention_heads"])
-    writer.add_head_count_kv(CONFIG["num_key_value_heads"])
+    writer.add_vocab_size(BITNET.vocab)
+    writer.add_context_length(BITNET.context)
+    writer.add_embedding_length(BITNET.hidden)
+    writer.add_feed_forward_length(BITNET.inner)
+    writer.add_block_count(BITNET.layers)
+    writer.add_head_count(BITNET.heads)
+    writer.add_head_count_kv(BITNET.kv_heads)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("none")
-    table = torch.randn(CONFIG["vocab_size"], CONFIG["hidden_size"]).half() * 0.02
+    table = torch.randn(BITNET.vocab, BITNET.hidden).half() * 0.02
     writer.add_tensor("token_embd.weight", table.numpy())
-    writer.add_tensor("output_norm.weight", np.ones(CONFIG["hidden_size"], np.float32))
+    writer.add_tensor("output_norm.weight", np.ones(BITNET.hidden, np.float32))
     kind = gguf.GGMLQuantizationType.TQ2_0
     packed = {
         name: gguf.quantize(random.integers(-1, 2, shape).astype(np.float32) * 0.02, kind)
-        for name, shape in LINEARS.items()
+        for name, shape in BITNET.linears.items()
     }
-    for layer in range(CONFIG["num_hidden_layers"]):
+    for layer in range(BITNET.layers):
         for name, blocks in packed.items():
             writer.add_tensor(f"blk.{layer}.{MODULES[name]}.weight", blocks, raw_dtype=kind)
-        for name, width in NORMS.items():
+        for name, width in BITNET.norms.items():
             weight = random.standard_normal(width, np.float32)
             writer.add_tensor(f"blk.{layer}.{MODULES[name]}.weight", weight)
     writer.write_header_to_file()

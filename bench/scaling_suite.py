@@ -9,11 +9,11 @@ from collections.abc import Callable
 from functools import partial
 
 import engine_suite
-import random_bitnet
 import torch
 import trine
 from fused_suite import softmax_f32
 from paging import PAGE, shuffled_pages
+from random_models import BITNET
 from timing import Bench, Call, Result
 
 KV_HEADS, DIM = 8, 128
@@ -77,8 +77,8 @@ def _scale(bench: Bench, name: str, job: Callable[[int], Job], size: int, work: 
 
 def _prefill_work(tokens: int) -> int:
     """Returns the multiply-adds that one layer does to prefill this many tokens."""
-    linears = sum(rows * columns for rows, columns in random_bitnet.LINEARS.values())
-    return tokens * (linears + tokens * random_bitnet.LINEARS["self_attn.q_proj"][0])
+    linears = sum(rows * columns for rows, columns in BITNET.linears.values())
+    return tokens * (linears + tokens * BITNET.heads * BITNET.dim)
 
 
 def _engine(bench: Bench) -> None:
