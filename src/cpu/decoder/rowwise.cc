@@ -92,8 +92,7 @@ void gated_row(const GatedParams& params, int64_t row) {
                 [&](Vector gate, Vector up) HWY_ATTR { return hn::Mul(activation(gate), up); });
   };
   switch (params.kind) {
-    case Gate::kSilu:
-      return apply([](Vector gate) HWY_ATTR { return hn::Mul(gate, sigmoid(gate)); });
+    case Gate::kSilu: return apply([](Vector gate) HWY_ATTR { return silu(gate); });
     case Gate::kRelu2:
       return apply([](Vector gate) HWY_ATTR {
         const Vector positive = hn::IfThenZeroElse(hn::Lt(gate, splat(0)), gate);

@@ -105,9 +105,17 @@ HWY_INLINE Vector sqrt(Vector x) {
 #endif
 }
 
-HWY_INLINE Vector sigmoid(Vector x) {
-  const Vector small = exp(hn::Neg(hn::Abs(x)));
+// The sigmoid of x, given exp(-|x|).
+HWY_INLINE Vector sigmoid_from(Vector x, Vector small) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(splat(1), small));
+}
+
+HWY_INLINE Vector sigmoid(Vector x) { return sigmoid_from(x, exp(hn::Neg(hn::Abs(x)))); }
+
+// This takes Highway's exp, although ours is faster, because its last bits decide which text a seed
+// gives.
+HWY_INLINE Vector silu(Vector x) {
+  return hn::Mul(x, sigmoid_from(x, hn::Exp(kF32, hn::Max(hn::Neg(hn::Abs(x)), splat(-105)))));
 }
 
 // tanh |x| = e / (e + 2), where e = exp(2|x|) - 1. To avoid cancellation near 0, e is computed as
