@@ -1,9 +1,11 @@
 // Greedy, top-k and top-p sampling, with one task for each row of logits. A row's unnormalised
 // probabilities, the weights exp((logit - max) / temperature), go to scratch. Nothing is sorted.
 // Positive floats order as their bit patterns do, so top-k and top-p each find their threshold (the
-// cut) by a binary search over those bits.
+// cut) by a binary search over those bits. Its passes skip the blocks whose weights are all too
+// small.
 #include <algorithm>
 #include <bit>
+#include <vector>
 
 #include "cpu/kernels.h"
 #include "runtime/parallel.h"
@@ -18,11 +20,24 @@ HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr int64_t kBlock = 128;
+
 struct Weights {
   float* data;
   int64_t count;
-  int64_t whole;  // Elements in whole vectors.
+  int64_t whole;               // Elements in whole vectors.
+  std::vector<float> peaks{};  // The largest of those in each block.
 };
+
+// NaN is ignored.
+float largest_of(const float* values, int64_t count) {
+  Vector largest = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vector value = load(values + i);
+    largest = hn::IfThenElse(hn::Gt(value, largest), value, largest);
+  }
+  return max_of(largest);
+}
 
 // Counts the weights that are at least `cut`, or sums them if not `counting`.
 float measure(const Weights& weights, float cut, bool counting) {
@@ -30,10 +45,13 @@ float measure(const Weights& weights, float cut, bool counting) {
   double total = 0;
   for (int64_t first = 0; first < weights.whole; first += kRun) {
     Vector sum = splat(0);
-    for (int64_t i = first; i < std::min(first + kRun, weights.whole); i += kLanes) {
-      const Vector weight = load(weights.data + i);
-      sum = hn::Add(sum,
-                    hn::IfThenElseZero(hn::Ge(weight, splat(cut)), counting ? splat(1) : weight));
+    for (int64_t block = first; block < std::min(first + kRun, weights.whole); block += kBlock) {
+      if (weights.peaks[block / kBlock] < cut) continue;
+      for (int64_t i = block; i < std::min(block + kBlock, weights.whole); i += kLanes) {
+        const Vector weight = load(weights.data + i);
+        sum = hn::Add(sum,
+                      hn::IfThenElseZero(hn::Ge(weight, splat(cut)), counting ? splat(1) : weight));
+      }
     }
     total += sum_of(sum);
   }
@@ -54,12 +72,7 @@ float find_cut(const Weights& weights, float goal, bool counting) {
 }
 
 int64_t first_largest(const Weights& logits) {
-  Vector largest = splat(-kInfinity);
-  for (int64_t i = 0; i < logits.whole; i += kLanes) {
-    const Vector logit = load(logits.data + i);
-    largest = hn::IfThenElse(hn::Gt(logit, largest), logit, largest);
-  }
-  float max = max_of(largest);
+  float max = largest_of(logits.data, logits.whole);
   for (int64_t i = logits.whole; i < logits.count; ++i) max = std::max(max, logits.data[i]);
   return (std::find(logits.data, logits.data + logits.count, max) - logits.data) % logits.count;
 }
@@ -68,7 +81,7 @@ int64_t first_largest(const Weights& logits) {
 
 int64_t sample_row(const SampleParams& params, int64_t row, float* scratch) {
   const int64_t vocab = params.logits.width;
-  const Weights weights{scratch, vocab, vocab / kLanes * kLanes};
+  Weights weights{scratch, vocab, vocab / kLanes * kLanes};
   const GenerateOptions& options = params.rows[row].options;
   read(params.logits, params.logits.offset(row), vocab, weights.data);
   const int64_t best = first_largest(weights);
@@ -77,8 +90,11 @@ int64_t sample_row(const SampleParams& params, int64_t row, float* scratch) {
   const auto weigh = [max = weights.data[best], &options](Vector logit) HWY_ATTR {
     return exp_of_negative(hn::Div(hn::Sub(logit, splat(max)), splat(options.temperature)));
   };
-  for (int64_t i = 0; i < weights.whole; i += kLanes) {
-    store(weigh(load(weights.data + i)), weights.data + i);
+  for (int64_t block = 0; block < weights.whole; block += kBlock) {
+    float* values = weights.data + block;
+    const int64_t count = std::min(kBlock, weights.whole - block);
+    for (int64_t i = 0; i < count; i += kLanes) store(weigh(load(values + i)), values + i);
+    weights.peaks.push_back(largest_of(values, count));
   }
   for (int64_t i = weights.whole; i < vocab; ++i) {
     weights.data[i] = hn::GetLane(weigh(splat(weights.data[i])));
