@@ -60,11 +60,11 @@ bool has_dot() { return kHasNeon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; 
 // The fastest comes first.
 constexpr Target kTargets[] = {
 #ifdef __x86_64__
-    {"avx512_vnni", Simd::kAvx512,
-     [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni"); }, &kInt8Avx512Vnni},
     {"amx", Simd::kAvx512,
      [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni") && has_amx(); }, &kInt8Amx,
      multiply_bf16_amx},
+    {"avx512_vnni", Simd::kAvx512,
+     [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni"); }, &kInt8Avx512Vnni},
     {"avx512", Simd::kAvx512, [] { return runs(HWY_AVX3); }, &kInt8Avx2},
     {"avx2_vnni", Simd::kAvx2, [] { return runs(HWY_AVX2) && has_avx_vnni(); }, &kInt8Avx2Vnni},
     {"avx2", Simd::kAvx2, [] { return runs(HWY_AVX2); }, &kInt8Avx2},
