@@ -113,10 +113,12 @@ void multiply(const Int8Block& block) {
   });
 }
 
+void use_whole_tiles() { configure_tiles(kLineBytes); }
+
 TRINE_AMX int64_t probe(int64_t rounds) {
   static constexpr char kBytes[kLineBytes + 1] =
       "Any bytes will do but zeros, which would take less power to add.";
-  configure_tiles(kLineBytes);
+  use_whole_tiles();
   _tile_loadd(4, kBytes, 0);
   _tile_loadd(5, kBytes, 0);
   for (int64_t round = 0; round < rounds; round += 4) {
@@ -138,7 +140,7 @@ extern const Int8Kernel kInt8Amx{.multiply = multiply,
                                  .least_tokens = 4,
                                  .least_span = kTileColumns,
                                  .fallback = &kInt8Avx512Vnni,
-                                 .enter = [] { configure_tiles(kLineBytes); },
+                                 .enter = use_whole_tiles,
                                  .leave = release_tiles};
 
 }  // namespace trine::cpu
