@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <span>
 
 #include "core/views.h"
@@ -24,6 +25,9 @@ namespace trine::cpu {
 
 // Prefetches some tokens of a KV cache a little at a time, interleaved with the computation. Issued
 // all at once, the prefetches would fill the core's miss buffers and stall it.
+//
+// A core reads much faster from several sequential streams than from one. So where a token's heads
+// are adjacent, it fetches each head for a bundle of tokens before it goes on to the next head.
 class Lookahead {
  public:
   Lookahead(DType dtype, int heads, int dim)
@@ -37,6 +41,7 @@ class Lookahead {
     if (cache.step != 1 || offsets.empty()) return;
     data_ = static_cast<const std::byte*>(cache.data);
     head_stride_ = cache.head_stride;
+    bundle_ = heads_ > 1 && std::abs(cache.head_stride) < std::abs(cache.token_stride) ? 8 : 1;
     next_ = offsets.data();
     end_ = next_ + offsets.size();
     work_per_row_ = work / (static_cast<int>(offsets.size()) * heads_);
@@ -44,11 +49,13 @@ class Lookahead {
 
   [[gnu::always_inline]] void advance(int work) {
     for (credit_ += work; credit_ >= work_per_row_ && next_ != end_; credit_ -= work_per_row_) {
-      prefetch(data_ + (*next_ + head_ * head_stride_) * element_bytes_, row_bytes_);
+      prefetch(data_ + (next_[token_] + head_ * head_stride_) * element_bytes_, row_bytes_);
+      if (++token_ < bundle_ && next_ + token_ != end_) continue;
       if (++head_ == heads_) {
         head_ = 0;
-        ++next_;
+        next_ += token_;
       }
+      token_ = 0;
     }
   }
 
@@ -60,6 +67,8 @@ class Lookahead {
   int64_t head_stride_ = 0;
   const int64_t* next_ = nullptr;
   const int64_t* end_ = nullptr;
+  int bundle_ = 1;
+  int token_ = 0;  // Within the bundle that starts at next_.
   int head_ = 0;
   int credit_ = 0;
   int work_per_row_ = 0;

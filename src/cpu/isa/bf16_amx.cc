@@ -27,6 +27,19 @@ TRINE_AMX inline void multiply_step(const BF16* weight, int64_t stride, const BF
   order_memory();
 }
 
+// Fetches one step's worth of the next task's rows. A core reads fastest from a few sequential
+// streams, so this does not follow the tiles, which cross 48 rows.
+[[gnu::always_inline]] inline void prefetch_next_task(const Bf16Block& block, int64_t column) {
+  constexpr int64_t kStreams = 8;
+  constexpr int64_t kStreamRows = kDenseRows / kStreams;
+  const BF16* next = block.weight + kDenseRows * block.weight_stride + kStreamRows * column;
+  for (int64_t line = 0; line < kStreamRows; ++line, next += kBf16StepColumns) {
+    for (int64_t stream = 0; stream < kStreams; ++stream) {
+      __builtin_prefetch(next + stream * kStreamRows * block.weight_stride, 0, 2);
+    }
+  }
+}
+
 TRINE_AMX void multiply_group(const Bf16Block& block, const BF16* x, bool is_first,
                               float (*sums)[kBf16GroupTokens]) {
   const int64_t x_bytes = 4 * block.group_tokens;
@@ -37,12 +50,7 @@ TRINE_AMX void multiply_group(const Bf16Block& block, const BF16* x, bool is_fir
     const BF16* weight = block.weight + column;
     const int64_t count = std::min(kBf16StepColumns, block.columns - column);
     if (block.rows == kDenseRows && count == kBf16StepColumns) {
-      // The hardware prefetcher cannot follow 48 rows at once, so this fetches the rows of the next
-      // task, in the order in which they lie.
-      const BF16* next = block.weight + kDenseRows * (block.weight_stride + column);
-      for (int64_t line = 0; is_first && line < kDenseRows; ++line) {
-        __builtin_prefetch(next + line * kBf16StepColumns, 0, 2);
-      }
+      if (is_first) prefetch_next_task(block, column);
       multiply_step(weight, block.weight_stride, x + column * block.group_tokens, x_bytes);
     } else {
       // A tile at the weight's edge is padded with zeros in a copy.
