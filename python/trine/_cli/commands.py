@@ -1,5 +1,6 @@
 """The trine command. Text goes to stdout; progress, speed and errors go to stderr."""
 
+import bisect
 import dataclasses
 import io
 import json
@@ -21,6 +22,7 @@ from trine._cli.streams import decoded, guard_streams, read_line
 from trine._engine.model import Model, Prompt
 from trine._ops.device import CPU, device_index
 from trine._streams import is_terminal
+from trine._text.long_text import TooLongError
 from trine._text.untrusted import printable
 
 app = typer.Typer(
@@ -71,6 +73,10 @@ Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[
     list[str] | None,
     typer.Option(parser=_text, metavar="<str>", help="A string that ends the text. Repeatable."),
+]
+Sanitize = Annotated[
+    bool | None,
+    typer.Option(help="Read control tokens in messages as text. By default the model decides."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, one record a line.")]
 
@@ -153,6 +159,7 @@ def generate(
     top_p: TopP = 1.0,
     seed: Seed = None,
     stop: Stop = None,
+    sanitize_control_tokens: Sanitize = None,
     chat: Annotated[
         bool | None, typer.Option(help="Use the chat template. By default, if there is one.")
     ] = None,
@@ -194,17 +201,29 @@ def generate(
     print(f"{tokens} tokens on {loaded._info['device']}: {rate:.1f} tokens/s", file=sys.stderr)
 
 
-def _recent(loaded: Model, chat: list[dict[str, str]], max_tokens: int) -> list[dict[str, str]]:
-    """Drops the chat's oldest exchanges until the context has room for an answer."""
+def _recent(
+    loaded: Model, chat: list[dict[str, str]], options: dict[str, Any]
+) -> list[dict[str, str]]:
+    """Drops the fewest of the chat's oldest exchanges that leave the context room for an answer."""
     context = loaded._info["max_context"]
-    room = context - min(max_tokens, context // 2)
+    room = context - min(options["max_tokens"], context // 2)
     first = 1 if chat[0]["role"] == "system" else 0
-    kept = chat
-    while len(kept) > first + 1 and len(loaded._encode(kept, reply=True)) > room:
-        kept = kept[:first] + kept[first + 2 :]
-    if kept is not chat:
-        print(f"Forgot the oldest messages, to fit the context of {context}", file=sys.stderr)
-    return kept
+
+    def without(exchanges: int) -> list[dict[str, str]]:
+        return chat[:first] + chat[first + 2 * exchanges :]
+
+    def fits(exchanges: int) -> bool:
+        try:
+            loaded._encode(without(exchanges), options, room)
+        except TooLongError:
+            return False
+        return True
+
+    earlier = (len(chat) - first) // 2
+    if not earlier or fits(0):
+        return chat
+    print(f"Forgot the oldest messages, to fit the context of {context}", file=sys.stderr)
+    return without(bisect.bisect_left(range(earlier), True, lo=1, key=fits))
 
 
 def _messages() -> Iterator[str]:
@@ -238,6 +257,7 @@ def chat(
     top_p: TopP = 1.0,
     seed: Seed = None,
     stop: Stop = None,
+    sanitize_control_tokens: Sanitize = None,
     device: Device = "auto",
     dtype: DType = "auto",
     revision: Revision = None,
@@ -254,9 +274,10 @@ def chat(
         raise ValueError(f"{model} has no chat template; use trine generate")
     history = [] if system is None else [{"role": "system", "content": system}]
     for message in _messages():
-        asked = _recent(loaded, [*history, {"role": "user", "content": message}], max_tokens)
+        asked = [*history, {"role": "user", "content": message}]
         answer: list[str] = []
         try:
+            asked = _recent(loaded, asked, context.params)
             _stream(loaded, asked, context.params, answer)
         except (KeyboardInterrupt, ValueError) as error:
             # A person at a terminal can try again. A script should stop.
@@ -294,8 +315,7 @@ def perplexity(
     """Measure a model's perplexity on a text, with a sliding window."""
     text = _read_text(file)
     loaded = _load(context)
-    ids = loaded._needed_tokenizer("trine perplexity").encode(text)
-    _show_facts(measure.perplexity(loaded, ids, window, stride), as_json)
+    _show_facts(measure.perplexity(loaded, text, window, stride), as_json)
 
 
 def _bench_kernels(device: str, repeats: int, as_json: bool, plot: Path | None) -> None:

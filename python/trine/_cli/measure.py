@@ -5,14 +5,13 @@ import time
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trine._engine.model import Model
 from trine._progress import tracked
 
 
-def perplexity(
-    model: Model, ids: list[int], window: int | None, stride: int | None
-) -> dict[str, Any]:
+def perplexity(model: Model, text: str, window: int | None, stride: int | None) -> dict[str, Any]:
     """Measures with a sliding window. Each token counts in the first window that predicts it."""
     context = model._info["max_context"]
     window = min(2048, context) if window is None else window
@@ -21,8 +20,24 @@ def perplexity(
     stride = window // 2 if stride is None else stride
     if not 1 <= stride <= window:
         raise ValueError(f"--stride must be from 1 to the window of {window}, got {stride}")
+    tokenizer = model._needed_tokenizer("trine perplexity")
+    ids = tokenizer.encode_compactly(text)
     if len(ids) < 2:
         raise ValueError(f"perplexity needs a text of at least 2 tokens, got {len(ids)}")
+
+    bos, _ = tokenizer.frame
+
+    def score(group: range) -> list[NDArray[np.float32]]:
+        """For each window, the scores of its tokens after the first."""
+        windows = [ids[start : start + window].tolist() for start in group]
+        # A model that was trained with a BOS predicts badly without one. If the context has no room
+        # for it, it takes the place of the window's first token.
+        led = [
+            bos + tokens[max(len(bos) + len(tokens) - context, 0) :] if start else tokens
+            for start, tokens in zip(group, windows, strict=True)
+        ]
+        rows = zip(model.score(led), windows, strict=True)
+        return [row[len(row) + 1 - len(tokens) :] for row, tokens in rows]
 
     starts = range(0, max(len(ids) - window, 0) + stride, stride)
     seen = max(window - stride - 1, 0)  # The previous window gave this many of the scores too.
@@ -30,8 +45,7 @@ def perplexity(
     total, count = 0.0, 0
     for first in tracked(range(0, len(starts), together), "Scoring"):
         group = starts[first : first + together]
-        scores = model.score([ids[start : start + window] for start in group])
-        for start, row in zip(group, scores, strict=True):
+        for start, row in zip(group, score(group), strict=True):
             new = row[seen if start else 0 :]
             total += new.sum(dtype=np.float64)
             count += len(new)

@@ -6,7 +6,8 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,9 +20,14 @@ from trine._engine.request import Completion, Job, Request
 from trine._ops.device import device_index
 from trine._progress import loading_bar
 from trine._streams import is_writable
+from trine._text.chat import encode_chat
+from trine._text.detokenizer import Detokenizer
 from trine._text.folder_tokenizer import folder_tokenizer
 from trine._text.gguf_tokenizer import gguf_tokenizer
-from trine._text.tokenizer import Detokenizer, NoTokenizerError, Tokenizer
+from trine._text.long_text import TooLongError
+from trine._text.stops import Stops
+from trine._text.tokenizer import NoTokenizerError, Tokenizer
+from trine._text.untrusted import brief
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -33,7 +39,7 @@ def _integer(name: str, value: Any, *, least: int = 0, most: int = 2**63 - 1) ->
     try:
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+        raise TypeError(f"{name} must be an integer, got {brief(value)}") from None
     if not least <= number <= most:
         raise ValueError(f"{name} must be from {least} to {most}, got {number}")
     return number
@@ -41,7 +47,7 @@ def _integer(name: str, value: Any, *, least: int = 0, most: int = 2**63 - 1) ->
 
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
+        raise TypeError(f"{name} must be True or False, got {brief(value)}")
     return bool(value)
 
 
@@ -142,9 +148,8 @@ class Model:
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token, `[len, vocab]`, through the same kernels as generation."""
-        ids = self._token_ids(token_ids)
-        # The native call refuses too many tokens, so no memory is allocated for those.
-        out = np.empty((min(len(ids), self._info["max_context"]), self._info["vocab"]), np.float32)
+        ids = self._token_ids(token_ids, self._info["max_context"])
+        out = np.empty((len(ids), self._info["vocab"]), np.float32)
         self._native.logits(ids, out)
         return out
 
@@ -154,7 +159,7 @@ class Model:
         Args:
             sequences: A list. Each is a string, a list of chat messages or a list of token ids.
         """
-        encoded = self._encode_all("sequence", sequences, reply=False)
+        encoded = self._encode_all("sequence", sequences, {}, reply=False)
         return [np.array(row, np.float32) for row in self._native.score(encoded)]
 
     def generate(
@@ -168,6 +173,7 @@ class Model:
         seed: int | None = None,
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
+        sanitize_control_tokens: bool | None = None,
     ) -> list[Completion]:
         """Continues each prompt, many at a time. Returns the results in the same order.
 
@@ -178,6 +184,8 @@ class Model:
             seed: Prompt i draws with `seed + i`.
             stop: Strings that end the text, and are left out of it.
             ignore_eos: Go on past the model's stop tokens.
+            sanitize_control_tokens: Read control tokens that a chat's messages quote as plain
+                text. By default the model's tokenizer settings decide.
         """
         with self._start(prompts, locals()) as job:
             return list(job.completions())
@@ -193,6 +201,7 @@ class Model:
         seed: int | None = None,
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
+        sanitize_control_tokens: bool | None = None,
     ) -> Iterator[str]:
         """Yields one prompt's continuation as text, in whole characters. See `generate`."""
         options = dict(locals())
@@ -215,13 +224,13 @@ class Model:
         given = options.get("stop", ())
         stop = [given] if isinstance(given, str) else list(given)
         if not all(isinstance(text, str) and text for text in stop):
-            raise ValueError(f"stop must hold strings that are not empty, got {stop!r}")
-        if stop:
-            self._needed_tokenizer("stop")
-        encoded = self._encode_all("prompt", prompts, reply=True)
-        tokenizer = self._tokenizer
+            raise ValueError(f"stop must hold strings that are not empty, got {brief(stop)}")
+        stops = Stops(stop, self._needed_tokenizer("stop").special) if stop else None
+        encoded = self._encode_all("prompt", prompts, options, reply=True)
+        table = None if isinstance(self._tokenizer, str) else self._tokenizer.token_bytes
+        spelled = stops.stand_ins if stops else {}
         requests = [
-            Request(None if isinstance(tokenizer, str) else Detokenizer(tokenizer, ids), stop)
+            Request(None if table is None else Detokenizer(table, ids, spelled), stops)
             for ids in encoded
         ]
         return Job(self._native.start(encoded, dict(options)), requests)
@@ -231,35 +240,49 @@ class Model:
             raise ValueError(f"{what} needs a tokenizer, and {self._tokenizer}")
         return self._tokenizer
 
-    def _encode_all(self, kind: str, prompts: Iterable[Any], *, reply: bool) -> list[list[int]]:
+    def _encode_all(
+        self, kind: str, prompts: Iterable[Any], options: Mapping[str, Any], *, reply: bool
+    ) -> list[list[int]]:
         if isinstance(prompts, str):
             raise TypeError(f"{kind}s must be a list of {kind}s, got a string; write [{kind}]")
-        encoded = [self._encode(prompt, reply) for prompt in prompts]
-        context = self._info["max_context"]
-        for number, ids in enumerate(encoded, 1):
-            if len(ids) > context:
-                which = f"{kind} {number} of {len(encoded)}: " if len(encoded) > 1 else ""
-                raise ValueError(f"{which}{len(ids)} tokens do not fit the context of {context}")
+        prompts = list(prompts)
+        encoded = []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                encoded.append(self._encode(prompt, options, self._info["max_context"], reply))
+            except TooLongError as error:
+                which = f"{kind} {number} of {len(prompts)}: " if len(prompts) > 1 else ""
+                raise ValueError(f"{which}{error}") from None
         return encoded
 
-    def _encode(self, prompt: Any, reply: bool) -> list[int]:
+    def _encode(
+        self, prompt: Any, options: Mapping[str, Any], context: int, reply: bool = True
+    ) -> list[int]:
         if isinstance(prompt, str):
-            return self._needed_tokenizer("a text prompt").encode(prompt)
-        if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
+            ids = self._needed_tokenizer("a text prompt").encode(prompt, context=context)
+        elif isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
             raise TypeError(
                 "a prompt must be a string, a list of chat messages or a list of token ids, "
-                f"got {prompt!r}; generate and score take a list of prompts"
+                f"got {brief(prompt)}; generate and score take a list of prompts"
             )
-        items = list(prompt)
-        if items and all(isinstance(item, Mapping) for item in items):
-            return self._needed_tokenizer("a chat").encode_chat(items, reply=reply)
-        return self._token_ids(items)
+        else:
+            items = prompt if isinstance(prompt, Sized) else list(islice(prompt, context + 1))
+            if not (len(items) and all(isinstance(item, Mapping) for item in items)):
+                return self._token_ids(items, context)
+            tokenizer = self._needed_tokenizer("a chat")
+            ids = encode_chat(tokenizer, list(items), options, reply=reply, context=context)
+        if len(ids) > context:
+            raise TooLongError(f"{len(ids)} tokens do not fit the context of {context}")
+        return ids
 
-    def _token_ids(self, tokens: Iterable[Any]) -> list[int]:
+    def _token_ids(self, tokens: Iterable[Any], context: int) -> list[int]:
         try:
-            ids = list(map(operator.index, tokens))
+            ids = list(map(operator.index, islice(tokens, context + 1)))
         except TypeError as error:
             raise TypeError(f"token ids must be a list of integers: {error}") from None
+        if len(ids) > context:
+            count = len(tokens) if isinstance(tokens, Sized) else len(ids)
+            raise TooLongError(f"{count} tokens do not fit the context of {context}")
         vocab = self._info["vocab"]
         for token in ids:
             if not 0 <= token < vocab:

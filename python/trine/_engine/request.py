@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trine import _core
-from trine._text.tokenizer import Detokenizer
+from trine._text.detokenizer import Detokenizer
+from trine._text.stops import Scanner, Stops
 
 FinishReason = Literal["stop", "length"]
 
@@ -26,39 +27,35 @@ class Completion:
 class Request:
     """One prompt's new tokens and text. It has ended once `completion` is set."""
 
-    def __init__(self, detokenizer: Detokenizer | None, stop: list[str]) -> None:
+    def __init__(self, detokenizer: Detokenizer | None, stops: Stops | None) -> None:
         self.token_ids: list[int] = []
         self.completion: Completion | None = None
         self._detokenizer = detokenizer
-        self._stop = stop
-        self._text = ""
+        self._scanner = Scanner(stops.strings) if stops else None
+        self._erasures = stops.erasures if stops else None
+        self._pieces: list[str] = []
         self._taken = 0
 
     def advance(self, token: int | None, finish: FinishReason | None) -> None:
         if token is not None:
             self.token_ids.append(token)
         if self._detokenizer is not None:
-            known = len(self._text)
-            self._text += self._detokenizer.push(token, last=finish is not None)
-            if self._stop and (found := self._find_stops(known)):
-                self._text, finish = self._text[: min(found)], "stop"
+            text = self._detokenizer.push(token, finish is not None)
+            if self._scanner is not None:
+                text, stop = self._scanner.push(text, finish is not None)
+                finish = finish if stop is None else "stop"
+                text = text.translate(self._erasures) if self._erasures else text
+            if text:
+                self._pieces.append(text)
         if finish is not None:
-            text = None if self._detokenizer is None else self._text
-            self.completion = Completion(text, self.token_ids, finish)
-
-    def _find_stops(self, known: int) -> list[int]:
-        """Where stop strings start, given that the first `known` characters hold none."""
-        places = (self._text.find(stop, max(known - len(stop), 0)) for stop in self._stop)
-        return [place for place in places if place >= 0]
+            whole = None if self._detokenizer is None else "".join(self._pieces)
+            self.completion = Completion(whole, self.token_ids, finish)
 
     def take_text(self) -> str:
-        """The text since the last call, holding back an ending that may become a stop string."""
-        end = len(self._text)
-        if self.completion is None:
-            starts = (stop[:size] for stop in self._stop for size in range(1, len(stop)))
-            end -= max((len(start) for start in starts if self._text.endswith(start)), default=0)
-        text, self._taken = self._text[self._taken : end], end
-        return text
+        """The text since the last call, but for an ending that may become a stop string."""
+        pieces = self._pieces[self._taken :]
+        self._taken += len(pieces)
+        return "".join(pieces)
 
 
 class Job:

@@ -28,7 +28,11 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
     text = read_text(path, _MAX_TOKENIZER_BYTES)
     with blaming(f"{path} is not a valid tokenizer"):
         backend = tokenizers.Tokenizer.from_str(text)
+    if settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        _follow_llama_settings(backend, settings)
     with blaming(f"{source} has a bad list of tokens"):
+        controls = settings.get("chat_control_tokens")
+        controls = None if controls is None else list(map(str, controls))
         _add_tokens(backend, settings)
         # A fine-tune often names its end token only here, and keeps its base model's config.json.
         ends = filter(None, (_text_of(saved.get("eos_token")) for saved in (config, settings)))
@@ -38,7 +42,29 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     named = {name: _text_of(token) for name, token in _named_tokens(settings).items()}
-    return Tokenizer(backend, template, named, stop_tokens)
+    sanitizes = bool(settings.get("sanitize_control_tokens"))
+    return Tokenizer(
+        backend, template, named, stop_tokens, sanitizes=sanitizes, chat_control_tokens=controls
+    )
+
+
+def _follow_llama_settings(backend: Any, settings: dict[str, Any]) -> None:
+    """For this class, transformers places spaces as the settings say, whatever tokenizer.json does.
+
+    Only with `legacy` does the text after a special token get a space, as the start of a text does.
+    """
+    from tokenizers import decoders, normalizers, pre_tokenizers
+
+    if not getattr(backend.model, "byte_fallback", False):
+        return  # Some byte-level tokenizers name the class too.
+    has_prefix = settings.get("add_prefix_space") in (None, True)
+    scheme = "never" if not has_prefix else "always" if settings.get("legacy") else "first"
+    backend.normalizer = normalizers.Sequence([])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
+    # The library matches added tokens in the form that the normalizer gave them when they came.
+    backend.add_tokens(list(backend.get_added_tokens_decoder().values()))
 
 
 def _older_settings(folder: Path, config: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +17,7 @@ import numpy as np
 
 from trine._text.untrusted import quote
 
+_MAX_WORKERS = 4
 _MAX_SECONDS = 2
 _MAX_BYTES = 512 << 20
 # A template's output may be four times as long as its input, plus this many characters.
@@ -68,9 +70,18 @@ class _Worker:
 
 
 # Starting a worker takes far longer than rendering a chat, so idle workers are kept for reuse. A
-# thread removes one from the list while it uses it, so no lock is needed.
+# thread holds a permit, and removes a worker from the list, while it uses one.
 _idle: list[_Worker] = []
-os.register_at_fork(after_in_child=_idle.clear)
+_permits = threading.Semaphore(_MAX_WORKERS)
+
+
+def _forget_workers() -> None:
+    global _permits
+    _idle.clear()
+    _permits = threading.Semaphore(_MAX_WORKERS)
+
+
+os.register_at_fork(after_in_child=_forget_workers)
 
 
 @atexit.register
@@ -98,13 +109,14 @@ def _plain(value: Any) -> Any:
 def render(template: str, variables: dict[str, Any]) -> str:
     data = json.dumps(variables, default=_plain)
     request = f"[{json.dumps(template)}, {data}, {4 * len(data) + _MAX_EXTRA_CHARACTERS}]"
-    worker = _take_worker()
-    try:
-        answer = worker.ask(request)
-        if "error" in answer:
-            raise ValueError(f"the chat template failed: {quote(answer['error'])}")
-    except BaseException:
-        worker.stop()
-        raise
-    _idle.append(worker)
+    with _permits:
+        worker = _take_worker()
+        try:
+            answer = worker.ask(request)
+            if "error" in answer:
+                raise ValueError(f"the chat template failed: {quote(answer['error'])}")
+        except BaseException:
+            worker.stop()
+            raise
+        _idle.append(worker)
     return answer["text"]

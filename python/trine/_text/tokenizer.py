@@ -1,10 +1,12 @@
-"""Text and chats to token ids, and back."""
+"""Text to token ids, and back."""
 
-import os
+import functools
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from trine._text.template import render
+from trine._text.detokenizer import TokenBytes
+from trine._text.long_text import WINDOW, TooLongError, check_characters, encode_in_windows
 from trine._text.untrusted import blaming
 
 
@@ -13,11 +15,13 @@ class NoTokenizerError(Exception):
 
 
 class Tokenizer:
-    """A tokenizer of the tokenizers library, with the model's chat template.
+    """A tokenizer of the tokenizers library, with the model's settings for chats.
 
     Args:
         named: The tokens that the template may use by name, such as `bos_token`.
         stop_tokens: Ids that end an answer, beside those that the native loader finds.
+        sanitizes: The model's default for `sanitize_control_tokens`.
+        chat_control_tokens: The control tokens that are not special, if the model lists them.
     """
 
     def __init__(
@@ -26,58 +30,88 @@ class Tokenizer:
         chat_template: str | None,
         named: Mapping[str, str | None],
         stop_tokens: Iterable[int] = (),
+        *,
+        sanitizes: bool = False,
+        chat_control_tokens: Sequence[str] | None = None,
     ) -> None:
         self._backend = backend
-        self._named = named
+        self._chat_control_tokens = chat_control_tokens
+        self.named = named
         self.chat_template = chat_template
         self.stop_tokens = sorted(stop_tokens)
+        self.sanitizes = sanitizes
+        self.token_bytes = TokenBytes(backend)
+        added = backend.get_added_tokens_decoder()
+        self._added = {token.content: index for index, token in added.items()}
+        self.special = {token.content: index for index, token in added.items() if token.special}
 
-    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, *, special_tokens: bool = True, context: int | None = None
+    ) -> list[int]:
+        """A long text raises TooLongError as soon as it is known not to fit `context`."""
+        if len(text) > WINDOW:
+            return self.encode_compactly(text, special_tokens, context).tolist()
         text.encode()  # This reports a lone surrogate, for which tokenizers only says "wrong type".
         with blaming("the tokenizer failed"):
             return list(self._backend.encode(text, add_special_tokens=special_tokens).ids)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], *, reply: bool) -> list[int]:
-        """Encodes a chat through its template. With `reply`, it ends with the generation prompt."""
-        if self.chat_template is None:
-            raise ValueError("this model has no chat template; give the prompt as a string")
-        chat = {"messages": messages, "add_generation_prompt": reply}
-        variables = {**self._named, **chat, "tools": None, "documents": None}
-        return self.encode(render(self.chat_template, variables), special_tokens=False)
+    def encode_compactly(
+        self, text: str, special_tokens: bool = True, context: int | None = None
+    ) -> "array[int]":
+        """The same ids as `encode`, in four bytes each."""
+        check_characters(len(text), context)
+        with blaming("the tokenizer failed"):
+            ids = encode_in_windows(self._backend, text, context)
+        if context is not None and len(ids) > context:
+            raise TooLongError(f"{len(ids)} tokens or more do not fit the context of {context}")
+        if special_tokens:
+            before, after = self.frame
+            ids[:0] = array("i", before)
+            ids.extend(after)
+        return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        try:
-            return str(self._backend.decode(ids))
-        except BaseException:
-            # This runs twice for each new token, and entering `blaming` takes longer than decoding.
-            with blaming("the tokenizer failed"):
-                raise
+    @functools.cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before a string, such as a BOS, and those that go after it."""
+        with blaming("the tokenizer failed"):
+            encoding = self._backend.encode("a")
+        own = [place for place, part in enumerate(encoding.sequence_ids) if part is not None]
+        ids = encoding.ids
+        return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids, [])
 
+    def control_tokens(self, template: str) -> frozenset[str]:
+        """The special tokens, and those other added tokens that give a chat its structure."""
+        listed = self._chat_control_tokens
+        others = self._added.keys() - self.special.keys()
+        if listed is None:
+            listed = [name for name in others if name.strip() and name in template]
+        return frozenset(self.special.keys() | others.intersection(listed))
 
-class Detokenizer:
-    """Decodes incrementally. A token's text depends on those before it, so a few are kept."""
+    def encode_continuation(self, text: str, context: int | None) -> list[int]:
+        """Encodes a later part of a text, so without the space that SentencePiece puts first."""
+        lead = self.encode("\n", special_tokens=False)
+        room = None if context is None else context + len(lead)
+        ids = self.encode("\n" + text, special_tokens=False, context=room)
+        if ids[: len(lead)] == lead:
+            return ids[len(lead) :]
+        return self.encode(text, special_tokens=False, context=context)
 
-    _PROMPT_TOKENS = 4
+    def spell_out(self, control_token: str) -> list[int]:
+        """Encodes a control token's text as ordinary text."""
+        ids = self._plain.encode_continuation(control_token, None)
+        if self._added[control_token] in ids:
+            raise ValueError(f"the tokenizer has no way to write {control_token!r} as plain text")
+        return ids
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        # With byte fallback, decoding from the middle of a character corrupts every byte token that
-        # follows. So we go back up to three more tokens to find the start of one.
-        endings = (list(prompt[-self._PROMPT_TOKENS - extra :]) for extra in range(4))
-        self._shown = min(endings, key=lambda ids: tokenizer.decode(ids).startswith("\ufffd"))
-        self._held: list[int] = []
+    @functools.cached_property
+    def _plain(self) -> "Tokenizer":
+        """This tokenizer without its added tokens."""
+        backend = type(self._backend)(self._backend.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if (value := getattr(self._backend, step)) is not None:
+                setattr(backend, step, value)
+        return Tokenizer(backend, None, {})
 
-    def push(self, token: int | None, *, last: bool) -> str:
-        """Returns the new text. An incomplete character is held back, unless `last` is set."""
-        if token is not None:
-            self._held.append(token)
-        text = self._tokenizer.decode(self._shown + self._held)
-        if text.endswith("\ufffd") and not last:
-            return ""
-        shown = self._tokenizer.decode(self._shown)
-        if not text.startswith(shown):
-            shown = os.path.commonprefix([shown, text])  # noqa: RUF071 (not paths)
-        new = text[len(shown) :]
-        if new:
-            self._shown, self._held = self._held, []
-        return new
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        with blaming("the tokenizer failed"):
+            return str(self._backend.decode(ids, skip_special_tokens=not special_tokens))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,11 @@ def quote(error: object, longest: int = 300) -> str:
     Raise the new error `from None`, or a traceback shows the message raw.
     """
     return printable(" ".join(str(error)[:longest].split()))
+
+
+def brief(value: object) -> str:
+    """A caller's value for an error message, which stays short however large the value is."""
+    return reprlib.repr(value[:40] if isinstance(value, bytes | bytearray) else value)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,8 @@ import checkpoints
 import gguf_files
 import trine
 from checkpoints import ASSISTANT, EOS, encode
-from trine._cli.commands import app
+from trine._cli import measure
+from trine._cli.commands import _recent, app
 
 
 def run(*arguments, stdin="", **environment):
@@ -146,7 +147,9 @@ def test_perplexity_counts_each_token_once(window, stride, dense, device, tmp_pa
     model = trine.Model.load(dense, device=device, dtype="f32")
     scores = {}
     for start in range(0, len(ids), stride):
-        for place, score in enumerate(model.score([ids[start : start + window]])[0], start + 1):
+        bos = [checkpoints.BOS] if start else []
+        (row,) = model.score([bos + ids[start : start + window]])
+        for place, score in enumerate(row[len(bos) :], start + 1):
             scores.setdefault(place, score)
     (tmp_path / "text").write_text(f"\n{text}\n\n", encoding="utf-8-sig", newline="\r\n")
     options = [f"--window={window}", f"--stride={stride}", "--dtype=f32", f"--device={device}"]
@@ -157,6 +160,26 @@ def test_perplexity_counts_each_token_once(window, stride, dense, device, tmp_pa
         "window": window,
         "stride": stride,
     }
+
+
+def test_a_window_as_long_as_the_context_gives_its_first_place_to_the_bos(tmp_path):
+    checkpoints.add_tokenizer(checkpoints.write_dense(tmp_path, max_position_embeddings=4))
+    model = trine.Model.load(tmp_path, device="cpu")
+    first, second = model.score(["abc", "cde"])
+    expected = np.exp(-np.mean([*first, *second[1:]]))
+    assert measure.perplexity(model, "abcde", 4, 2)["perplexity"] == pytest.approx(expected)
+
+
+def test_forgetting_takes_a_few_renderings_and_keeps_all_that_fits(dense, monkeypatch):
+    model = trine.Model.load(dense, device="cpu")
+    exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    chat = [*exchange * 500, {"role": "user", "content": "x" * 3000}]
+    calls, encode_one = [], model._encode
+    monkeypatch.setattr(model, "_encode", lambda *given: calls.append(1) or encode_one(*given))
+    kept = _recent(model, chat, {"max_tokens": 96})
+    assert len(calls) <= 11
+    # An exchange takes 8 tokens, and the rest takes 3,006 of the 4,000.
+    assert kept == chat[-1 - 2 * (994 // 8) :]
 
 
 def test_perplexity_states_its_window_and_stride(dense):

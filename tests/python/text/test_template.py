@@ -61,10 +61,11 @@ def test_a_long_chat_is_within_the_limits():
     assert echo(content) == content
 
 
-def test_threads_get_their_own_answers():
+def test_threads_get_their_own_answers_from_a_few_workers():
     contents = list(map(str, range(200)))
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(64) as pool:
         assert list(pool.map(echo, contents)) == contents
+    assert len(templates._idle) <= 4
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

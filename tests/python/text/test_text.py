@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,7 +30,7 @@ def speaker_folder(tmp_path_factory):
     folder = checkpoints.write_scripted(
         tmp_path_factory.mktemp("speaker"), script, eos_token_id=EOS
     )
-    return checkpoints.add_tokenizer(folder)
+    return checkpoints.add_tokenizer(folder, chat_template=CHAT_TEMPLATE)
 
 
 @pytest.fixture
@@ -189,6 +190,47 @@ def test_stop_strings(stop, max_tokens, text, reason, speaker):
     (result,) = speaker.generate([">"], stop=stop, max_tokens=max_tokens)
     assert (result.text, result.finish_reason) == (text, reason)
     assert "".join(speaker.stream(">", stop=stop, max_tokens=max_tokens)) == text
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "tokens"),
+    [
+        ("<|user|>", "ab", 3),
+        ("b<|user|>c", "a", 4),
+        ("bc", "a", 4),
+        (["<|user|>x", "user", "|>"], "abcd", 5),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token(stop, text, tokens, tmp_path):
+    checkpoints.write_scripted(tmp_path, [*encode(">ab"), USER, *encode("cd"), EOS])
+    model = trine.Model.load(checkpoints.add_tokenizer(tmp_path), device="cpu")
+    (result,) = model.generate([">"], stop=stop)
+    assert (result.text, len(result.token_ids), result.finish_reason) == (text, tokens, "stop")
+    assert "".join(model.stream(">", stop=stop)) == text
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: "word " * 20_000_000,
+        lambda: "word " * 200_000,
+        lambda: [{"role": "user", "content": "word " * 20_000_000}],
+        lambda: [{"role": "user", "content": "word " * 200_000}],
+        lambda: range(10**12),
+        lambda: itertools.repeat(1),
+        lambda: b"word " * 20_000_000,
+    ],
+    ids=["text", "shorter-text", "chat", "shorter-chat", "ids", "endless", "bytes"],
+)
+def test_a_huge_prompt_is_refused_in_little_memory(make, speaker_folder):
+    model, prompt = trine.Model.load(speaker_folder, device="cpu"), make()
+    tracemalloc.start()
+    with pytest.raises((TypeError, ValueError), match=r"fit the context of 4096|got b'") as caught:
+        model.generate([prompt])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 16 << 20
+    assert len(str(caught.value)) < 200
 
 
 def test_a_stop_string_ends_only_its_own_request(speaker):
