@@ -28,7 +28,7 @@ target_compile_definitions(trine_static PRIVATE
 
 if(TRINE_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/backend.cc cuda/expr/program.cc
-    cuda/runtime/*.cc cuda/*/*.cu)
+    cuda/step/compiler.cc cuda/runtime/*.cc cuda/*/*.cu)
   target_sources(trine_static PRIVATE ${cuda_sources})
   target_link_libraries(trine_static PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_compile_options(trine_static PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)

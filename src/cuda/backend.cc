@@ -11,6 +11,7 @@
 #include "cuda/runtime/gpu.h"
 #include "cuda/runtime/jit.h"
 #include "cuda/runtime/replay.h"
+#include "cuda/step/compiler.h"
 #include "runtime/backend.h"
 #include "runtime/devices.h"
 #include "runtime/step_plan.h"
@@ -106,7 +107,7 @@ class CudaLinear final : public LinearKernels, public OnGpu {
   using OnGpu::OnGpu;
 
   PanelCodec panel_codec(int bits) const override { return cuda::panel_codec(bits); }
-  bool can_fuse(const PackedLinearParams& params) const override { return cuda::can_fuse(params); }
+  bool can_fuse(const PackedLinearParams& params) const override { return cuda::can_fuse(params, gpu_.facts); }
   size_t packed_linear_scratch(const PackedLinearParams& params) const override {
     return cuda::packed_linear_scratch(params);
   }
@@ -206,13 +207,12 @@ class CudaBackend final : public Backend {
   std::function<void()> record(const std::function<void()>& ops) override {
     return record_graph(device_, gpu_, ops);
   }
-  // A graph can capture only kernels that have run before.
   std::function<void()> compile(StepPlan plan) override {
-    return [this, plan = std::move(plan), graph = std::function<void()>(), ran = false]() mutable {
-      if (!std::exchange(ran, true)) return run(*this, plan);
-      if (!graph) graph = record([&] { run(*this, plan); });
-      graph();
-    };
+    return compile_step(*this, gpu_, persistent_, std::move(plan));
+  }
+  bool has_given_up() override {
+    const DeviceGuard guard(device_);
+    return persistent_.has_given_up(gpu_);
   }
 
   DeviceMemory& memory() override { return memory_; }
@@ -227,6 +227,7 @@ class CudaBackend final : public Backend {
   std::string name_;
   std::shared_ptr<std::byte> words_;  // The counters, and then the error word.
   Gpu gpu_;
+  PersistentSteps persistent_;
   CudaMemory memory_{device_, gpu_};
   CudaAttention attention_{device_, gpu_};
   CudaLinear linear_{device_, gpu_};

@@ -10,10 +10,19 @@
 
 namespace trine::cuda {
 
+struct LinearPlan;
+
 void cache_write(const Gpu& gpu, const CacheWriteParams& params);
 void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch);
+// Decode attention on the lean kernel, alone or with RoPE and the write to the cache. Where that
+// kernel does not suit, they do nothing and return false.
+bool try_lean_attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch);
+bool try_lean_attention(const Gpu& gpu, const RopeParams& rope, const AttentionParams& params,
+                        std::byte* scratch);
 void merge_attention(const Gpu& gpu, const MergeParams& params);
 void packed_linear(const Gpu& gpu, const PackedLinearParams& params, std::byte* scratch);
+void planned_linear(const Gpu& gpu, const PackedLinearParams& params, const LinearPlan& plan,
+                    std::byte* scratch);
 
 // A GEMV for one token and aligned 16-bit rows. Otherwise it does nothing and returns false.
 bool try_dense_vector(const Gpu& gpu, const DenseLinearParams& params);

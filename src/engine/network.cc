@@ -60,7 +60,8 @@ size_t Network::scratch_bytes() const {
   const auto needed = [&](const Projection& projection, const LinearFusion& fusion) {
     return projection.weight.scratch_bytes(context_, sizes_.step_tokens, fusion);
   };
-  size_t bytes = paged_attention_scratch(context_, attended_.view);
+  size_t bytes = paged_attention_scratch(context_, attended_.view,
+                                         {.batch_invariant = sizes_.batch_invariant});
   for (size_t index = 0; index < weights_.layers.size(); ++index) {
     const Layer& layer = weights_.layers[index];
     bytes = std::max({bytes, needed(layer.qkv, reading(layer.qkv)),

@@ -159,6 +159,8 @@ void run_paged(const Launcher& to, const Tensor& q, const Tensor& k_cache, const
   if (out.elements() == 0) return;
   params.paged = true;
   params.settled_indices = settled;
+  params.batch_invariant |= to.order() != SumOrder::kFree;
+  params.only_prefill = to.order() == SumOrder::kPrefill;
   params.page_table = indices_of(page_table);
   params.seq_lens = indices_of(seq_lens);
   params.k_scale = k_scale;

@@ -30,6 +30,8 @@ struct LinearFusion {
   std::optional<Gate> gate{};  // With a gate, x is [M, 2K]: the gate values and then the up values.
   std::optional<RmsNorm> norm{};
   bool accumulate = false;  // Adds the product to out, as a residual connection does.
+  // The type in which float activations are multiplied. By default it is that of x.
+  std::optional<DType> dtype{};
 };
 
 // The public linear and ternary_linear, for a Launcher. `op` is the name that errors give.
@@ -44,6 +46,9 @@ size_t packed_linear_scratch(const char* op, const Context& context, const Tenso
 bool try_fused_linear(const Launcher& to, const Tensor& x, const detail::PackedWeight& weight,
                       const Tensor& out, Scratch scratch, const LinearOptions& options,
                       const LinearFusion& fusion);
+// The same for a contiguous dense weight [N, K], in whose type the activations are multiplied.
+bool try_fused_linear(const Launcher& to, const Tensor& x, const Tensor& weight, const Tensor& out,
+                      const std::optional<Tensor>& bias, const LinearFusion& fusion);
 
 // out [M, N] = x [M, K] @ W.T, where W [N, K] is the rows of all the weights in order. A weight's
 // rows must be contiguous. On the GPU those of x and out must be too, x must have the weights'

@@ -27,7 +27,8 @@ void dense_linear(const Launcher& to, const Tensor& x, const std::vector<Tensor>
   int64_t column = 0;
   for (const Tensor& weight : weights) {
     const Tensor columns = out.slice(1, column, column + weight.size(0));
-    if (weight.size(0) > 0) params.parts.push_back({rows_of(x), rows_of(weight), rows_of(columns)});
+    if (weight.size(0) > 0)
+      params.parts.push_back({rows_of(x), rows_of(weight), rows_of(columns), to.order()});
     column += weight.size(0);
   }
   const size_t needed = Backend::of(to.context()).linear().dense_linear_scratch(rows_of(x));

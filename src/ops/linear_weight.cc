@@ -123,9 +123,11 @@ size_t LinearWeight::scratch_bytes(const Context& context, int64_t tokens,
 
 void LinearWeight::multiply(const Launcher& to, const Tensor& x, const Tensor& out, Scratch scratch,
                             const LinearFusion& fusion) const {
+  LinearFusion typed = fusion;
+  typed.dtype = dtype_;
   if (const Block& block = blocks_.front();
       blocks_.size() == 1 && !prepares_input_ &&
-      block.matrix->try_fused(to, x, view_of(block.bias), out, scratch, fusion)) {
+      block.matrix->try_fused(to, x, view_of(block.bias), out, scratch, typed)) {
     return;
   }
 

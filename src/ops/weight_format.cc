@@ -52,6 +52,12 @@ class DenseFormat final : public WeightFormat {
     if (bias) accumulate(to, *bias, out);
   }
 
+  bool try_fused(const Launcher& to, const Tensor& x, const std::optional<Tensor>& bias,
+                 const Tensor& out, Scratch /*scratch*/,
+                 const LinearFusion& fusion) const override {
+    return to.device().is_cuda() && try_fused_linear(to, x, parts_.front().view, out, bias, fusion);
+  }
+
   void lookup(const Launcher& to, const Tensor& ids, const Tensor& out) const override {
     embedding(to, parts_.front().view, ids, out);
   }

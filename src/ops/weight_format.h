@@ -51,11 +51,8 @@ class WeightFormat {
   virtual void multiply(const Launcher& to, const Tensor& x, const std::optional<Tensor>& bias,
                         const Tensor& out, Scratch scratch) const = 0;
   // The same with a prologue and an epilogue, if the device has a kernel that does it all.
-  virtual bool try_fused(const Launcher& /*to*/, const Tensor& /*x*/,
-                         const std::optional<Tensor>& /*bias*/, const Tensor& /*out*/,
-                         Scratch /*scratch*/, const LinearFusion& /*fusion*/) const {
-    return false;
-  }
+  virtual bool try_fused(const Launcher& to, const Tensor& x, const std::optional<Tensor>& bias,
+                         const Tensor& out, Scratch scratch, const LinearFusion& fusion) const = 0;
   // For a matrix that was placed from one layer.
   virtual void lookup(const Launcher& to, const Tensor& ids, const Tensor& out) const = 0;
 };

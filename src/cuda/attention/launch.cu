@@ -24,6 +24,7 @@ void launch_for(const Gpu& gpu, AttentionArguments arguments) {
 }  // namespace
 
 void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch) {
+  if (try_lean_attention(gpu, params, scratch)) return;
   const AttentionPlan plan = plan_attention(params, gpu.facts);
   const AttentionArguments arguments{
       .params = params,

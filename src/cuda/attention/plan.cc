@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/fail.h"
+#include "cuda/attention/lean_plan.h"
 
 namespace trine::cuda {
 namespace {
@@ -33,6 +34,7 @@ void choose_key_type(const AttentionParams& params, const DeviceFacts& facts, At
 // prefill kernel would leave most of the GPU idle.
 int most_short_queries(const AttentionParams& params, const DeviceFacts& facts) {
   constexpr int kMaxRows = 8 * kDecodeRows;
+  if (params.only_prefill) return 0;
   const int one_tile = std::max(kDecodeRows / params.group, 1);
   if (params.batch_invariant || params.seqs == 0) return one_tile;
   const bool ragged = params.q_starts.data != nullptr;
@@ -120,6 +122,44 @@ PrefillPlan plan_prefill(const AttentionParams& params, const DeviceFacts& facts
   return plan;
 }
 
+// The lean kernel finds a key of both caches through one 32-bit count of 16-byte pieces, and takes
+// the heads of a token as one row.
+bool has_lean_layout(const AttentionParams& params) {
+  const Heads& k = params.k;
+  const Heads& v = params.v;
+  if (params.pages > INT32_MAX || std::min({k.outer_stride, k.token_stride, k.head_stride}) < 0)
+    return false;
+  const auto is_row = [&](const Heads& view) {
+    return view.head_stride == params.dim || params.kv_heads * params.group == 1;
+  };
+  return k.offset(params.pages, params.page_size, params.kv_heads) < int64_t{8} * INT32_MAX &&
+         k.outer_stride == v.outer_stride && k.token_stride == v.token_stride &&
+         k.head_stride == v.head_stride && is_row(params.q) && is_row(params.out) &&
+         params.out.dtype == k.dtype && is_vectorizable(params.out, params.dim, 8);
+}
+
+std::optional<LeanPlan> plan_parts(const AttentionParams& params, const DeviceFacts& facts,
+                                   int least_rounds) {
+  AttentionPlan general;
+  choose_key_type(params, facts, general);
+  const bool is_plain = params.paged && !params.only_prefill && params.q_starts.data == nullptr &&
+                        params.lse.data == nullptr && params.sinks.data == nullptr &&
+                        params.softcap == 0;
+  if (!is_plain || !is_halves(general.key_type) || (params.dim != 64 && params.dim != 128) ||
+      params.group > LeanPlan::kMaxGroup || !has_lean_layout(params)) {
+    return std::nullopt;
+  }
+  const int parts =
+      ceil_div(std::min(params.max_keys, params.window), least_rounds * LeanPlan::kRoundKeys);
+  LeanPlan plan{.least_rounds = least_rounds,
+                .most_parts = std::clamp(parts, 1, LeanPlan::kMaxParts)};
+  if (plan.most_parts > 1) {
+    plan.sequence_floats =
+        int64_t{params.kv_heads} * plan.most_parts * params.group * partial_floats(params.dim);
+  }
+  return plan;
+}
+
 }  // namespace
 
 AttentionPlan plan_attention(const AttentionParams& params, const DeviceFacts& facts) {
@@ -128,9 +168,57 @@ AttentionPlan plan_attention(const AttentionParams& params, const DeviceFacts& f
   plan.max_short = most_short_queries(params, facts);
   const bool ragged = params.q_starts.data != nullptr;
   const bool all_short = !ragged && params.queries <= plan.max_short;
-  if (ragged || all_short) plan.decode = plan_decode(params, facts, plan.max_short);
+  if ((ragged && !params.only_prefill) || all_short)
+    plan.decode = plan_decode(params, facts, plan.max_short);
   if (!all_short) plan.prefill = plan_prefill(params, facts, plan.key_type);
   return plan;
+}
+
+std::optional<LeanPlan> plan_lean(const AttentionParams& params, const DeviceFacts& facts) {
+  if (facts.target != Target::kSm90 || params.batch_invariant || params.seqs == 0)
+    return std::nullopt;
+  // The parts are as many as one wave of blocks holds. Unlike the general kernel's shares they do
+  // not follow the actual lengths, so they must be short, or of middling length and fill whole
+  // waves.
+  constexpr int kShortRounds = 4;
+  constexpr int kMostRounds = 12;
+  const int64_t wave = int64_t{LeanPlan::kResidentBlocks} * facts.multiprocessors;
+  const int64_t units = int64_t{params.seqs} * params.kv_heads;
+  const int64_t parts = std::clamp<int64_t>(wave / units, 1, LeanPlan::kMaxParts);
+  const int64_t rounds =
+      ceil_div(std::min(params.max_keys, params.window), parts * LeanPlan::kRoundKeys);
+  if (rounds > kMostRounds) return std::nullopt;
+  const std::optional<LeanPlan> plan =
+      plan_parts(params, facts, std::max(static_cast<int>(rounds), 1));
+  if (!plan || rounds <= kShortRounds) return plan;
+  const int64_t blocks = units * plan->most_parts;
+  return (10 * blocks >= 9 * wave && blocks <= wave) || blocks >= 3 * wave ? plan : std::nullopt;
+}
+
+std::optional<LeanPlan> plan_lean(const RopeParams& rope, const AttentionParams& params,
+                                  const DeviceFacts& facts) {
+  const auto is_f32 = [](const Floats& weight) {
+    return weight.data == nullptr || (weight.dtype == DType::kF32 && is_aligned(weight, 16));
+  };
+  const bool follows_rope =
+      rope.q.data == params.q.data && rope.cache.k_cache.data == params.k.data &&
+      rope.cache.v_cache.data == params.v.data && rope.cache.tokens == params.seqs;
+  if (!follows_rope || !params.settled_indices || params.k.token_stride != params.dim ||
+      rope.q.head_stride != params.dim || !is_aligned(rope.angles, 16) ||
+      !is_f32(rope.q_norm.weight) || !is_f32(rope.k_norm.weight)) {
+    return std::nullopt;
+  }
+  // Two rounds take less time than a merge.
+  return plan_parts(params, facts, 2);
+}
+
+int lean_sequences(const AttentionParams& params, const LeanPlan& plan, const DeviceFacts& facts) {
+  if (plan.most_parts == 1) return params.seqs;
+  const size_t floats =
+      attention_scratch(params.dim, params.batch_invariant, facts) / sizeof(float);
+  const auto held = static_cast<int>(std::min<int64_t>(
+      static_cast<int64_t>(floats) / plan.sequence_floats, kCounters / params.kv_heads));
+  return params.batch_invariant || held >= params.seqs ? held : 0;
 }
 
 size_t attention_scratch(int dim, bool batch_invariant, const DeviceFacts& facts) {

@@ -1,12 +1,12 @@
 // Loads queries, keys and values into shared memory, for the kernels that use mma.
 //
-// Each row is stored as 16-byte pieces with an XOR swizzle, so that ldmatrix has no bank conflicts.
-// Absent rows, and the channels that pad a head, are filled with zeros.
+// Each row is swizzled. Absent rows, and the channels that pad a head, are filled with zeros.
 #pragma once
 
 #include "cuda/attention/tile.cuh"
 #include "cuda/device/floats.cuh"
 #include "cuda/device/reduce.cuh"
+#include "cuda/device/swizzle.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace trine::cuda {
@@ -20,17 +20,6 @@ struct Staged {
   // With fp8 keys, the queries are converted to f16.
   static constexpr int kQueryBytes = kDim * (kType == KeyType::kF32 ? 4 : 2);
 };
-
-template <int kRowBytes>
-__device__ __forceinline__ uint32_t swizzled(unsigned row, unsigned piece) {
-  return row * kRowBytes + ((piece ^ (kRowBytes == 64 ? row / 2 % 4 : row % 8)) << 4);
-}
-
-// Advances a swizzled address along its row by 2 * `pairs` pieces. `start` must be the address of
-// piece 0 or 1, in a buffer that is aligned to 128 bytes.
-__device__ __forceinline__ uint32_t advance(uint32_t start, unsigned pairs) {
-  return (start ^ (pairs % 4 << 5)) + pairs / 4 * 128;
-}
 
 // Checks a key's page and enters the key in a table of offsets, which has kKeys entries for K and
 // then as many for V.

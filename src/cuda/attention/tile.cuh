@@ -158,6 +158,9 @@ __device__ inline bool find_prefill_tile(const AttentionArguments& arguments, in
   tile.rows = min(plan.tile_rows, end_row);
   tile.first_row = end_row - tile.rows;
   tile.begin = window_begin(params, tile.row_key_end(arguments, 0));
+  // Blocks of keys that start at fixed places give a query the same bits in any chunk of its prompt.
+  constexpr int kLargestBlock = 128;
+  if (params.only_prefill) tile.begin &= -kLargestBlock;
   tile.end = tile.row_key_end(arguments, tile.rows - 1);
   return true;
 }

@@ -15,6 +15,10 @@ struct LinearArguments {
   PackedLinearParams params;
   LinearPlan plan;
   int chunks;
+  Divisor by_chunks, by_warp_chunks, by_row_warps;
+  float inverse_width;
+  // The bytes of scale entries that each chunk has to itself, or 0 if some group spans chunks.
+  int chunk_entry_bytes;
   Divisor group_slices;  // The slices in a scale group.
   int group_shift;       // Their log2, for integer weights, whose groups are powers of two.
   int group_mask;  // Within a chunk, a group can start only at a slice that has none of these bits.
@@ -29,12 +33,11 @@ struct LinearArguments {
   float* units;        // Each token's dequantisation scale: the value of an int8 activation of 1.
 };
 
-inline bool has_fusion(const LinearArguments& arguments) {
-  const FusionParams& fusion = arguments.params.fusion;
-  return fusion.gated || fusion.norm.weight.data != nullptr || fusion.accumulate;
-}
+LinearArguments linear_arguments(const PackedLinearParams& params, const LinearPlan& plan,
+                                 std::byte* scratch);
 
 void launch_prepare(const Gpu& gpu, const LinearArguments& arguments);
+template <bool kFused>
 void launch_stream_linear(const Gpu& gpu, const LinearArguments& arguments);
 void launch_sm80_linear(const Gpu& gpu, const LinearArguments& arguments);
 template <Operand kOperand>
@@ -59,6 +62,7 @@ struct ArithmeticTraits {
   static constexpr Arithmetic kArithmetic{kBitCount, kOperandValue, kScalingValue};
   static constexpr int kBits = kBitCount;
   static constexpr Operand kOperand = kOperandValue;
+  static constexpr bool kFuses = has_fused_kernel(kArithmetic);
   static constexpr bool kFolded = kScalingValue == Scaling::kFolded;
   static constexpr bool kStepwise = kScalingValue == Scaling::kStepwise;
 };
@@ -81,7 +85,7 @@ struct LinearTraits : Base {
 // Calls body(ArithmeticTraits) for an arithmetic that has this operand.
 template <Operand kOperand, int kIndex = 0, class Body>
 void visit_arithmetic(const Arithmetic& kind, Body&& body) {
-  if constexpr (kIndex < 9) {
+  if constexpr (kIndex < 12) {
     using Traits = ArithmeticTraits<2 << kIndex / 3, kOperand, static_cast<Scaling>(kIndex % 3)>;
     if constexpr (exists(Traits::kArithmetic)) {
       if (kind == Traits::kArithmetic) return body(Traits());

@@ -33,9 +33,15 @@ inline constexpr int kChunkSlices = kChunkColumns / kSliceColumns;
 inline constexpr int kPlaneBytes = 32 * 16;
 inline constexpr int kBoxBytes = 128;
 
+// A dense matrix stays row-major, and its chunks are one box wide.
+TRINE_HOST_DEVICE constexpr int chunk_columns(int bits) {
+  return bits == kDenseBits ? kBoxBytes / 2 : kChunkColumns;
+}
 TRINE_HOST_DEVICE constexpr int chunk_planes(int bits) { return bits / 2; }
 // One chunk of one panel.
-TRINE_HOST_DEVICE constexpr int chunk_bytes(int bits) { return chunk_planes(bits) * kPlaneBytes; }
+TRINE_HOST_DEVICE constexpr int chunk_bytes(int bits) {
+  return chunk_columns(bits) * kPanelRows * bits / 8;
+}
 
 struct CodePlace {
   int word;   // Among the 32-bit words of the chunk.

@@ -1,6 +1,7 @@
 #include "cuda/linear/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <span>
@@ -18,11 +19,12 @@ bool is_too_long(const WeightPanels& weight) {
 // in f32 may be out of the range of f16.
 Operand operand_of(const PackedLinearParams& params) {
   const WeightPanels& weight = params.weight;
-  const bool is_f16 = params.x.dtype == DType::kF16;
+  const DType dtype = params.fused ? params.fusion.dtype : params.x.dtype;
+  const bool is_f16 = dtype == DType::kF16;
   const bool can_fold =
       !is_too_long(weight) && (!is_f16 || weight.half_scales || weight.has_row_scales());
   if (params.int8) return Operand::kInt8;
-  if (params.x.dtype == DType::kF32 || (weight.bits > 2 && !can_fold)) return Operand::kSplitF32;
+  if (dtype == DType::kF32 || (weight.bits > 2 && !can_fold)) return Operand::kSplitF32;
   return is_f16 ? Operand::kF16 : Operand::kBF16;
 }
 
@@ -30,6 +32,7 @@ Arithmetic arithmetic_of(const PackedLinearParams& params) {
   const WeightPanels& weight = params.weight;
   const Operand operand = operand_of(params);
   const Arithmetic folded{weight.bits, operand, Scaling::kFolded};
+  if (weight.bits == kDenseBits) return {kDenseBits, operand, Scaling::kRows};
   if (weight.bits > 2 && exists(folded)) return folded;
   const bool by_row =
       weight.has_row_scales() && operand != Operand::kSplitF32 && !is_too_long(weight);
@@ -53,56 +56,57 @@ int groups_in(const WeightPanels& weight, const Arithmetic& kind, int chunks) {
 }
 
 int64_t chunks_of(const PackedLinearParams& params) {
-  return params.weight.padded_columns / kChunkColumns;
+  return params.weight.padded_columns / chunk_columns(params.weight.bits);
 }
 
-// Plans the GEMV kernel. Returns false if there are too many tokens for it, or if it would need too
-// much shared memory.
-bool plan_stream(const PackedLinearParams& params, const DeviceFacts& facts, LinearPlan& plan) {
-  const int64_t tokens = params.x.count;
-  const int64_t columns = tokens * terms_of(plan.arithmetic.operand);
-  constexpr int kMmaColumns = 8;
-  const int limit = facts.shared_limit() - kStaticSharedBytes;
-  if (facts.target == Target::kGeneral || tokens > StreamLayout::kMaxTokens ||
-      columns > kMmaColumns || tokens * prepared_row_bytes(params) > limit) {
-    return false;
-  }
-  const int64_t panels = ceil_div(params.weight.rows, kPanelRows);
-  const int64_t waves = ceil_div(panels, facts.multiprocessors * StreamLayout::kMaxPanels);
-  // Launch whole waves, because with programmatic dependent launch (PDL) an SM left empty would
-  // take two blocks of the next kernel.
-  const auto blocks = static_cast<int>(std::min(panels, waves * facts.multiprocessors));
-  const auto block_panels = static_cast<int>(ceil_div(panels, blocks));
-  StreamLayout layout{.block_panels = static_cast<int>(panels / blocks),
-                      .longer_blocks = static_cast<int>(panels % blocks)};
-  layout.warp_chunks =
-      static_cast<int>(ceil_div(block_panels * chunks_of(params), StreamLayout::kWarps));
-  const int stage_groups = groups_in(params.weight, plan.arithmetic, 1);
-  layout.slot_bytes = chunk_bytes(params.weight.bits) + stage_groups * params.weight.entry_bytes();
-  // The padding puts the tokens in different banks of shared memory.
-  layout.token_bytes = static_cast<int>(prepared_row_bytes(params)) + 16;
-  const auto fits_with = [&](int ring_chunks) {
+// Lays out the GEMV's shared memory, and returns whether it fits.
+bool fit_stream(int columns, int least_rings_at, int limit, int bits, StreamLayout& layout) {
+  const int sums_bytes = round_up(columns, 2) * layout.column_bytes;
+  layout.rings_at =
+      std::max(round_up(StreamLayout::kStatisticsBytes + sums_bytes, kBoxBytes), least_rings_at);
+  const int full_ring = StreamLayout::full_ring(bits);
+  for (const int ring_chunks : {full_ring, ceil_div(full_ring, 2)}) {
     layout.ring_chunks = ring_chunks;
     layout.ring_bytes = std::min(layout.warp_chunks, ring_chunks) * layout.slot_bytes;
-    layout.activations_at = StreamLayout::kWarps * layout.ring_bytes;
-    layout.sums_at = layout.activations_at + static_cast<int>(tokens) * layout.token_bytes;
-    layout.shared_bytes = layout.sums_at + (block_panels + StreamLayout::kWarps) * kPanelRows *
-                                               static_cast<int>(round_up(columns, 2)) * 4;
-    return layout.shared_bytes <= limit;
-  };
-  const int full_ring = StreamLayout::full_ring(params.weight.bits);
-  if (!fits_with(full_ring) && !fits_with(ceil_div(full_ring, 2))) return false;
-  // With PDL a layer's blocks start on whichever SMs have room, and two blocks of one layer on the
-  // same SM double its time. In a model, every second layer accumulates into the residual. That
-  // layer asks for more than half of shared memory, so it gets one block on each SM and leaves room
-  // there for one block of the next layer.
-  if (params.fusion.accumulate && facts.target == Target::kSm90) {
-    layout.shared_bytes = std::max(layout.shared_bytes, round_up(kSm90SharedBytes / 2, 1 << 10));
+    layout.activations_at = layout.rings_at + StreamLayout::kWarps * layout.ring_bytes;
+    layout.shared_bytes = layout.activations_at + layout.tokens * layout.token_bytes;
+    if (layout.shared_bytes <= limit) return true;
   }
-  plan.stream = layout;
-  plan.stage_groups = stage_groups;
-  plan.blocks = plan.row_blocks = blocks;
-  return true;
+  return false;
+}
+
+// The GEMV is the faster kernel for up to so many tokens. Each of its blocks prepares all of them,
+// which for int8 soon costs more than a kernel of its own. A dense matrix has no other fused
+// kernel, so a small one is worth reading from L2 in several passes.
+int64_t most_stream_tokens(const PackedLinearParams& params) {
+  const WeightPanels& weight = params.weight;
+  if (!params.fused) return 4;
+  if (params.int8) return 3;
+  constexpr int64_t kMostReadWeights = 16 << 20;
+  const int64_t passes = weight.bits == kDenseBits
+                             ? kMostReadWeights / std::max<int64_t>(weight.rows * weight.columns, 1)
+                             : 1;
+  return std::clamp<int64_t>(passes, 1, 3) * StreamLayout::kMaxTokens;
+}
+
+// Whether the bits of a token would depend on which kernel runs, and must not.
+bool fixes_order(const PackedLinearParams& params) {
+  return params.order != SumOrder::kFree && !is_exact(arithmetic_of(params));
+}
+
+// The GEMV's plan, if that kernel is the one to use. With a fixed order, it takes either every
+// batch or none.
+std::optional<LinearPlan> choose_stream(const PackedLinearParams& params, const DeviceFacts& facts,
+                                        std::optional<Gate> gate) {
+  if (fixes_order(params)) {
+    if (params.order == SumOrder::kPrefill) return std::nullopt;
+    return plan_stream(params, facts, {.gate = gate, .compact = true});
+  }
+  if (params.x.count > most_stream_tokens(params)) return std::nullopt;
+  const std::optional<LinearPlan> plan = plan_stream(params, facts, {.gate = gate});
+  return plan && plan->token_blocks == ceil_div(params.x.count, StreamLayout::kMaxTokens)
+             ? plan
+             : std::nullopt;
 }
 
 // Estimates the layer's time with this tile, in cycles. Each chunk takes as long as the slower of
@@ -120,10 +124,9 @@ double estimate(const LinearTile& tile, const LinearPlan& plan, const DeviceFact
   const double ending = 1200 + tile.rows * tile.tokens / 16.0;
   const double joining =
       plan.splits > 1 ? 1300 + 700 * plan.splits + tile.rows * tile.tokens / 8.0 : 0;
-  const double stalling =
-      plan.stages == 2 && !is_narrow ? 1.4 : 1;  // Two stages hide too little latency.
-  // A large product of folded weights runs at the power limit, where loads cost time even if
-  // hidden.
+  // Two stages hide too little latency.
+  const double stalling = plan.stages == 2 && !is_narrow ? 1.4 : 1;
+  // A large folded product runs at the power limit, where even hidden loads cost time.
   const bool is_hot =
       kind.scaling == Scaling::kFolded && int64_t{plan.token_blocks} * tile.tokens >= 1024;
   const double chunk = std::max(multiplying, copying) * stalling + (is_hot ? 0.35 * copying : 0);
@@ -162,6 +165,12 @@ void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, Line
   LinearPlan trial{.kernel = hopper ? LinearKernel::kSm90 : LinearKernel::kSm80};
   const auto tiles = hopper ? std::span<const LinearTile>(kSm90Tiles) : kSm80Tiles;
   const Arithmetic folded{usual.bits, usual.operand, Scaling::kFolded};
+  // A fixed order takes the tile of a typical batch at every size. A head, which alone has plain
+  // f32 results, gets only the rows that are drawn from.
+  const bool is_head = params.out.dtype == DType::kF32 && params.fusion.dtype != DType::kF32 &&
+                       !params.fusion.accumulate;
+  const int64_t typical_tokens = is_head ? 32 : 2048;
+  const int64_t tokens = fixes_order(params) ? typical_tokens : params.x.count;
   double least = INFINITY;
   for (const LinearTile& tile : tiles) {
     const bool folds =
@@ -171,17 +180,19 @@ void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, Line
     if (hopper) plan_pipeline(params.weight, tile, trial);
     if (!has_kernel(trial.kernel, tile, trial.arithmetic) || (hopper && trial.stages < 2)) continue;
     trial.row_blocks = static_cast<int>(ceil_div(params.weight.rows, tile.rows));
-    trial.token_blocks = static_cast<int>(ceil_div(params.x.count, tile.tokens));
+    trial.token_blocks = static_cast<int>(ceil_div(tokens, tile.tokens));
     for (trial.splits = 1; trial.splits <= kMaxSplits; ++trial.splits) {
       trial.split_chunks =
           static_cast<int>(round_up(ceil_div(chunks_of(params), trial.splits), tile.depth_groups));
-      if (trial.splits > 1 && !can_split(trial, chunks_of(params), facts)) continue;
+      if (trial.splits > 1 && (fixes_order(params) || !can_split(trial, chunks_of(params), facts)))
+        continue;
       const double cycles = estimate(tile, trial, facts);
       if (cycles >= least) continue;
       least = cycles;
       plan = trial;
     }
   }
+  plan.token_blocks = static_cast<int>(ceil_div(params.x.count, tiles[plan.tile].tokens));
   plan.blocks = plan.row_blocks * plan.token_blocks * plan.splits;
   // The Hopper kernel is persistent, with at most one block for each SM.
   if (hopper) plan.blocks = std::min(plan.blocks, facts.multiprocessors);
@@ -190,31 +201,98 @@ void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, Line
   const bool ready = (usual.operand == Operand::kF16 || usual.operand == Operand::kBF16) &&
                      is_aligned(x, 16) && x.axes == 1 && x.width > 0 && x.width % 64 == 0 &&
                      x.strides[0] >= x.width && x.strides[0] < kMapStrideLimit / 2;
-  plan.prepares = !ready || facts.target == Target::kGeneral;
+  const FusionParams& fusion = params.fusion;
+  const bool has_prologue = params.fused && (fusion.gated || fusion.norm.weight.data != nullptr ||
+                                             fusion.dtype != x.dtype);
+  plan.prepares = !ready || has_prologue || facts.target == Target::kGeneral;
 }
 
 }  // namespace
 
-LinearPlan plan_packed_linear(const PackedLinearParams& params, const DeviceFacts& facts) {
+int row_warps(const WeightPanels& weight) {
+  const int64_t warps = ceil_div(weight.padded_columns, 32 * kPieceColumns);
+  return static_cast<int>(ceil_div(warps, ceil_div(warps, kMaxRowWarps)));
+}
+
+std::optional<LinearPlan> plan_stream(const PackedLinearParams& params, const DeviceFacts& facts,
+                                      const StreamOptions& options) {
+  const WeightPanels& weight = params.weight;
+  const int limit = facts.shared_limit() - kStaticSharedBytes;
+  if (facts.target == Target::kGeneral || prepared_row_bytes(params) > limit) return std::nullopt;
   LinearPlan plan{.arithmetic = arithmetic_of(params)};
-  if (!plan_stream(params, facts, plan)) plan_tiles(params, facts, plan);
+  StreamLayout& layout = plan.stream;
+  layout.gated = options.gate ? 1 : 0;
+  layout.gate = options.gate.value_or(Gate::kSilu);
+  layout.panels = static_cast<int>(ceil_div(weight.rows, kPanelRows)) >> layout.gated;
+  // Launch whole waves, because with programmatic dependent launch (PDL) an SM left empty would
+  // take two blocks of the next kernel.
+  const int waves =
+      ceil_div(layout.panels, facts.multiprocessors * (StreamLayout::kMaxPanels >> layout.gated));
+  plan.row_blocks = std::min(layout.panels, waves * facts.multiprocessors);
+  if (plan.row_blocks > kMaxGridRows) return std::nullopt;
+  const int most_panels = ceil_div(layout.panels, plan.row_blocks);
+  layout.block_panels = options.compact ? most_panels : layout.panels / plan.row_blocks;
+  layout.longer_blocks = options.compact ? 0 : layout.panels % plan.row_blocks;
+  layout.warp_chunks = static_cast<int>(
+      ceil_div(most_panels * chunks_of(params), StreamLayout::kWarps >> layout.gated));
+  layout.half_slots = most_panels + (StreamLayout::kWarps >> layout.gated);
+  // The padding puts the columns in different banks of shared memory.
+  layout.column_bytes = (layout.half_slots << layout.gated) * kPanelRows * 4 + 16;
+  layout.row_warps = row_warps(weight);
+  const auto rows = static_cast<unsigned>(std::max(most_panels * kPanelRows << layout.gated, 32));
+  layout.row_shift = static_cast<int>(std::bit_width(rows - 1));
+
+  plan.stage_groups = groups_in(weight, plan.arithmetic, 1);
+  layout.slot_bytes = chunk_bytes(weight.bits) + plan.stage_groups * weight.entry_bytes();
+  // The tokens are padded for the same reason.
+  layout.token_bytes = static_cast<int>(prepared_row_bytes(params)) + kBoxBytes / 2;
+  const int terms = terms_of(plan.arithmetic.operand);
+  layout.tokens =
+      static_cast<int>(std::min<int64_t>(params.x.count, StreamLayout::kMaxTokens / terms));
+  while (!fit_stream(layout.tokens * terms, options.least_rings_at, limit, weight.bits, layout)) {
+    if (layout.tokens == 1) return std::nullopt;
+    layout.tokens = ceil_div(layout.tokens, 2);
+  }
+  plan.token_blocks = static_cast<int>(ceil_div(params.x.count, layout.tokens));
+  plan.blocks = plan.row_blocks * plan.token_blocks;
   return plan;
 }
 
-bool can_fuse(const PackedLinearParams& params) {
+LinearPlan plan_packed_linear(const PackedLinearParams& params, const DeviceFacts& facts) {
+  if (const auto stream = choose_stream(params, facts, std::nullopt)) return *stream;
+  LinearPlan plan{.arithmetic = arithmetic_of(params)};
+  plan_tiles(params, facts, plan);
+  return plan;
+}
+
+std::optional<LinearPlan> plan_gated_linear(const PackedLinearParams& params,
+                                            const DeviceFacts& facts, Gate gate) {
+  // A squared gate can overflow f16.
+  if (!params.fused || params.fusion.accumulate || params.out.dtype == DType::kF16 ||
+      params.weight.rows % (int64_t{2} * kPanelRows) != 0) {
+    return std::nullopt;
+  }
+  return choose_stream(params, facts, gate);
+}
+
+bool can_fuse(const PackedLinearParams& params, const DeviceFacts& facts) {
   const Floats& norm = params.fusion.norm.weight;
-  return arithmetic_of(params) == Arithmetic{2, Operand::kInt8, Scaling::kRows} &&
-         is_aligned(params.x, 16) && params.x.width % kPieceColumns == 0 &&
-         (norm.data == nullptr || (norm.dtype == DType::kF32 && norm.step == 1 &&
-                                   reinterpret_cast<uintptr_t>(norm.data) % 16 == 0)) &&
-         (!params.fusion.accumulate || params.out.dtype == DType::kF32);
+  const WeightPanels& weight = params.weight;
+  return has_fused_kernel(arithmetic_of(params)) && is_aligned(params.x, 16) &&
+         params.x.width % kPieceColumns == 0 &&
+         (norm.data == nullptr || (norm.dtype == DType::kF32 && is_aligned(norm, 16))) &&
+         (!params.fusion.accumulate || params.out.dtype == DType::kF32) &&
+         (weight.bits != kDenseBits || (weight.columns % chunk_columns(kDenseBits) == 0 &&
+                                        reinterpret_cast<uintptr_t>(weight.data) % 16 == 0 &&
+                                        choose_stream(params, facts, std::nullopt)));
 }
 
 int64_t prepared_row_bytes(const PackedLinearParams& params) {
-  return chunks_of(params) * chunk_boxes(operand_of(params)) * kBoxBytes;
+  return params.weight.padded_columns * chunk_boxes(operand_of(params)) * kBoxBytes / kChunkColumns;
 }
 
 size_t packed_linear_scratch(const PackedLinearParams& params) {
+  if (params.weight.bits == kDenseBits) return 0;
   return params.x.count * (prepared_row_bytes(params) + sizeof(float));
 }
 

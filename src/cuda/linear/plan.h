@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "core/params.h"
 #include "cuda/linear/layout.h"
@@ -13,6 +14,11 @@ namespace trine::cuda {
 // To prepare activations is to convert them to the layout of layout.h, quantising them if asked. A
 // thread does that for one piece of this many elements at a time.
 inline constexpr int kPieceColumns = 16;
+inline constexpr int kMaxRowWarps = 16;
+
+// The warps that prepare one token. It depends on the width alone, so that a fused norm adds its
+// squares in the same order in every kernel.
+int row_warps(const WeightPanels& weight);
 
 // The type in which the tensor cores multiply. kSplitF32 emulates f32 with three bf16 terms.
 enum class Operand { kInt8, kF16, kBF16, kSplitF32 };
@@ -51,12 +57,24 @@ struct Arithmetic {
 // Integer weights are always folded if the operand is a 16-bit float, and never otherwise.
 constexpr bool exists(const Arithmetic& kind) {
   const bool can_fold = kind.operand == Operand::kF16 || kind.operand == Operand::kBF16;
+  if (kind.bits == kDenseBits) return can_fold && kind.scaling == Scaling::kRows;
   switch (kind.scaling) {
     case Scaling::kRows: return kind.operand == Operand::kInt8 || (can_fold && kind.bits == 2);
     case Scaling::kFolded: return can_fold;
     case Scaling::kStepwise: return !can_fold || kind.bits == 2;
   }
   return false;
+}
+
+// Whether the kernels have a prologue and an epilogue for this arithmetic.
+constexpr bool has_fused_kernel(const Arithmetic& kind) {
+  return kind.operand == Operand::kInt8 ? kind.bits == 2 && kind.scaling == Scaling::kRows
+                                        : kind.operand != Operand::kSplitF32;
+}
+
+// Whether the sums are integers to the end, so that their order does not matter.
+constexpr bool is_exact(const Arithmetic& kind) {
+  return kind.operand == Operand::kInt8 && kind.scaling == Scaling::kRows;
 }
 
 enum class LinearKernel {
@@ -96,7 +114,7 @@ inline constexpr LinearTile kSm90Tiles[] = {
 constexpr bool has_kernel(LinearKernel kernel, const LinearTile& tile, const Arithmetic& kind) {
   const bool hopper = kernel == LinearKernel::kSm90;
   const bool everything = tile.serves == LinearTile::kEverything;
-  if (!exists(kind)) return false;
+  if (!exists(kind) || kind.bits == kDenseBits) return false;
   switch (kind.scaling) {
     case Scaling::kRows: return kind.bits == 2 || everything;
     case Scaling::kFolded:
@@ -116,25 +134,41 @@ constexpr int sm90_other_bytes(const LinearTile& tile) {
 }
 inline constexpr int kMaxPipelineStages = 32;
 
-// How the GEMV kernel (stream.cu) divides its work and its shared memory. That memory holds each
-// warp's cp.async pipeline of weight chunks (its ring), then the activations, then partial sums.
+// How the GEMV (stream.cuh) divides its work and its shared memory. That memory holds the tokens'
+// statistics, then the partial sums, then each warp's cp.async pipeline of weight chunks (its
+// ring), then the activations.
 struct StreamLayout {
-  static constexpr int kWarps = 16;
-  static constexpr int kMaxTokens = 4;
+  static constexpr int kWarps = kMaxRowWarps;
+  static constexpr int kMaxTokens = 8;
   static constexpr int kMaxPanels = 32;  // The most that one block takes.
 
   // The chunks in a warp's ring, where shared memory allows. Otherwise it has half as many.
-  TRINE_HOST_DEVICE static constexpr int full_ring(int bits) { return 20 / bits; }
+  TRINE_HOST_DEVICE static constexpr int full_ring(int bits) {
+    return bits == kDenseBits ? 3 : 20 / bits;
+  }
 
-  int ring_chunks = 0;
-  int slot_bytes = 0;    // One chunk of codes, and then its scale entries.
+  // With a gate in the epilogue, the matrix has two halves: the gate's rows and then the up rows. A
+  // block takes the same panels of both, each with half of its warps, and writes the gated values
+  // over the first half of the output. The counts of panels below are those of one half.
+  int gated = 0;
+  Gate gate = Gate::kSilu;
+  int panels = 0;
   int block_panels = 0;  // Panels in each block. The first `longer_blocks` blocks have one more.
   int longer_blocks = 0;
   int warp_chunks = 0;  // The most chunks that one warp takes.
-  int ring_bytes = 0;   // The size of one warp's pipeline.
+  int tokens = 0;       // The most tokens that one block takes.
+  int row_warps = 0;
+  int row_shift = 0;  // In the epilogue, each token has 2 to this power of threads.
+
+  static constexpr int kStatisticsBytes = 384;
+  int half_slots = 0;    // The slots of partial sums for each half of the matrix.
+  int column_bytes = 0;  // The partial sums of one column of mma, in all slots.
+  int ring_chunks = 0;
+  int slot_bytes = 0;  // One chunk of codes, and then its scale entries.
+  int ring_bytes = 0;  // The size of one warp's pipeline.
   int token_bytes = 0;
+  int rings_at = 0;
   int activations_at = 0;
-  int sums_at = 0;
   int shared_bytes = 0;
 };
 
@@ -162,10 +196,25 @@ struct LinearPlan {
 
 LinearPlan plan_packed_linear(const PackedLinearParams& params, const DeviceFacts& facts);
 
-// Whether the kernels support the prologue and epilogue in params.fusion. They need trits, int8
-// activations, one scale for each weight row, and rows of x that are whole, aligned pieces. A
-// norm's weight, and an output that is accumulated into, must be f32.
-bool can_fuse(const PackedLinearParams& params);
+struct StreamOptions {
+  std::optional<Gate> gate{};  // For the epilogue.
+  // Takes the fewest blocks that finish as early, where otherwise every SM would get some rows.
+  bool compact = false;
+  int least_rings_at = 0;
+};
+
+// Plans the GEMV for any number of tokens, which may then take several blocks for the same rows.
+// There is no plan if even one token needs too much shared memory.
+std::optional<LinearPlan> plan_stream(const PackedLinearParams& params, const DeviceFacts& facts,
+                                      const StreamOptions& options);
+// The layer's own plan with a gate in its epilogue, if that plan is the GEMV.
+std::optional<LinearPlan> plan_gated_linear(const PackedLinearParams& params,
+                                            const DeviceFacts& facts, Gate gate);
+
+// Whether the kernels support the prologue and epilogue in params.fusion. They need an arithmetic
+// that has_fused_kernel() accepts, and rows of x that are whole, aligned pieces. A norm's weight,
+// and an output that is accumulated into, must be f32. Only the GEMV takes a dense matrix.
+bool can_fuse(const PackedLinearParams& params, const DeviceFacts& facts);
 
 // Scratch holds the prepared rows of x, followed by one f32 scale for each token.
 int64_t prepared_row_bytes(const PackedLinearParams& params);

@@ -72,8 +72,7 @@ __global__ void __launch_bounds__(kLinearThreads, 1)
 #pragma unroll 1
   for (int chunk = 0; chunk < kStages<Traits> - 1; ++chunk) fetch(chunk);
 
-  WarpSums<Traits> sums;
-  sums.group_mask = arguments.group_mask;
+  WarpSums<Traits> sums(arguments);
   // A warp past the last row has only zero codes, and may read any scales.
   const int first_panel = warp_row < params.weight.padded_rows ? warp_row / kPanelRows : 0;
   for (int chunk = 0; chunk < arguments.chunks; ++chunk) {

@@ -227,7 +227,7 @@ __device__ __forceinline__ void consume(const LinearArguments& arguments, std::b
                            ? arguments.units[corner.token + token]
                            : 0;
 
-    WarpSums<Ring> sums;
+    WarpSums<Ring> sums(arguments);
     constexpr bool kNarrow = Ring::kTokens == 16;
     int held = -1;  // The pipeline stage that wgmma in flight may still be reading.
     const auto release = [&] {

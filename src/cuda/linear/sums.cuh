@@ -18,6 +18,8 @@ struct WarpSums {
   // Integers add up exactly in any order, so int8 sums stay integers for as long as they can.
   using Result = std::conditional_t<Traits::kStepwise, float, SumOf<kOperand>>;
 
+  __device__ explicit WarpSums(const LinearArguments& arguments) : group_mask(arguments.group_mask) {}
+
   // Unpacks the A fragments for one step of half a chunk, and folds their scales in if the kernel
   // does that.
   template <class EntryOf>
@@ -113,9 +115,7 @@ struct WarpSums {
   // The current group's scales and offsets for the lane's two rows, each as a pair of 16-bit
   // floats.
   struct Fold {
-    static constexpr uint32_t kOnes = kOperand == Operand::kF16 ? 0x3C003C00U : 0x3F803F80U;
-
-    uint32_t scales[2] = {kOnes, kOnes};
+    uint32_t scales[2] = {kOnes<kOperand>, kOnes<kOperand>};
     uint32_t offsets[2] = {};
   };
 
@@ -125,10 +125,10 @@ struct WarpSums {
   float totals[kPanels][kCount] = {};
   Fold folds[kPanels];
   bool ends_run = true;
-  int group_mask = 0;  // That of LinearArguments. See with_group_mask().
+  int group_mask;  // That of LinearArguments. See with_group_mask().
 };
 
-// Calls loop(is_constant) with sums.group_mask set. Groups of whole chunks get their own copy of
+// Calls loop(is_constant). Groups of whole chunks get their own copy of
 // the loop, in which the mask is a constant and so no branch lies between the steps of a chunk.
 template <class Traits, class Loop>
 __device__ __forceinline__ void with_group_mask(const LinearArguments& arguments,
@@ -140,7 +140,6 @@ __device__ __forceinline__ void with_group_mask(const LinearArguments& arguments
       return loop(std::true_type());
     }
   }
-  sums.group_mask = arguments.group_mask;
   loop(std::false_type());
 }
 
@@ -194,7 +193,7 @@ struct WarpOutput {
         }
       }
     };
-    if constexpr (Traits::kOperand == Operand::kInt8 && !Traits::kStepwise && Traits::kBits == 2) {
+    if constexpr (Traits::kFuses) {
       if (params.fusion.accumulate) {
         return for_each(static_cast<float*>(params.out.data),
                         [](float* to, float result) { add_result(to, result); });

@@ -25,7 +25,7 @@ __device__ __forceinline__ void multiply_slices(const LinearArguments& arguments
                                                 EntryOf entry_of, WarpSums<Traits>& sums) {
   using Element = ElementOf<Traits::kOperand>;
   constexpr bool kIsInt8 = Traits::kOperand == Operand::kInt8;
-  constexpr uint32_t kOnes = kIsInt8 ? 0x01010101U : 0x3F803F80U;
+  constexpr uint32_t kOne = kOnes<Traits::kOperand>;
   const WeightPanels& weight = arguments.params.weight;
 #pragma unroll
   for (int slice = 0; slice < (kIsInt8 ? 4 : 2); ++slice) {
@@ -46,7 +46,7 @@ __device__ __forceinline__ void multiply_slices(const LinearArguments& arguments
         add(sums.sums[p], a[slice][p]);
       }
     }
-    if (weight.has_offsets) add(sums.inputs, {kOnes, kOnes, kOnes, kOnes});
+    if (weight.has_offsets) add(sums.inputs, {kOne, kOne, kOne, kOne});
     if (!sums.promotes_after(first_slice + slice)) continue;
     sums.promote(weight, first_slice + slice, entry_of);
     sums.clear_sums();

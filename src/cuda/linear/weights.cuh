@@ -26,6 +26,12 @@ inline constexpr float kCodeUnit =
     : Traits::kBits == 2 && Traits::kOperand != Operand::kSplitF32 ? 0.5F
                                                                    : 1;
 
+// A register of ones in the operand's type.
+template <Operand kOperand>
+inline constexpr uint32_t kOnes = kOperand == Operand::kInt8  ? 0x01010101U
+                                  : kOperand == Operand::kF16 ? 0x3C003C00U
+                                                              : 0x3F803F80U;
+
 // a * b + c on pairs of 16-bit floats. An FMA is the only bf16 arithmetic that sm_80 has.
 template <Operand kOperand>
 __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
@@ -149,7 +155,7 @@ __device__ __forceinline__ float2 read_entry(const WeightPanels& weight, const s
 // The epilogue's factor for a row. It is 1 if the main loop has applied the scales.
 template <class Traits>
 __device__ __forceinline__ float row_scale(const WeightPanels& weight, int row) {
-  const bool is_applied = Traits::kStepwise || (Traits::kFolded && !weight.has_row_scales());
+  const bool is_applied = Traits::kBits == kDenseBits || Traits::kStepwise || (Traits::kFolded && !weight.has_row_scales());
   return !is_applied && row < weight.rows ? __ldg(weight.row_scales() + row) : 1;
 }
 

@@ -12,6 +12,13 @@ __device__ inline float exp2(float x) {
   return result;
 }
 
+// Unlike fmaxf, it gives NaN if either is.
+__device__ inline float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 // (word & mask) ^ flip. Given two constants, the compiler would spend an instruction on each.
 __device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flip) {
   uint32_t result;
@@ -49,5 +56,14 @@ __device__ inline uint2 widen_fp8(uint32_t bytes) {
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// threadIdx.x, which the compiler must take as new. Otherwise a loop over layers has all the
+// addresses that follow from it hoisted out, and they spill.
+__device__ inline unsigned thread_index() {
+  uint32_t thread = threadIdx.x;
+  pin(thread);
+  __builtin_assume(thread < 1024);
+  return thread;
+}
 
 }  // namespace trine::cuda::ptx

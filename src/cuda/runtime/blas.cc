@@ -64,9 +64,10 @@ cublasLtMatmulPreferenceOpaque_t preference_for(const DenseLinearParams& params)
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     check(lt().cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)));
   };
-  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{Blas::kScratchBytes});
-  // If cuBLASLt chooses split-K, it must keep the partial sums in f32.
-  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  // If cuBLASLt chooses split-K, it must keep the partial sums in f32. A fixed order rules it out.
+  const bool may_split = params.order == SumOrder::kFree;
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{may_split ? Blas::kScratchBytes : 0});
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE});
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(params.weight));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(params.x));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(params.out));
@@ -102,10 +103,20 @@ void Blas::dense_linear(const Gpu& gpu, const DenseLinearParams& params, std::by
   auto weight = layout_of("the weight", params.weight);
   auto x = layout_of("x", params.x);
   auto out = layout_of("out", params.out);
-  auto preference = preference_for(params);
+  // A fixed order takes the algorithm of a large batch at every size.
+  DenseLinearParams typical = params;
+  if (params.order != SumOrder::kFree) {
+    for (Rows* rows : {&typical.x, &typical.out}) {
+      rows->count = 1024;
+      rows->strides[0] = std::max(rows->strides[0], rows->width);
+    }
+  }
+  auto typical_x = layout_of("x", typical.x);
+  auto typical_out = layout_of("out", typical.out);
+  auto preference = preference_for(typical);
   cublasLtMatmulHeuristicResult_t choice{};
   int found = 0;
-  check(lt().cublasLtMatmulAlgoGetHeuristic(handle, &product, &weight, &x, &out, &out, &preference,
+  check(lt().cublasLtMatmulAlgoGetHeuristic(handle, &product, &weight, &typical_x, &typical_out, &typical_out, &preference,
                                             1, &choice, &found));
   if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
   const float one = 1;

@@ -157,6 +157,23 @@ std::shared_ptr<CUstream_st> make_stream() {
   return {stream, released_by(cudaStreamDestroy)};
 }
 
+std::shared_ptr<void> allocate_pinned(size_t bytes) {
+  const OutsideCapture outside;
+  void* memory = nullptr;
+  check_cuda(cudaMallocHost(&memory, bytes), "pinning host memory");
+  return {memory, released_by(cudaFreeHost)};
+}
+
+bool can_be_resident(int device, const void* kernel, const Grid& grid) {
+  constexpr const char* kDoing = "asking whether a kernel fits";
+  allow_shared_bytes(kernel, grid.shared_bytes);
+  int cooperates = 0;
+  check_cuda(cudaDeviceGetAttribute(&cooperates, cudaDevAttrCooperativeLaunch, device), kDoing);
+  int blocks = 0;
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, grid.threads, grid.shared_bytes), kDoing);
+  return cooperates != 0 && blocks > 0;
+}
+
 void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments) {
   constexpr int kSharedWithoutAsking = 32 << 10;  // 48 KB, less room for static arrays.
   if (grid.shared_bytes > kSharedWithoutAsking) allow_shared_bytes(kernel, grid.shared_bytes);
@@ -164,14 +181,14 @@ void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const v
   // between shared memory and L1. That matters for a grid of one wave, so it always asks for the
   // most shared memory. A larger grid gains more from L1, and keeps the default.
   if (gpu.starts_early(grid)) {
-    const bool small = int64_t{grid.blocks.x} * grid.blocks.y <= gpu.facts.multiprocessors;
+    const bool small = int64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z <= gpu.facts.multiprocessors;
     check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              small ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault),
         "asking for shared memory");
   }
   void* pointer = const_cast<void*>(arguments);
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
   if (gpu.starts_early(grid)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -180,6 +197,10 @@ void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const v
   if (grid.cluster_blocks > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {grid.cluster_blocks, 1, 1};
+  }
+  if (grid.cooperative) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
   }
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = dim3(grid.threads),

@@ -31,6 +31,7 @@ struct Grid {
   // that an earlier kernel may use.
   bool early_start = false;
   unsigned cluster_blocks = 1;  // More than one needs Hopper.
+  bool cooperative = false;  // Starts the blocks only when all of them can be resident.
 };
 
 struct Gpu {
@@ -98,11 +99,17 @@ const char* target_name(Target target);
 // Allocates on the current device, which must be `device`.
 std::shared_ptr<std::byte> allocate_on(int device, size_t bytes);
 
+// Allocates host memory that the GPU can reach.
+std::shared_ptr<void> allocate_pinned(size_t bytes);
+
 // The bytes that can still be allocated on the current device, which must be `device`.
 size_t free_bytes_on(int device);
 
 // Creates a stream on the current device. It does not synchronise with the default stream.
 std::shared_ptr<CUstream_st> make_stream();
+
+// Whether the current device, which must be `device`, can launch this grid of one block for each SM cooperatively.
+bool can_be_resident(int device, const void* kernel, const Grid& grid);
 
 void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments);
 

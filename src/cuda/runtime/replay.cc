@@ -16,9 +16,7 @@ class PinnedReadback final : public Readback {
   PinnedReadback(int device, cudaStream_t stream, size_t bytes) : device_(device), stream_(stream) {
     const DeviceGuard guard(device);
     const OutsideCapture outside;
-    void* memory = nullptr;
-    check_cuda(cudaMallocHost(&memory, bytes), "pinning host memory");
-    memory_.reset(memory, released_by(cudaFreeHost));
+    memory_ = allocate_pinned(bytes);
     cudaEvent_t event = nullptr;
     check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
     copied_.reset(event, released_by(cudaEventDestroy));

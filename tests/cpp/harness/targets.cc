@@ -1,30 +1,8 @@
 #include "harness/targets.h"
 
-#include <cstdlib>
-
 #include "cpu/isa/target.h"
 
 namespace trine::test {
-namespace {
-
-class ScopedVariable {
- public:
-  ScopedVariable(const char* name, const std::string& value) : name_(name) {
-    if (const char* previous = std::getenv(name)) previous_ = previous;
-    setenv(name, value.c_str(), 1);
-  }
-  ScopedVariable(const ScopedVariable&) = delete;
-  ScopedVariable& operator=(const ScopedVariable&) = delete;
-  // The library takes an empty value for none.
-  ~ScopedVariable() { setenv(name_, previous_.c_str(), 1); }
-
- private:
-  const char* name_;
-  std::string previous_;
-};
-
-}  // namespace
-
 std::string Target::name() const {
   return concat(device.is_cuda() ? "cuda" : "cpu", forced.empty() ? "" : "_", forced);
 }
@@ -47,10 +25,14 @@ std::vector<Target> cpu_targets() {
   return targets;
 }
 
+std::vector<Target> gpu_targets() {
+  if (cuda_device_count() == 0) return {};
+  return {{Device::cuda(), "sm90"}, {Device::cuda(), "sm80"}, {Device::cuda(), "general"}};
+}
+
 std::vector<Target> all_targets() {
   std::vector<Target> targets = cpu_targets();
-  if (cuda_device_count() == 0) return targets;
-  for (const char* name : {"sm90", "sm80", "general"}) targets.push_back({Device::cuda(), name});
+  for (const Target& target : gpu_targets()) targets.push_back(target);
   return targets;
 }
 

@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <optional>
 #include <ostream>
 #include <string>
@@ -15,6 +16,23 @@
 #include "trine/context.h"
 
 namespace trine::test {
+
+// Sets an environment variable for its own lifetime.
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const std::string& value) : name_(name) {
+    if (const char* previous = std::getenv(name)) previous_ = previous;
+    setenv(name, value.c_str(), 1);
+  }
+  ScopedVariable(const ScopedVariable&) = delete;
+  ScopedVariable& operator=(const ScopedVariable&) = delete;
+  // The library takes an empty value for none.
+  ~ScopedVariable() { setenv(name_, previous_.c_str(), 1); }
+
+ private:
+  const char* name_;
+  std::string previous_;
+};
 
 struct Target {
   std::string name() const;
@@ -28,6 +46,8 @@ std::ostream& operator<<(std::ostream& stream, const Target& target);
 
 // Those that this processor runs.
 std::vector<Target> cpu_targets();
+// None if there is no GPU.
+std::vector<Target> gpu_targets();
 // The CPU's targets, and then the GPU's if there is one.
 std::vector<Target> all_targets();
 // With only the best of the CPU's, for large problems.

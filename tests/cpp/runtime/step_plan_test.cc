@@ -23,9 +23,11 @@ TEST_P(StepPlans, RunTheirStagesInOrderOnNewData) {
   EXPECT_TRUE(identical(out.read(), row(11, 202)));
 
   const std::function<void()> compiled = compile(context(), plan);
-  x.write(row(3, 4));
-  compiled();
-  EXPECT_TRUE(identical(out.read(), row(33, 404)));
+  for (const double first : {3, 5, 7}) {
+    x.write(row(first, 4));
+    compiled();
+    EXPECT_TRUE(identical(out.read(), row(11 * first, 404)));
+  }
 }
 
 }  // namespace
