@@ -25,6 +25,7 @@ struct TensorPort {
   int64_t qkv_stride;
   uint16_t* out;
   int64_t out_stride;
+  Heads lse;
 };
 
 struct Arguments {
@@ -88,14 +89,15 @@ bool try_lean(const Gpu& gpu, const AttentionParams& params, const std::optional
               const RopeParams& rope, std::byte* scratch) {
   const int held = plan ? std::min(lean_sequences(params, *plan, gpu.facts), kMaxGridRows) : 0;
   if (held == 0) return false;
-  Arguments arguments{{params, *plan, rope},
-                      {static_cast<const uint16_t*>(params.q.data), params.q.outer_stride,
-                       static_cast<uint16_t*>(params.out.data), params.out.outer_stride},
-                      0,
-                      gpu.counters,
-                      gpu.errors,
-                      int64_t{params.seqs} * params.kv_heads * plan->most_parts <=
-                          LeanPlan::kResidentBlocks * gpu.facts.multiprocessors};
+  Arguments arguments{
+      {params, *plan, rope},
+      {static_cast<const uint16_t*>(params.q.data), params.q.outer_stride,
+       static_cast<uint16_t*>(params.out.data), params.out.outer_stride, params.lse},
+      0,
+      gpu.counters,
+      gpu.errors,
+      int64_t{params.seqs} * params.kv_heads * plan->most_parts <=
+          LeanPlan::kResidentBlocks * gpu.facts.multiprocessors};
   const bool is_f16 = params.k.dtype == DType::kF16;
   const auto kernel =
       params.dim == 64

@@ -24,7 +24,7 @@ namespace trine::cuda {
 inline constexpr int kLeanThreads = 32 * LeanPlan::kWarps;
 
 // The work of the first kLeanThreads threads of a block. Without kFused it serves the public op,
-// whose queries are ready and whose pages it checks.
+// whose queries are ready, whose pages it checks, and whose port may have an `lse` to write.
 //
 // A Port is where values come from and go to. input(seq, column) is the address of an element of a
 // token's q, k and v, and output(seq, column, four) stores four elements of its result.
@@ -375,8 +375,13 @@ class LeanBlock {
 
   template <class Port>
   __device__ __forceinline__ void write(const Port& port, int row, const LeanState& state) const {
-    port.output(part_.seq, (part_.kv_head * group_ + row) * kDim + channel(),
-                state.normalised<T>());
+    const int head = part_.kv_head * group_ + row;
+    port.output(part_.seq, head * kDim + channel(), state.normalised<T>());
+    if constexpr (!kFused) {
+      if (port.lse.data == nullptr || channel() != 0) return;
+      static_cast<float*>(port.lse.data)[port.lse.offset(part_.seq, 0, head)] =
+          (state.max + log2f(state.sum)) * static_cast<float>(M_LN2);
+    }
   }
 
   const LeanArguments& arguments_;

@@ -23,8 +23,8 @@ struct LeanPlan {
 };
 
 // There is no plan unless each sequence has one query, with 16-bit floats, a head size of 64 or
-// 128, and no options but a window. The public op takes it only on Hopper, and where it beats the
-// general kernel.
+// 128, and no options but a window and the LSE. The public op takes it only on Hopper, and where it
+// beats the general kernel.
 std::optional<LeanPlan> plan_lean(const AttentionParams& params, const DeviceFacts& facts);
 // For the engine, `params` must attend from the queries that `rope` rotates.
 std::optional<LeanPlan> plan_lean(const RopeParams& rope, const AttentionParams& params,

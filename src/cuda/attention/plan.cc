@@ -143,8 +143,7 @@ std::optional<LeanPlan> plan_parts(const AttentionParams& params, const DeviceFa
   AttentionPlan general;
   choose_key_type(params, facts, general);
   const bool is_plain = params.paged && !params.only_prefill && params.q_starts.data == nullptr &&
-                        params.lse.data == nullptr && params.sinks.data == nullptr &&
-                        params.softcap == 0;
+                        params.sinks.data == nullptr && params.softcap == 0;
   if (!is_plain || !is_halves(general.key_type) || (params.dim != 64 && params.dim != 128) ||
       params.group > LeanPlan::kMaxGroup || !has_lean_layout(params)) {
     return std::nullopt;
@@ -203,9 +202,9 @@ std::optional<LeanPlan> plan_lean(const RopeParams& rope, const AttentionParams&
   const bool follows_rope =
       rope.q.data == params.q.data && rope.cache.k_cache.data == params.k.data &&
       rope.cache.v_cache.data == params.v.data && rope.cache.tokens == params.seqs;
-  if (!follows_rope || !params.settled_indices || params.k.token_stride != params.dim ||
-      rope.q.head_stride != params.dim || !is_aligned(rope.angles, 16) ||
-      !is_f32(rope.q_norm.weight) || !is_f32(rope.k_norm.weight)) {
+  if (!follows_rope || !params.settled_indices || params.lse.data != nullptr ||
+      params.k.token_stride != params.dim || rope.q.head_stride != params.dim ||
+      !is_aligned(rope.angles, 16) || !is_f32(rope.q_norm.weight) || !is_f32(rope.k_norm.weight)) {
     return std::nullopt;
   }
   // Two rounds take less time than a merge.

@@ -16,6 +16,7 @@ std::vector<AttentionCase> victims() {
   std::vector<AttentionCase> cases;
   for (const Types& types : {Types{DType::kF16}, Types{DType::kF32}, Types{DType::kBF16, kFp8}}) {
     cases.push_back({"decode", {.lengths = {20, 32, 7}}, types});
+    cases.push_back({"lean_decode", {.lengths = {300, 700, 7}, .heads = 2, .dim = 64}, types});
     cases.push_back({"long_decode", {.lengths = {700, 4000, 7}, .heads = 2, .dim = 32}, types});
     cases.push_back({"few_queries", {.lengths = {20, 900, 7}, .queries = {1, 4, 2}}, types});
     cases.push_back({"prefill", {.lengths = {20, 32, 7}, .queries = {1, 20, 2}}, types});
