@@ -12,18 +12,20 @@ from trine._ops.weights import IntWeight, TernaryWeight
 
 if _typing.TYPE_CHECKING:
     from trine._engine.model import Model
+    from trine._engine.options import Each
     from trine._engine.request import Completion
 else:
 
     def __getattr__(name: str) -> type:
         """Imports the engine at first use, so that a program that uses only kernels never does."""
-        if name not in ("Model", "Completion"):
+        if name not in ("Model", "Completion", "Each"):
             raise AttributeError(f"module 'trine' has no attribute {name!r}")
         from trine._engine.model import Model
+        from trine._engine.options import Each
         from trine._engine.request import Completion
 
         Model.__module__ = Completion.__module__ = __name__  # See the end of this file.
-        return Model if name == "Model" else Completion
+        return {"Model": Model, "Completion": Completion, "Each": Each}[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -33,6 +35,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Completion",
+    "Each",
     "IntWeight",
     "Model",
     "TernaryWeight",

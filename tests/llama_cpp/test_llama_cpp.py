@@ -19,8 +19,8 @@ import trine
 import vocabularies
 from checkpoints import load_oracle, oracle_logits, relative_error
 from conftest import device, gpu  # noqa: F401 (fixtures)
-from trine._engine.model import _read_tokenizer
-from trine._text.gguf_tokenizer import RULES
+from trine import _core
+from trine._text.gguf_tokenizer import RULES, gguf_tokenizer
 from vocabularies import PAGE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +40,10 @@ def llama_cpp():
 
 
 @pytest.fixture
+def our_tokenizer(path):
+    return gguf_tokenizer(_core.gguf_metadata(path), str(path))
+
+
 def their_ids(llama_cpp, tmp_path):
     def tokenize(model, text):
         (tmp_path / "text").write_bytes(text.encode())
@@ -92,7 +96,7 @@ def expected(q4_k_m, folder, ids):
 
 
 def test_smollm2_has_the_tokens_of_llama_cpp_and_of_its_tokenizer_json(q4_k_m, folder, their_ids):
-    ours, text = _read_tokenizer(q4_k_m), PAGE + vocabularies.DECOMPOSED + CHAT
+    ours, text = our_tokenizer(q4_k_m), PAGE + vocabularies.DECOMPOSED + CHAT
     assert ours.encode(text) == their_ids(q4_k_m, text)
     assert ours.encode(text) == transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(
         text
@@ -108,7 +112,7 @@ def test_each_rule_has_the_tokens_of_llama_cpp(rule, their_ids, tmp_path):
     text = PAGE + "</s> and<s>"
     if rule == "tekken":  # It splits by case, which llama.cpp does only for ASCII letters.
         text = text.encode("ascii", "ignore").decode()
-    assert _read_tokenizer(path).encode(text) == their_ids(path, text)
+    assert our_tokenizer(path).encode(text) == their_ids(path, text)
 
 
 @pytest.mark.parametrize("add_space_prefix", [True, False])
@@ -116,7 +120,7 @@ def test_sentencepiece_has_the_tokens_of_llama_cpp(add_space_prefix, their_ids, 
     _, keys = vocabularies.sentencepiece(add_space_prefix)
     path = gguf_files.write_file(tmp_path / "v.gguf", "llama", keys, {})
     text = PAGE + "</s> and<s>then</s></s>"
-    assert _read_tokenizer(path).encode(text) == their_ids(path, text)
+    assert our_tokenizer(path).encode(text) == their_ids(path, text)
 
 
 def test_logits_are_those_of_the_dequantised_weights(q4_k_m, ids, expected, device):  # noqa: F811

@@ -9,7 +9,7 @@ import sys
 import time
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +17,7 @@ import typer
 
 import trine
 from trine import _core
+from trine._cli import batch as batch_jobs
 from trine._cli import kernel_bench, measure
 from trine._cli.streams import decoded, guard_streams, read_line
 from trine._engine.model import Model, Prompt
@@ -151,7 +152,10 @@ def generate(
         str | None,
         typer.Argument(parser=_text, help="The text to continue, or to answer in a chat."),
     ] = None,
-    file: Annotated[Path | None, typer.Option(help="Prompts to run together, one a line.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(help="Prompts to run together, one a line. In a .jsonl file, JSON requests."),
+    ] = None,
     as_json: Json = False,
     max_tokens: MaxTokens = 128,
     temperature: Temperature = 0.0,
@@ -174,18 +178,15 @@ def generate(
     batch_invariant: BatchInvariant = False,
 ) -> None:
     """Continue a prompt, or each line of a file."""
-    if prompt is not None and file is None:
-        texts = [prompt]
-    elif prompt is None and file is not None:
-        texts = [line.strip() for line in _read_text(file).split("\n") if line.strip()]
-    else:
+    if (prompt is None) == (file is None):
         raise ValueError("generate takes either a PROMPT or --file")
+    if file is not None and file.suffix.lower() == ".jsonl":
+        return _run_batch_job(context, file)
+    texts = [] if prompt is None else [prompt]
+    if file is not None:
+        texts = [line.strip() for line in _read_text(file).split("\n") if line.strip()]
     loaded = _load(context)
-    tokenizer = loaded._needed_tokenizer("trine generate")
-    as_chat = tokenizer.chat_template is not None if chat is None else chat
-    prompts: list[Prompt] = [
-        [{"role": "user", "content": text}] if as_chat else text for text in texts
-    ]
+    prompts = list(map(_prompt_maker(loaded, chat), texts))
     if file is None and not as_json:
         return _stream(loaded, prompts[0], context.params, [])
 
@@ -193,12 +194,39 @@ def generate(
     with loaded._start(prompts, context.params) as job:
         for index, completion in enumerate(job.completions()):
             if as_json:
-                _show(json.dumps({"prompt": texts[index], **dataclasses.asdict(completion)}) + "\n")
+                _show(json.dumps(batch_jobs.record_of(texts[index], completion)) + "\n")
             else:
                 _show(("\n" if index else "") + f"{completion.text}\n")
-    tokens = sum(len(request.token_ids) for request in job.requests)
+    _show_rate(loaded, sum(len(request.token_ids) for request in job.requests), started)
+
+
+def _prompt_maker(loaded: Model, chat: bool | None) -> Callable[[str], Prompt]:
+    tokenizer = loaded._needed_tokenizer("trine generate")
+    as_chat = tokenizer.chat_template is not None if chat is None else chat
+    return lambda text: [{"role": "user", "content": text}] if as_chat else text
+
+
+def _show_rate(loaded: Model, tokens: int, started: float) -> None:
     rate = tokens / (time.perf_counter() - started)
     print(f"{tokens} tokens on {loaded._info['device']}: {rate:.1f} tokens/s", file=sys.stderr)
+
+
+def _run_batch_job(context: typer.Context, path: Path) -> None:
+    with batch_jobs.open_lines(path) as file:
+        loaded = _load(context)
+        as_prompt = _prompt_maker(loaded, context.params["chat"])
+        loaded._start([], context.params).close()  # A bad flag is not the fault of every line.
+        started, lines, failures, tokens = time.perf_counter(), 0, 0, 0
+        for record in batch_jobs.run(loaded, file, context.params, as_prompt):
+            _show(json.dumps(record) + "\n")
+            lines += 1
+            failures += "error" in record
+            tokens += len(record.get("token_ids", ()))
+    if not lines:
+        raise ValueError(f"{path} holds no text")
+    _show_rate(loaded, tokens, started)
+    if failures:
+        _show_error(f"warning: {failures} of {lines} lines failed; see their records")
 
 
 def _recent(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
 import operator
 import os
 import sys
@@ -9,14 +11,18 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trine import _core
+from trine._engine.driver import Driver, Watch
 from trine._engine.hub import find_model
-from trine._engine.request import Completion, Job, Request
+from trine._engine.job import Group, Job
+from trine._engine.options import Each, options_of_each, read_sampling_defaults
+from trine._engine.request import Completion, Request
+from trine._engine.streams import AsyncStream, Stream
 from trine._ops.device import device_index
 from trine._progress import loading_bar
 from trine._streams import is_writable
@@ -30,6 +36,8 @@ from trine._text.tokenizer import NoTokenizerError, Tokenizer
 from trine._text.untrusted import brief
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
+_Value = TypeVar("_Value")
+PerPrompt: TypeAlias = _Value | Each[_Value]
 
 _DTYPES = {"auto": None, "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _QUANTIZE = {None: _core.Quantize.none, "int8": _core.Quantize.int8, "int4": _core.Quantize.int4}
@@ -51,14 +59,20 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _read_tokenizer(path: Path) -> Tokenizer | str:
+def _read_tokenizer(path: Path, gguf_metadata: Mapping[str, Any] | None) -> Tokenizer | str:
     """The model's tokenizer, or the reason why it has none."""
     try:
-        if (file := _core.find_gguf(path)) is None:
+        if gguf_metadata is None:
             return folder_tokenizer(path)
-        return gguf_tokenizer(_core.gguf_metadata(file), str(file))
+        return gguf_tokenizer(gguf_metadata, str(_core.find_gguf(path)))
     except NoTokenizerError as reason:
         return str(reason)
+
+
+def _listed(kind: str, prompts: Iterable[Any]) -> list[Any]:
+    if isinstance(prompts, str | bytes):
+        raise TypeError(f"{kind}s must be a list of {kind}s, got a string; write [{kind}]")
+    return list(prompts)
 
 
 class Model:
@@ -67,12 +81,19 @@ class Model:
     Threads may share one, and their requests are batched together.
     """
 
-    def __init__(self, native: _core.Model, tokenizer: Tokenizer | str) -> None:
+    def __init__(
+        self,
+        native: _core.Model,
+        tokenizer: Tokenizer | str,
+        sampling_defaults: Mapping[str, Any] | None = None,
+    ) -> None:
         if not isinstance(native, _core.Model):
             raise TypeError("make a Model with Model.load")
         self._native = native
         self._tokenizer = tokenizer
         self._info = native.info()
+        self._sampling_defaults = sampling_defaults or {}
+        self._driver = Driver()
 
     @classmethod
     def load(
@@ -125,7 +146,8 @@ class Model:
         screen_head = _flag("screen_head", screen_head)
         batch_invariant = _flag("batch_invariant", batch_invariant)
         path = find_model(folder_or_hub_id, revision)
-        tokenizer = _read_tokenizer(path)  # A bad tokenizer fails before the weights are read.
+        metadata = _core.gguf_metadata(file) if (file := _core.find_gguf(path)) else None
+        tokenizer = _read_tokenizer(path, metadata)  # A bad one fails before the weights are read.
         with loading_bar() as progress:
             native = _core.load_model(
                 path,
@@ -144,7 +166,26 @@ class Model:
         if is_writable(sys.stderr):
             for line in native.warnings().splitlines():
                 warnings.warn(line, stacklevel=2)
-        return cls(native, tokenizer)
+        return cls(native, tokenizer, read_sampling_defaults(path, metadata))
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The sampling options that the model's files recommend, as keywords for `generate`."""
+        return dict(self._sampling_defaults)
+
+    def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        sanitize_control_tokens: bool | None = None,
+    ) -> list[int]:
+        """The token ids that `generate` makes of a prompt. They need not fit the context."""
+        return self._encode(prompt, locals(), None)
+
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        """The text of the tokens, with any special ones spelled out."""
+        tokenizer = self._needed_tokenizer("detokenize")
+        return tokenizer.decode(self._token_ids(token_ids, None), special_tokens=True)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token, `[len, vocab]`, through the same kernels as generation."""
@@ -159,23 +200,26 @@ class Model:
         Args:
             sequences: A list. Each is a string, a list of chat messages or a list of token ids.
         """
-        encoded = self._encode_all("sequence", sequences, {}, reply=False)
+        sequences = _listed("sequence", sequences)
+        encoded = self._encode_all("sequence", sequences, [{}] * len(sequences), reply=False)
         return [np.array(row, np.float32) for row in self._native.score(encoded)]
 
     def generate(
         self,
         prompts: Iterable[Prompt],
         *,
-        max_tokens: int = 128,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Iterable[str] = (),
-        ignore_eos: bool = False,
-        sanitize_control_tokens: bool | None = None,
+        max_tokens: PerPrompt[int] = 128,
+        temperature: PerPrompt[float] = 0.0,
+        top_k: PerPrompt[int] = 0,
+        top_p: PerPrompt[float] = 1.0,
+        seed: PerPrompt[int | None] = None,
+        stop: PerPrompt[str | Iterable[str]] = (),
+        ignore_eos: PerPrompt[bool] = False,
+        sanitize_control_tokens: PerPrompt[bool | None] = None,
     ) -> list[Completion]:
         """Continues each prompt, many at a time. Returns the results in the same order.
+
+        Any option may be a `trine.Each`, with one value for each prompt.
 
         Args:
             prompts: A list. Each is a string, a list of chat messages or a list of token ids.
@@ -190,6 +234,25 @@ class Model:
         with self._start(prompts, locals()) as job:
             return list(job.completions())
 
+    async def agenerate(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_tokens: PerPrompt[int] = 128,
+        temperature: PerPrompt[float] = 0.0,
+        top_k: PerPrompt[int] = 0,
+        top_p: PerPrompt[float] = 1.0,
+        seed: PerPrompt[int | None] = None,
+        stop: PerPrompt[str | Iterable[str]] = (),
+        ignore_eos: PerPrompt[bool] = False,
+        sanitize_control_tokens: PerPrompt[bool | None] = None,
+    ) -> list[Completion]:
+        """The same as `generate`, for asyncio. Cancelling the task cancels its requests."""
+        watch = await self._watch(prompts, dict(locals()), wants_text=False)
+        await watch.wait()
+        watch.check()
+        return list(watch.job.completions())
+
     def stream(
         self,
         prompt: Prompt,
@@ -202,38 +265,70 @@ class Model:
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
         sanitize_control_tokens: bool | None = None,
-    ) -> Iterator[str]:
-        """Yields one prompt's continuation as text, in whole characters. See `generate`."""
-        options = dict(locals())
+    ) -> Stream:
+        """Yields one prompt's continuation as text, in whole characters. See `generate`.
+
+        The iterator has `close()`, which cancels the request, and `completion` once it has ended.
+        """
         self._needed_tokenizer("stream")
+        return Stream(self._start([prompt], locals()))
 
-        def pieces() -> Iterator[str]:
-            with self._start([prompt], options) as job:
-                yield ""
-                yield from filter(None, job.pieces())
-
-        iterator = pieces()
-        next(iterator)  # Bad arguments raise here, not at the first piece.
-        return iterator
+    def astream(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        ignore_eos: bool = False,
+        sanitize_control_tokens: bool | None = None,
+    ) -> AsyncStream:
+        """The same as `stream`, for `async for`. The request starts at the first read."""
+        self._needed_tokenizer("astream")
+        start = functools.partial(self._watch, [prompt], dict(locals()), wants_text=True)
+        return AsyncStream(start)
 
     def _start(self, prompts: Iterable[Prompt], options: Mapping[str, Any]) -> Job:
-        """Queues the prompts. `options` holds those of `generate` by name, and may hold other keys.
+        """Queues the prompts. `options` holds those of `generate` by name, and may hold others."""
+        return Job(self._native, self._prepare(prompts, options))
 
-        Only `stop` needs text. The native module reads and checks the rest.
-        """
-        given = options.get("stop", ())
-        stop = [given] if isinstance(given, str) else list(given)
+    async def _watch(
+        self, prompts: Iterable[Prompt], options: Mapping[str, Any], *, wants_text: bool
+    ) -> Watch:
+        # Templates and tokenizers would block the loop. Nothing is queued until they are done, so
+        # a task that is cancelled meanwhile leaves nothing behind.
+        groups = await asyncio.to_thread(self._prepare, prompts, options)
+        return self._driver.watch(Job(self._native, groups), wants_text=wants_text)
+
+    def _prepare(self, prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[Group]:
+        """Reads the options that concern text. The native module reads and checks the rest."""
+        prompts = _listed("prompt", prompts)
+        if isinstance(options.get("stop"), Iterator):  # Several groups may read it.
+            options = {**options, "stop": list(options["stop"])}
+        own = options_of_each(options, len(prompts))
+        encoded = self._encode_all("prompt", prompts, own or [options] * len(prompts), reply=True)
+        if own is None:
+            return [self._group(encoded, options)]
+        return [self._group([ids], its) for ids, its in zip(encoded, own, strict=True)]
+
+    def _group(self, prompts: list[list[int]], options: Mapping[str, Any]) -> Group:
+        given = () if options.get("stop") is None else options["stop"]
+        stop = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
         if not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must hold strings that are not empty, got {brief(stop)}")
         stops = Stops(stop, self._needed_tokenizer("stop").special) if stop else None
-        encoded = self._encode_all("prompt", prompts, options, reply=True)
         table = None if isinstance(self._tokenizer, str) else self._tokenizer.token_bytes
         spelled = stops.stand_ins if stops else {}
         requests = [
-            Request(None if table is None else Detokenizer(table, ids, spelled), stops)
-            for ids in encoded
+            Request(len(ids), None if table is None else Detokenizer(table, ids, spelled), stops)
+            for ids in prompts
         ]
-        return Job(self._native.start(encoded, dict(options)), requests)
+        return Group(prompts, dict(options), requests)
 
     def _needed_tokenizer(self, what: str) -> Tokenizer:
         if isinstance(self._tokenizer, str):
@@ -241,22 +336,19 @@ class Model:
         return self._tokenizer
 
     def _encode_all(
-        self, kind: str, prompts: Iterable[Any], options: Mapping[str, Any], *, reply: bool
+        self, kind: str, prompts: list[Any], options: Sequence[Mapping[str, Any]], *, reply: bool
     ) -> list[list[int]]:
-        if isinstance(prompts, str):
-            raise TypeError(f"{kind}s must be a list of {kind}s, got a string; write [{kind}]")
-        prompts = list(prompts)
         encoded = []
-        for number, prompt in enumerate(prompts, 1):
+        for number, (prompt, its) in enumerate(zip(prompts, options, strict=True), 1):
             try:
-                encoded.append(self._encode(prompt, options, self._info["max_context"], reply))
+                encoded.append(self._encode(prompt, its, self._info["max_context"], reply))
             except TooLongError as error:
                 which = f"{kind} {number} of {len(prompts)}: " if len(prompts) > 1 else ""
                 raise ValueError(f"{which}{error}") from None
         return encoded
 
     def _encode(
-        self, prompt: Any, options: Mapping[str, Any], context: int, reply: bool = True
+        self, prompt: Any, options: Mapping[str, Any], context: int | None, reply: bool = True
     ) -> list[int]:
         if isinstance(prompt, str):
             ids = self._needed_tokenizer("a text prompt").encode(prompt, context=context)
@@ -266,21 +358,25 @@ class Model:
                 f"got {brief(prompt)}; generate and score take a list of prompts"
             )
         else:
-            items = prompt if isinstance(prompt, Sized) else list(islice(prompt, context + 1))
+            items = (
+                prompt
+                if isinstance(prompt, Sized)
+                else list(islice(prompt, context and context + 1))
+            )
             if not (len(items) and all(isinstance(item, Mapping) for item in items)):
                 return self._token_ids(items, context)
             tokenizer = self._needed_tokenizer("a chat")
             ids = encode_chat(tokenizer, list(items), options, reply=reply, context=context)
-        if len(ids) > context:
+        if context is not None and len(ids) > context:
             raise TooLongError(f"{len(ids)} tokens do not fit the context of {context}")
         return ids
 
-    def _token_ids(self, tokens: Iterable[Any], context: int) -> list[int]:
+    def _token_ids(self, tokens: Iterable[Any], context: int | None) -> list[int]:
         try:
-            ids = list(map(operator.index, islice(tokens, context + 1)))
+            ids = list(map(operator.index, islice(tokens, context and context + 1)))
         except TypeError as error:
             raise TypeError(f"token ids must be a list of integers: {error}") from None
-        if len(ids) > context:
+        if context is not None and len(ids) > context:
             count = len(tokens) if isinstance(tokens, Sized) else len(ids)
             raise TooLongError(f"{count} tokens do not fit the context of {context}")
         vocab = self._info["vocab"]

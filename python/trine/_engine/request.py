@@ -1,10 +1,8 @@
-"""The progress of prompts: their tokens, their text and their stop strings."""
+"""The progress of a prompt: its tokens, its text and its stop strings."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from trine import _core
 from trine._text.detokenizer import Detokenizer
 from trine._text.stops import Scanner, Stops
 
@@ -22,12 +20,17 @@ class Completion:
     token_ids: list[int]
     """The new tokens, without a stop token."""
     finish_reason: FinishReason
+    prompt_tokens: int = field(default=0, compare=False)
+    """The number of tokens in the prompt."""
 
 
 class Request:
     """One prompt's new tokens and text. It has ended once `completion` is set."""
 
-    def __init__(self, detokenizer: Detokenizer | None, stops: Stops | None) -> None:
+    def __init__(
+        self, prompt_tokens: int, detokenizer: Detokenizer | None, stops: Stops | None
+    ) -> None:
+        self._prompt_tokens = prompt_tokens
         self.token_ids: list[int] = []
         self.completion: Completion | None = None
         self._detokenizer = detokenizer
@@ -49,46 +52,14 @@ class Request:
                 self._pieces.append(text)
         if finish is not None:
             whole = None if self._detokenizer is None else "".join(self._pieces)
-            self.completion = Completion(whole, self.token_ids, finish)
+            self.completion = Completion(whole, self.token_ids, finish, self._prompt_tokens)
+
+    @property
+    def has_text(self) -> bool:
+        return self._taken < len(self._pieces)
 
     def take_text(self) -> str:
         """The text since the last call, but for an ending that may become a stop string."""
         pieces = self._pieces[self._taken :]
         self._taken += len(pieces)
         return "".join(pieces)
-
-
-class Job:
-    """Requests that were queued together. Leaving a `with` block cancels the unfinished."""
-
-    def __init__(self, native: _core.Job, requests: list[Request]) -> None:
-        self._native = native
-        self.requests = requests
-
-    def __enter__(self) -> "Job":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._native.close()
-
-    def poll(self) -> None:
-        """Takes the tokens that other threads' steps have produced, or else runs a step."""
-        for index, token, finish in self._native.poll():
-            request = self.requests[index]
-            if request.completion is None:
-                request.advance(token, finish)
-                if finish is None and request.completion is not None:  # It met a stop string.
-                    self._native.cancel(index)
-
-    def completions(self) -> Iterator[Completion]:
-        for request in self.requests:
-            while request.completion is None:
-                self.poll()
-            yield request.completion
-
-    def pieces(self) -> Iterator[str]:
-        """Yields the new text of the job's only request after each step. It is often empty."""
-        (request,) = self.requests
-        while request.completion is None:
-            self.poll()
-            yield request.take_text()

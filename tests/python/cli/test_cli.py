@@ -1,6 +1,7 @@
 """The command line, run as a user runs it."""
 
 import inspect
+import io
 import json
 import os
 import subprocess
@@ -14,7 +15,7 @@ import checkpoints
 import gguf_files
 import trine
 from checkpoints import ASSISTANT, EOS, encode
-from trine._cli import measure
+from trine._cli import batch, measure
 from trine._cli.commands import _recent, app
 
 
@@ -109,6 +110,45 @@ def test_a_file_of_prompts_as_json(data, plain, tmp_path):
             ("नमस्ते\u2028世界 i", " 😀!", "stop"),
         ]
     ]
+
+
+def test_a_batch_job_writes_records_as_they_finish_and_outlives_bad_lines(chatty, tmp_path):
+    chat = [{"role": "user", "content": "Hello"}]
+    bad = {
+        b"{": "not valid JSON",
+        b'"H"': "JSON object",
+        b'{"prompt": "\xff"}': "UTF-8",
+        b'{"prompt": "\\ud800"}': "surrogate",
+        b"[" * 100_000: "not valid JSON",
+        b"x" * (1 << 25): "past the limit",
+        b'{"max_tokens": 1}': "either",
+        b'{"messages": "H"}': "list of objects",
+        b'{"prompt": 7}': "a prompt must be",
+        b'{"prompt": "H", "max_token": 1}': "no option 'max_token'",
+        b'{"prompt": "H", "top_p": 2}': "top_p",
+        b'{"prompt": "H", "stop": 2}': "stop",
+        b'{"prompt": "%s"}' % (b"H" * 5000): "do not fit the context",
+    }
+    first, last = {"messages": chat}, {"prompt": "H", "max_tokens": 1, "seed": None}
+    lines = [json.dumps(first).encode("utf-8-sig"), b" ", *bad, json.dumps(last).encode()]
+    (tmp_path / "job.jsonl").write_bytes(b"\r\n".join(lines))
+    done = run("generate", chatty, "--file", tmp_path / "job.jsonl", "--no-chat", "--stop=!")
+    assert (done.returncode, "13 of 15 lines failed" in done.stderr) == (0, True)
+    *errors, short, long = map(json.loads, done.stdout.splitlines())
+    for number, (record, cause) in enumerate(zip(errors, bad.values(), strict=True), 3):
+        assert (record.pop("line"), cause in record.pop("error"), record) == (number, True, {})
+    assert list(short) == ["line", "prompt", "text", "token_ids", "finish_reason"]
+    assert list(short.values()) == [16, "H", "i", encode("i"), "length"]
+    assert list(long.values()) == [1, chat, "[b]Hi 😀", encode("[b]Hi 😀!"), "stop"]
+
+
+def test_a_batch_job_longer_than_the_batch_draws_as_generate_does(dense):
+    model = trine.Model.load(dense, device="cpu", max_batch=2)
+    options = {"max_tokens": 4, "temperature": 1.0, "seed": 5}
+    file = io.StringIO('{"prompt": "a"}\n' * 7)
+    records = sorted(batch.run(model, file, options, str), key=lambda record: record["line"])
+    expected = model.generate(["a"] * 7, **options)
+    assert [record["token_ids"] for record in records] == [one.token_ids for one in expected]
 
 
 def test_a_file_of_prompts_as_text(plain, tmp_path):
