@@ -30,7 +30,8 @@ def public_names():
         yield pytest.param(value, id=value.__name__)
         if inspect.isclass(value):
             own = [base for base in value.__mro__ if base.__module__.startswith("trine")]
-            for name in sorted({name for base in own for name in vars(base)}):
+            fields = getattr(value, "__dataclass_fields__", {})  # A default has no docstring.
+            for name in sorted({name for base in own for name in vars(base)} - fields.keys()):
                 if not name.startswith("_"):
                     yield pytest.param(getattr(value, name), id=f"{value.__name__}.{name}")
 

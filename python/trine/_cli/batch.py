@@ -17,12 +17,17 @@ _OPTIONS = inspect.signature(Model.generate).parameters.keys() - {"self", "promp
 
 
 def record_of(prompt: Any, completion: Completion) -> dict[str, Any]:
-    return {
+    record = {
         "prompt": prompt,
         "text": completion.text,
         "token_ids": completion.token_ids,
         "finish_reason": completion.finish_reason,
     }
+    if completion.reasoning is not None:
+        record["reasoning"] = completion.reasoning
+    if completion.tool_calls:
+        record["tool_calls"] = list(map(vars, completion.tool_calls))
+    return record
 
 
 def open_lines(path: Path) -> TextIO:

@@ -1,6 +1,7 @@
 """The trine command. Text goes to stdout; progress, speed and errors go to stderr."""
 
 import bisect
+import contextlib
 import dataclasses
 import io
 import json
@@ -23,8 +24,9 @@ from trine._cli.streams import decoded, guard_streams, read_line
 from trine._engine.model import Model, Prompt
 from trine._ops.device import CPU, device_index
 from trine._streams import is_terminal
+from trine._text.chat import ChatOptions
 from trine._text.long_text import TooLongError
-from trine._text.untrusted import printable
+from trine._text.untrusted import printable, read_text
 
 app = typer.Typer(
     help="Run BitNet, Llama, Mistral, Qwen2 and Qwen3 models on trine's kernels.",
@@ -38,6 +40,20 @@ def _text(argument: str) -> str:
         return decoded(argument, "it")
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def _template_in(path: str) -> str:
+    try:
+        return read_text(Path(path))
+    except (OSError, ValueError) as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _json_object(argument: str) -> dict[str, Any]:
+    with contextlib.suppress(RecursionError, ValueError):
+        if isinstance(value := json.loads(_text(argument)), dict):
+            return value
+    raise typer.BadParameter('it must be a JSON object, such as {"enable_thinking": false}')
 
 
 _MODEL_HELP = "A folder, a .gguf file, or owner/repo or owner/repo:name on the Hugging Face hub."
@@ -75,6 +91,15 @@ Stop = Annotated[
     list[str] | None,
     typer.Option(parser=_text, metavar="<str>", help="A string that ends the text. Repeatable."),
 ]
+ChatTemplate = Annotated[
+    str | None,
+    typer.Option(parser=_template_in, metavar="<path>", help="A file with another chat template."),
+]
+TemplateArgs = Annotated[
+    dict[str, Any] | None,
+    typer.Option(parser=_json_object, metavar="<json>", help="More variables for the template."),
+]
+SplitReasoning = Annotated[bool, typer.Option(help="Keep the model's reasoning out of the text.")]
 Sanitize = Annotated[
     bool | None,
     typer.Option(help="Read control tokens in messages as text. By default the model decides."),
@@ -163,6 +188,9 @@ def generate(
     top_p: TopP = 1.0,
     seed: Seed = None,
     stop: Stop = None,
+    chat_template: ChatTemplate = None,
+    template_args: TemplateArgs = None,
+    split_reasoning: SplitReasoning = False,
     sanitize_control_tokens: Sanitize = None,
     chat: Annotated[
         bool | None, typer.Option(help="Use the chat template. By default, if there is one.")
@@ -186,7 +214,7 @@ def generate(
     if file is not None:
         texts = [line.strip() for line in _read_text(file).split("\n") if line.strip()]
     loaded = _load(context)
-    prompts = list(map(_prompt_maker(loaded, chat), texts))
+    prompts = list(map(_prompt_maker(loaded, context.params), texts))
     if file is None and not as_json:
         return _stream(loaded, prompts[0], context.params, [])
 
@@ -200,9 +228,14 @@ def generate(
     _show_rate(loaded, sum(len(request.token_ids) for request in job.requests), started)
 
 
-def _prompt_maker(loaded: Model, chat: bool | None) -> Callable[[str], Prompt]:
-    tokenizer = loaded._needed_tokenizer("trine generate")
-    as_chat = tokenizer.chat_template is not None if chat is None else chat
+def _has_template(loaded: Model, options: dict[str, Any], command: str) -> bool:
+    own = loaded._needed_tokenizer(command).chat_template
+    return own is not None or options["chat_template"] is not None
+
+
+def _prompt_maker(loaded: Model, options: dict[str, Any]) -> Callable[[str], Prompt]:
+    has_template = _has_template(loaded, options, "trine generate")
+    as_chat = has_template if options["chat"] is None else options["chat"]
     return lambda text: [{"role": "user", "content": text}] if as_chat else text
 
 
@@ -214,7 +247,7 @@ def _show_rate(loaded: Model, tokens: int, started: float) -> None:
 def _run_batch_job(context: typer.Context, path: Path) -> None:
     with batch_jobs.open_lines(path) as file:
         loaded = _load(context)
-        as_prompt = _prompt_maker(loaded, context.params["chat"])
+        as_prompt = _prompt_maker(loaded, context.params)
         loaded._start([], context.params).close()  # A bad flag is not the fault of every line.
         started, lines, failures, tokens = time.perf_counter(), 0, 0, 0
         for record in batch_jobs.run(loaded, file, context.params, as_prompt):
@@ -242,7 +275,7 @@ def _recent(
 
     def fits(exchanges: int) -> bool:
         try:
-            loaded._encode(without(exchanges), options, room)
+            loaded._encode(without(exchanges), ChatOptions.among(options), room)
         except TooLongError:
             return False
         return True
@@ -285,6 +318,9 @@ def chat(
     top_p: TopP = 1.0,
     seed: Seed = None,
     stop: Stop = None,
+    chat_template: ChatTemplate = None,
+    template_args: TemplateArgs = None,
+    split_reasoning: SplitReasoning = False,
     sanitize_control_tokens: Sanitize = None,
     device: Device = "auto",
     dtype: DType = "auto",
@@ -298,7 +334,7 @@ def chat(
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-C cuts an answer short, and Ctrl-D leaves."""
     loaded = _load(context)
-    if loaded._needed_tokenizer("trine chat").chat_template is None:
+    if not _has_template(loaded, context.params, "trine chat"):
         raise ValueError(f"{model} has no chat template; use trine generate")
     history = [] if system is None else [{"role": "system", "content": system}]
     for message in _messages():

@@ -26,8 +26,8 @@ from trine._engine.streams import AsyncStream, Stream
 from trine._ops.device import device_index
 from trine._progress import loading_bar
 from trine._streams import is_writable
-from trine._text.chat import encode_chat
-from trine._text.detokenizer import Detokenizer
+from trine._text.answer import AnswerSplitter
+from trine._text.chat import ChatOptions, encode_chat
 from trine._text.folder_tokenizer import folder_tokenizer
 from trine._text.gguf_tokenizer import gguf_tokenizer
 from trine._text.long_text import TooLongError
@@ -36,6 +36,7 @@ from trine._text.tokenizer import NoTokenizerError, Tokenizer
 from trine._text.untrusted import brief
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Tools: TypeAlias = Sequence[Mapping[str, Any]]
 _Value = TypeVar("_Value")
 PerPrompt: TypeAlias = _Value | Each[_Value]
 
@@ -177,10 +178,14 @@ class Model:
         self,
         prompt: Prompt,
         *,
+        tools: Tools | None = None,
+        chat_template: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         sanitize_control_tokens: bool | None = None,
     ) -> list[int]:
         """The token ids that `generate` makes of a prompt. They need not fit the context."""
-        return self._encode(prompt, locals(), None)
+        return self._encode(prompt, ChatOptions.among(locals()), None)
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         """The text of the tokens, with any special ones spelled out."""
@@ -201,7 +206,9 @@ class Model:
             sequences: A list. Each is a string, a list of chat messages or a list of token ids.
         """
         sequences = _listed("sequence", sequences)
-        encoded = self._encode_all("sequence", sequences, [{}] * len(sequences), reply=False)
+        encoded = self._encode_all(
+            "sequence", sequences, [ChatOptions()] * len(sequences), reply=False
+        )
         return [np.array(row, np.float32) for row in self._native.score(encoded)]
 
     def generate(
@@ -215,6 +222,12 @@ class Model:
         seed: PerPrompt[int | None] = None,
         stop: PerPrompt[str | Iterable[str]] = (),
         ignore_eos: PerPrompt[bool] = False,
+        tools: PerPrompt[Tools | None] = None,
+        tool_choice: PerPrompt[str | None] = None,
+        chat_template: PerPrompt[str | None] = None,
+        template_args: PerPrompt[Mapping[str, Any] | None] = None,
+        continue_final_message: PerPrompt[bool] = False,
+        split_reasoning: PerPrompt[bool] = False,
         sanitize_control_tokens: PerPrompt[bool | None] = None,
     ) -> list[Completion]:
         """Continues each prompt, many at a time. Returns the results in the same order.
@@ -228,6 +241,13 @@ class Model:
             seed: Prompt i draws with `seed + i`.
             stop: Strings that end the text, and are left out of it.
             ignore_eos: Go on past the model's stop tokens.
+            tools: The JSON schemas of functions that a chat may call. Calls are taken out of the
+                text, and into `tool_calls`.
+            tool_choice: "auto", or "none" to look for no calls.
+            chat_template: A Jinja template to use in place of the model's.
+            template_args: More variables for the template, such as `enable_thinking`.
+            continue_final_message: Go on with the chat's last message, and start no new one.
+            split_reasoning: Take a leading `<think>` block out of the text, and into `reasoning`.
             sanitize_control_tokens: Read control tokens that a chat's messages quote as plain
                 text. By default the model's tokenizer settings decide.
         """
@@ -245,6 +265,12 @@ class Model:
         seed: PerPrompt[int | None] = None,
         stop: PerPrompt[str | Iterable[str]] = (),
         ignore_eos: PerPrompt[bool] = False,
+        tools: PerPrompt[Tools | None] = None,
+        tool_choice: PerPrompt[str | None] = None,
+        chat_template: PerPrompt[str | None] = None,
+        template_args: PerPrompt[Mapping[str, Any] | None] = None,
+        continue_final_message: PerPrompt[bool] = False,
+        split_reasoning: PerPrompt[bool] = False,
         sanitize_control_tokens: PerPrompt[bool | None] = None,
     ) -> list[Completion]:
         """The same as `generate`, for asyncio. Cancelling the task cancels its requests."""
@@ -264,6 +290,12 @@ class Model:
         seed: int | None = None,
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
+        tools: Tools | None = None,
+        tool_choice: str | None = None,
+        chat_template: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        split_reasoning: bool = False,
         sanitize_control_tokens: bool | None = None,
     ) -> Stream:
         """Yields one prompt's continuation as text, in whole characters. See `generate`.
@@ -284,6 +316,12 @@ class Model:
         seed: int | None = None,
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
+        tools: Tools | None = None,
+        tool_choice: str | None = None,
+        chat_template: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        split_reasoning: bool = False,
         sanitize_control_tokens: bool | None = None,
     ) -> AsyncStream:
         """The same as `stream`, for `async for`. The request starts at the first read."""
@@ -309,12 +347,17 @@ class Model:
         if isinstance(options.get("stop"), Iterator):  # Several groups may read it.
             options = {**options, "stop": list(options["stop"])}
         own = options_of_each(options, len(prompts))
-        encoded = self._encode_all("prompt", prompts, own or [options] * len(prompts), reply=True)
         if own is None:
-            return [self._group(encoded, options)]
-        return [self._group([ids], its) for ids, its in zip(encoded, own, strict=True)]
+            chat = ChatOptions.among(options)
+            encoded = self._encode_all("prompt", prompts, [chat] * len(prompts), reply=True)
+            return [self._group(encoded, options, chat)]
+        chats = list(map(ChatOptions.among, own))
+        encoded = self._encode_all("prompt", prompts, chats, reply=True)
+        return list(map(self._group, ([ids] for ids in encoded), own, chats))
 
-    def _group(self, prompts: list[list[int]], options: Mapping[str, Any]) -> Group:
+    def _group(
+        self, prompts: list[list[int]], options: Mapping[str, Any], chat: ChatOptions
+    ) -> Group:
         given = () if options.get("stop") is None else options["stop"]
         stop = (
             list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -322,12 +365,13 @@ class Model:
         if not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must hold strings that are not empty, got {brief(stop)}")
         stops = Stops(stop, self._needed_tokenizer("stop").special) if stop else None
-        table = None if isinstance(self._tokenizer, str) else self._tokenizer.token_bytes
-        spelled = stops.stand_ins if stops else {}
-        requests = [
-            Request(len(ids), None if table is None else Detokenizer(table, ids, spelled), stops)
-            for ids in prompts
-        ]
+        tokenizer = None if isinstance(self._tokenizer, str) else self._tokenizer
+        requests = []
+        for ids in prompts:
+            splitter = None
+            if chat.finds_calls or chat.split_reasoning:
+                splitter = AnswerSplitter(self._needed_tokenizer("split_reasoning"), ids, chat)
+            requests.append(Request(ids, tokenizer, stops, splitter))
         return Group(prompts, dict(options), requests)
 
     def _needed_tokenizer(self, what: str) -> Tokenizer:
@@ -336,7 +380,7 @@ class Model:
         return self._tokenizer
 
     def _encode_all(
-        self, kind: str, prompts: list[Any], options: Sequence[Mapping[str, Any]], *, reply: bool
+        self, kind: str, prompts: list[Any], options: Sequence[ChatOptions], *, reply: bool
     ) -> list[list[int]]:
         encoded = []
         for number, (prompt, its) in enumerate(zip(prompts, options, strict=True), 1):
@@ -348,9 +392,10 @@ class Model:
         return encoded
 
     def _encode(
-        self, prompt: Any, options: Mapping[str, Any], context: int | None, reply: bool = True
+        self, prompt: Any, options: ChatOptions, context: int | None, reply: bool = True
     ) -> list[int]:
         if isinstance(prompt, str):
+            options.check_for_plain_prompt()
             ids = self._needed_tokenizer("a text prompt").encode(prompt, context=context)
         elif isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
             raise TypeError(
@@ -364,6 +409,7 @@ class Model:
                 else list(islice(prompt, context and context + 1))
             )
             if not (len(items) and all(isinstance(item, Mapping) for item in items)):
+                options.check_for_plain_prompt()
                 return self._token_ids(items, context)
             tokenizer = self._needed_tokenizer("a chat")
             ids = encode_chat(tokenizer, list(items), options, reply=reply, context=context)

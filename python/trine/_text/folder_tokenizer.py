@@ -18,12 +18,10 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
         raise NoTokenizerError("the model has no tokenizer.json")
     config = read_object(source) if is_listed(source) else {}
     settings = config | _older_settings(folder, config)
-    template: str | None
-    if is_listed(template_file := folder / "chat_template.jinja"):
-        template = read_text(template_file)
-    else:
-        with blaming(f"{source} has a bad chat_template"):
-            template = _saved_template(settings)
+    template = _template(folder, settings, "default", "chat_template.jinja")
+    tool_template = _template(
+        folder, settings, "tool_use", "additional_chat_templates/tool_use.jinja"
+    )
 
     text = read_text(path, _MAX_TOKENIZER_BYTES)
     with blaming(f"{path} is not a valid tokenizer"):
@@ -44,7 +42,13 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
     named = {name: _text_of(token) for name, token in _named_tokens(settings).items()}
     sanitizes = bool(settings.get("sanitize_control_tokens"))
     return Tokenizer(
-        backend, template, named, stop_tokens, sanitizes=sanitizes, chat_control_tokens=controls
+        backend,
+        template,
+        named,
+        stop_tokens,
+        tool_template=tool_template,
+        sanitizes=sanitizes,
+        chat_control_tokens=controls,
     )
 
 
@@ -110,12 +114,17 @@ def _add_tokens(tokenizer: Any, settings: dict[str, Any]) -> None:
     )
 
 
-def _saved_template(settings: dict[str, Any]) -> str | None:
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {named["name"]: named["template"] for named in template}
-    if isinstance(template, dict):
-        template = template.get("default")
-    if not isinstance(template, str | None):
-        raise ValueError(f"expected a string, got {type(template).__name__}")
+def _template(folder: Path, settings: dict[str, Any], name: str, file: str) -> str | None:
+    """The template of that name. Templates in files replace all of those in the settings."""
+    if is_listed(folder / file):
+        return read_text(folder / file)
+    if is_listed(folder / "chat_template.jinja"):
+        return None
+    with blaming(f"{folder / 'tokenizer_config.json'} has a bad chat_template"):
+        saved = settings.get("chat_template")
+        if isinstance(saved, list):
+            saved = {named["name"]: named["template"] for named in saved}
+        template = (saved if isinstance(saved, dict) else {"default": saved}).get(name)
+        if not isinstance(template, str | None):
+            raise ValueError(f"expected a string, got {type(template).__name__}")
     return template

@@ -133,10 +133,16 @@ def gguf_tokenizer(metadata: Mapping[str, Any], source: str) -> Tokenizer:
         backend.post_processor = processors.TemplateProcessing(
             single=[*bos, "$A", *eos], special_tokens=[(name, ids[name]) for name in bos + eos]
         )
-    template = metadata.get("tokenizer.chat_template")
-    if not isinstance(template, str | None):
-        raise ValueError(f"{source}: tokenizer.chat_template must be a string")
-    return Tokenizer(backend, template, {name: tokens[index] for name, index in ids.items()})
+    named = {name: tokens[index] for name, index in ids.items()}
+    template = _template(metadata, "tokenizer.chat_template", source)
+    tool_template = _template(metadata, "tokenizer.chat_template.tool_use", source)
+    return Tokenizer(backend, template, named, tool_template=tool_template)
+
+
+def _template(metadata: Mapping[str, Any], key: str, source: str) -> str | None:
+    if not isinstance(template := metadata.get(key), str | None):
+        raise ValueError(f"{source}: {key} must be a string")
+    return template
 
 
 def _with_bitnet_repaired(metadata: Mapping[str, Any]) -> Mapping[str, Any]:

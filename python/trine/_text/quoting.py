@@ -16,11 +16,15 @@ def _any_of(tokens: frozenset[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
+def new_mark() -> str:
+    """Its first digit comes nowhere else in it, so digits beside it cannot shift a match."""
+    return "9" + "".join(secrets.choice("012345678") for _ in range(24))
+
+
 class Quoting:
     def __init__(self, control_tokens: frozenset[str]) -> None:
         self._tokens = control_tokens
-        # A mark's first digit comes nowhere else in it, so digits beside it cannot shift a match.
-        self._mark = "9" + "".join(secrets.choice("012345678") for _ in range(24))
+        self._mark = new_mark()
 
     def marked(self, value: Any) -> Any:
         """A copy of JSON-like data, with marks around the control tokens in its strings."""

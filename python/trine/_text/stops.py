@@ -56,5 +56,7 @@ class Stops:
         if marks:
             pattern = re.compile("|".join(map(re.escape, marks)))
             self.strings += [pattern.sub(lambda name: marks[name[0]], text) for text in strings]
-        self.erasures = dict.fromkeys(map(ord, marks.values()))
-        """The table for `str.translate` that removes the stand-ins."""
+
+    def restoring(self, spelled: Mapping[int, str]) -> dict[int, str | None]:
+        """The table for `str.translate` that removes the stand-ins, or spells their tokens out."""
+        return {ord(mark): spelled.get(token) for token, mark in self.stand_ins.items()}

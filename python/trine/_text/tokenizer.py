@@ -20,6 +20,7 @@ class Tokenizer:
     Args:
         named: The tokens that the template may use by name, such as `bos_token`.
         stop_tokens: Ids that end an answer, beside those that the native loader finds.
+        tool_template: The template for chats with tools, if the model has a separate one.
         sanitizes: The model's default for `sanitize_control_tokens`.
         chat_control_tokens: The control tokens that are not special, if the model lists them.
     """
@@ -31,6 +32,7 @@ class Tokenizer:
         named: Mapping[str, str | None],
         stop_tokens: Iterable[int] = (),
         *,
+        tool_template: str | None = None,
         sanitizes: bool = False,
         chat_control_tokens: Sequence[str] | None = None,
     ) -> None:
@@ -38,6 +40,7 @@ class Tokenizer:
         self._chat_control_tokens = chat_control_tokens
         self.named = named
         self.chat_template = chat_template
+        self.tool_template = tool_template
         self.stop_tokens = sorted(stop_tokens)
         self.sanitizes = sanitizes
         self.token_bytes = TokenBytes(backend)

@@ -81,6 +81,12 @@ def test_generate(folder, options, text, request):
     assert output_of("generate", request.getfixturevalue(folder), "H", *options) == text + "\n"
 
 
+def test_a_template_and_its_arguments_come_from_flags(plain, tmp_path):
+    (tmp_path / "template").write_text("{{ messages[0].content }}{{ ending }}")
+    flags = "--chat-template", tmp_path / "template", "--template-args", '{"ending": "i"}'
+    assert output_of("generate", plain, "H", *flags) == " 😀!\n"
+
+
 def test_sampling_options_reach_the_model(tmp_path):
     checkpoints.add_tokenizer(checkpoints.write_dense(tmp_path))
     options = {"max_tokens": 64, "temperature": 1.5, "top_k": 40, "top_p": 0.8, "seed": 3}
@@ -300,6 +306,7 @@ def test_info(plain):
         (["generate", "{folder}", "--file", "{folder}/nowhere"], "nowhere"),
         (["generate", "{folder}", "--file", os.devnull], "no text"),
         (["chat", "{folder}"], "chat template"),
+        (["chat", "{folder}", "--template-args=[]"], "JSON object"),
         (["perplexity", "{folder}", "{folder}/model.safetensors"], "UTF-8"),
         (["perplexity", "{folder}", "{folder}/config.json", "--window=4097"], "4096, got 4097"),
         (["perplexity", "{folder}", "{folder}/config.json", "--stride=0"], "--stride"),

@@ -12,7 +12,7 @@ import transformers
 import trine
 import vocabularies
 from checkpoints import BOS, EOS, USER, encode
-from trine._text.chat import encode_chat
+from trine._text.chat import ChatOptions, encode_chat
 from trine._text.gguf_tokenizer import gguf_tokenizer
 from vocabularies import DECOMPOSED, PAGE, byte_level_keys, prefixed
 
@@ -135,7 +135,7 @@ def test_the_official_bitnet_file_gets_its_rule_and_its_trained_template(archite
     theirs.add_special_tokens(["<s>", "<|eot_id|>"])
     assert ours.encode(PAGE) == theirs.encode(f"<s>{PAGE}").ids
     turns = ["<s>System: Be brief.", "User: Grüße", "Assistant: Hello", "User: Why?", "Assistant: "]
-    assert encode_chat(ours, CHAT, {}) == theirs.encode("<|eot_id|>".join(turns)).ids
+    assert encode_chat(ours, CHAT, ChatOptions()) == theirs.encode("<|eot_id|>".join(turns)).ids
 
 
 def test_no_other_file_is_repaired():

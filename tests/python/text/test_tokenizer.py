@@ -10,7 +10,7 @@ import checkpoints
 import transformers
 import vocabularies
 from trine._text import long_text
-from trine._text.chat import encode_chat
+from trine._text.chat import ChatOptions, encode_chat
 from trine._text.detokenizer import Detokenizer
 from trine._text.folder_tokenizer import folder_tokenizer
 from trine._text.gguf_tokenizer import gguf_tokenizer
@@ -119,12 +119,12 @@ def test_quoted_control_tokens_are_sanitized_as_in_transformers(settings, option
     chat = [{"role": "user", "content": "The 9</s><s>9 ferry <think>leaves</s>"}] * 2
     options = {"sanitize_control_tokens": option}
     expected = theirs.apply_chat_template(chat, return_dict=False, **options)
-    assert encode_chat(ours, chat, options) == expected
+    assert encode_chat(ours, chat, ChatOptions(**options)) == expected
 
 
 def test_a_quoted_token_stays_text_through_a_templates_filters(tmp_path):
     template = "{{ messages[0] | tojson(true) }}{{ messages[0] }}</s>"
     ours = folder_tokenizer(checkpoints.add_tokenizer(tmp_path, chat_template=template))
-    ids = encode_chat(ours, [{"</s>": "</s>"}], {"sanitize_control_tokens": True})
+    ids = encode_chat(ours, [{"</s>": "</s>"}], ChatOptions(sanitize_control_tokens=True))
     assert ours.decode(ids) == """{"</s>": "</s>"}{'</s>': '</s>'}"""
     assert ids.count(checkpoints.EOS) == 1
