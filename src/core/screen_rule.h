@@ -29,6 +29,8 @@ inline constexpr float kLeastProbability = 1e-7F;
 
 // Likely tokens tend to have neighbouring ids, so a group takes only a short run at a time.
 inline constexpr int kScreenGroups = 256;
+// With a larger top-k, much of the vocabulary would be a candidate.
+inline constexpr int kMostScreenedTopK = kScreenGroups / 2;
 inline constexpr int kScreenRun = 8;
 
 // The token with this index in a group. It rises with the index.
@@ -57,8 +59,11 @@ class ScreenRule {
         rounding_(static_cast<float>(params.x.width + 32) * (screened_ ? 0x1p-23F : 0x1p-22F)) {}
 
   TRINE_HOST_DEVICE int64_t among() const { return among_; }
-  // A row that may draw any token needs all of the exact head's logits in one order of summation.
-  TRINE_HOST_DEVICE bool leaves_row_alone() const { return !screened_ && among_ == 0; }
+  // A row that no batch would screen keeps all of the exact head's logits in one order of
+  // summation. One unsigned comparison, which saves a register, finds both 0 and a large top-k.
+  TRINE_HOST_DEVICE bool leaves_row_alone() const {
+    return !screened_ && static_cast<uint32_t>(among_ - 1) >= kMostScreenedTopK;
+  }
 
   // A token's approximate logit, from what RescoreParams::logits holds for it.
   TRINE_HOST_DEVICE float estimate(float stored, ScreenRow row) const {

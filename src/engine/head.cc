@@ -7,8 +7,7 @@
 namespace trine {
 namespace {
 
-// Beyond these, much of the vocabulary is a candidate.
-constexpr int64_t kMostTopK = kScreenGroups / 2;
+// Beyond this, much of the vocabulary is a candidate.
 constexpr float kMostTemperature = 1.25F;
 
 // The exact head is read once for a whole batch, but each row has candidates of its own. So the GPU
@@ -58,8 +57,8 @@ bool Head::screens(std::span<const Draw> draws) const {
   for (const Draw& draw : draws) {
     const GenerateOptions& options = draw.sample.options;
     const int64_t among = drawn_among(options);
-    const bool suits =
-        among > 0 ? among <= kMostTopK : takes_estimates && options.temperature <= kMostTemperature;
+    const bool suits = among > 0 ? among <= kMostScreenedTopK
+                                 : takes_estimates && options.temperature <= kMostTemperature;
     if (!suits) return false;
     cost += gpu_cost(among);
   }

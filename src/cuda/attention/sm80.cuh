@@ -95,6 +95,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   const auto locate = [&](int key, bool takes_part) {
     return locate_key(arguments, tile, key, takes_part && key < tile.end);
   };
+  if (params.only_prefill) tile.begin -= tile.begin % kKeys;  // A block may have 48 keys.
   const int own = threadIdx.x;
   const KeyPlace opening = locate(tile.begin + own, own < 2 * kKeys);
   stage_queries<Tiles, Tiles::kThreads>(params, tile, table, shared);

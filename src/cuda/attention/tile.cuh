@@ -158,7 +158,8 @@ __device__ inline bool find_prefill_tile(const AttentionArguments& arguments, in
   tile.rows = min(plan.tile_rows, end_row);
   tile.first_row = end_row - tile.rows;
   tile.begin = window_begin(params, tile.row_key_end(arguments, 0));
-  // Blocks of keys that start at fixed places give a query the same bits in any chunk of its prompt.
+  // Blocks of keys that start at fixed places give a query the same bits in any chunk of its
+  // prompt.
   constexpr int kLargestBlock = 128;
   if (params.only_prefill) tile.begin &= -kLargestBlock;
   tile.end = tile.row_key_end(arguments, tile.rows - 1);
@@ -189,7 +190,7 @@ struct KeyPlace {
 };
 
 // Looks up a key's page. `wanted` may be true only if some query of the sequence attends to the
-// key, because other entries of the page table may hold anything.
+// key, because other entries of the page table may hold anything. Only the engine's are all valid.
 __device__ inline KeyPlace locate_key(const AttentionArguments& arguments, const Tile& tile,
                                       int key, bool wanted) {
   const AttentionParams& params = arguments.params;

@@ -119,7 +119,8 @@ class Prefetcher {
 #pragma unroll 1
     for (int at = 0; at < bytes && progress_.passed() < task_; at += kBurst) {
       const int size = min(bytes - at, kBurst);
-      while (static_cast<int>(due_ - clock()) > 0) continue;
+      // A time that has passed is far ahead, once the 32-bit difference wraps.
+      while (due_ - static_cast<unsigned>(clock()) <= kBurst / kBytesPerCycle) continue;
       due_ = clock() + size / kBytesPerCycle;
       if (threadIdx.x % 32 == 0)
         ptx::prefetch_range(static_cast<const std::byte*>(from) + at, size);

@@ -46,7 +46,8 @@ struct PersistentPlan {
   std::vector<PersistentLayer> layers;
   int rings_at = 0;  // The same for all layers, since one fills its rings while another ends.
   int shared_bytes = 0;
-  // Whether a block's whole share of a projection is loaded while it works on the one before.
+  // Whether a block's whole share of a projection is loaded while it works on the one before. The
+  // rings then take turns in two buffers, with the activations between them.
   bool preloads = false;
   // Whether the weights are prefetched into L2. That only hinders layers that keep memory busy
   // anyway.

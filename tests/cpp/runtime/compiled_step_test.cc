@@ -336,6 +336,42 @@ TRINE_CASES_ON_TARGETS(CompiledSteps, kSmallCases, fast_targets());
 TEST_P(CompiledSteps, MatchFloat64) { check_against_float64(); }
 TEST_P(CompiledSteps, KeepTheirBitsInAnyBatchOfAFixedOrder) { check_fixed_orders(); }
 
+using PrefillOrder = TargetTest;
+TRINE_ON_TARGETS(PrefillOrder, fast_targets());
+
+TEST_P(PrefillOrder, GivesAQueryTheSameBitsInAnyChunkOfItsPrompt) {
+  constexpr int64_t kPages = 45;
+  Random random;
+  for (const int64_t dim : {64, 128}) {
+    const Values queries = random.normal({400, 4, dim}, DType::kBF16);
+    const TestTensor cache(context(), DType::kBF16,
+                           random.normal({2, kPages, kPage, 2, dim}, DType::kBF16));
+    const TestTensor table(context(), DType::kI32, Values{{1, kPages}, random.permutation(kPages)});
+    // Queries [first, last) of those that follow 300 cached tokens.
+    const auto attend = [&](int64_t first, int64_t last) {
+      const TestTensor q(context(), DType::kBF16, queries.rows(first, last));
+      const TestTensor out(context(), DType::kBF16, q.view().shape());
+      const TestTensor length(context(), DType::kI32,
+                              Values::list({static_cast<double>(300 + last)}));
+      const TestTensor starts(context(), DType::kI32,
+                              Values::list({0, static_cast<double>(last - first)}));
+      with_scratch(context(), paged_attention_scratch(context(), q, {.batch_invariant = true}),
+                   [&](Scratch scratch) {
+                     settled_paged_attention({context(), SumOrder::kPrefill}, q,
+                                             cache.view().select(0, 0), cache.view().select(0, 1),
+                                             table, length, out, scratch,
+                                             {.q_starts = starts, .window = 170});
+                   });
+      return out.read();
+    };
+    const Values whole = attend(0, 400);
+    for (const auto& [first, last] : {std::pair(0, 37), {125, 126}, {203, 391}, {255, 400}}) {
+      EXPECT_TRUE(identical(attend(first, last), whole.rows(first, last)))
+          << dim << ", from " << first;
+    }
+  }
+}
+
 using LargeCompiledSteps = CompiledSteps;
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(LargeCompiledSteps);
 TRINE_CASES_ON_TARGETS(LargeCompiledSteps, kLargeCases, gpu_targets());
