@@ -77,7 +77,7 @@ def beside_llama_cpp(bench: Bench) -> None:
         "decode": partial(decode_rate, count=1, tokens=48),
         "prefill of 512": partial(prefill_rate, count=1, length=512),
     }
-    with tempfile.TemporaryDirectory() as folder, loaded(Bench("cpu")) as ours:
+    with tempfile.TemporaryDirectory() as folder, loaded(Bench("cpu", bench.models)) as ours:
         _write_gguf(Path(folder, "model.gguf"))
         sides = ours, _peer(Path(folder, "model.gguf"))
         for side in sides:
