@@ -56,7 +56,7 @@ __device__ __forceinline__ void project(const StepArguments& step, BlockPanels p
       }
     }
   }
-  if (is_preloaded) state.progress.await_weights(index);
+  if (is_preloaded) state.progress.take_weights(index);
   if (const TokenRelay<Traits::kOperand> relay(task); relay.is_used()) {
     relay.gather(tokens, shared, state.deadline);
   } else {
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kStepThreads, 1)
         project<StreamTraits<Base>>(step, panels, shared, index);
       });
     } else {
-      if (step.preloads) state.progress.await_weights(index);
+      if (step.preloads) state.progress.take_weights(index);
       state.progress.pass(index, step.preloads);
     }
     if (index % PersistentLayer::kProjections == PersistentLayer::kQkv) {

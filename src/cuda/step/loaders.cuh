@@ -12,26 +12,27 @@ namespace trine::cuda {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// How the computing warps and the loading ones keep in step. The block's last computing thread
-// speaks for the former, since its warp is the least likely to be preparing tokens.
+// How the computing warps and the loading ones keep in step.
 class Progress {
  public:
   // One thread calls this before a barrier.
   __device__ void start() {
     passed_ = -1;
     ptx::init_barrier(loaded(), 1);
-    ptx::init_barrier(released(), 1);
+    ptx::init_barrier(released(), kStreamThreads);
     ptx::publish_shared();
   }
 
-  __device__ __forceinline__ void await_weights(int index) const {
-    if (threadIdx.x == kStreamThreads - 1) ptx::wait_barrier(loaded(), index % 2);
+  // Waits for the weights of a projection, and gives up those of the one before.
+  __device__ __forceinline__ void take_weights(int index) const {
+    ptx::wait_barrier(loaded(), index % 2);
+    if (!is_speaker()) ptx::arrive(released());
   }
 
-  // Says that the block has the input of a projection, or skips it. It is then done with the
-  // weights of the one before.
+  // Says that the block has the input of a projection, or skips it. Only now may the next weights
+  // be loaded, or they would delay that input.
   __device__ __forceinline__ void pass(int index, bool preloads) {
-    if (threadIdx.x != kStreamThreads - 1) return;
+    if (!is_speaker()) return;
     if (preloads) ptx::arrive(released());
     atomicExch(&passed_, index);
   }
@@ -46,6 +47,9 @@ class Progress {
   __device__ uint32_t released() const { return ptx::shared_address(&released_); }
 
  private:
+  // The last warp is the least likely to be preparing tokens.
+  static __device__ bool is_speaker() { return threadIdx.x == kStreamThreads - 1; }
+
   uint64_t loaded_;
   uint64_t released_;
   int passed_;

@@ -27,6 +27,7 @@ class TokenRelay {
     prepare_tokens<kOperand>(
         arguments, MailedPieces(task_.in, arguments.params.x, token, deadline), poster, 1, shared,
         [] {}, [] {});
+    sync_stream();  // The next projection overwrites the statistics.
   }
 
   // Copies all the tokens from the relay to shared memory.
@@ -40,6 +41,7 @@ class TokenRelay {
     const Divisor by_vectors = task_.by_token_vectors;
     const auto* from = reinterpret_cast<const uint4*>(task_.relay.data);
     const uint32_t* own_unit = units() + threadIdx.x;
+    sync_stream();  // The previous epilogue reads the units.
 #pragma unroll 1
     for (int first = threadIdx.x; first < count; first += kBatch * kStreamThreads) {
       const bool has_unit = kOperand == Operand::kInt8 && first < tokens;

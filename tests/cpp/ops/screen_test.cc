@@ -7,6 +7,7 @@
 #include <functional>
 #include <numeric>
 
+#include "core/screen_rule.h"
 #include "harness/sample_rows.h"
 #include "harness/targets.h"
 
@@ -101,9 +102,9 @@ class ScreenedHead : public TargetTest {
     return {logits.read(), tokens.read()};
   }
 
-  // Every token that a row may draw must be exact, and no estimate may pass for one of them. Those
-  // tokens must have the same bits on the route that other batches take. Returns the share of
-  // estimates in the first row.
+  // Every token that a row may draw must be exact, and no estimate may pass for one of them. Where
+  // the engine would screen the row, those tokens must have the same bits on the route that other
+  // batches take. Returns the share of estimates in the first row.
   double check_ranked(const Problem& problem, const std::vector<SampleRow>& draws) const {
     const Result screened = run(problem, draws);
     const Result other = run(problem, draws, on_gpu() ? Route::kSettled : Route::kDense);
@@ -124,7 +125,8 @@ class ScreenedHead : public TargetTest {
         estimates += is_exact ? 0 : 1;
         if (exact[token] < *last && logit < *last) continue;
         const double there = other.logits.at(row, static_cast<int64_t>(token));
-        if (is_exact && (logit == there || std::isnan(logit))) continue;
+        const bool is_ever_screened = draws[row].options.top_k <= kMostScreenedTopK;
+        if (is_exact && (logit == there || std::isnan(logit) || !is_ever_screened)) continue;
         ADD_FAILURE() << "token " << token << " of row " << row << " has " << logit << " and "
                       << there << ", not " << exact[token];
         break;

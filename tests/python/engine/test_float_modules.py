@@ -55,6 +55,9 @@ def load(original, tmp_path):
 )
 def test_patterns(patterns, count, load):
     quick = [pattern for pattern in patterns if not pattern.endswith("*x")][:12]
+    ends_early = patterns[0] in (r"model\.layers\.1", "lm|model.layers.2|model.layers.3.m")
+    if ends_early and not should_convert_module("layers.10", [r"layers\.1"]):
+        pytest.skip("this transformers still lets a match end within a module's name")
     assert load(patterns, lambda module: not should_convert_module(module, quick)) == count
 
 
