@@ -107,7 +107,9 @@ class CudaLinear final : public LinearKernels, public OnGpu {
   using OnGpu::OnGpu;
 
   PanelCodec panel_codec(int bits) const override { return cuda::panel_codec(bits); }
-  bool can_fuse(const PackedLinearParams& params) const override { return cuda::can_fuse(params, gpu_.facts); }
+  bool can_fuse(const PackedLinearParams& params) const override {
+    return cuda::can_fuse(params, gpu_.facts);
+  }
   size_t packed_linear_scratch(const PackedLinearParams& params) const override {
     return cuda::packed_linear_scratch(params);
   }

@@ -50,8 +50,9 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 bool try_dense_vector(const Gpu& gpu, const DenseLinearParams& params) {
   const DType dtype = params.weight.dtype;
-  if (params.x.count != 1 || params.order != SumOrder::kFree || dtype == DType::kF32 || params.x.dtype != dtype ||
-      params.x.width % kLanes != 0 || !is_aligned(params.x, 16) || !is_aligned(params.weight, 16)) {
+  if (params.x.count != 1 || params.order != SumOrder::kFree || dtype == DType::kF32 ||
+      params.x.dtype != dtype || params.x.width % kLanes != 0 || !is_aligned(params.x, 16) ||
+      !is_aligned(params.weight, 16)) {
     return false;
   }
   launch(gpu, dtype == DType::kF16 ? dense_vector<__half> : dense_vector<__nv_bfloat16>,

@@ -16,26 +16,25 @@ LinearArguments linear_arguments(const PackedLinearParams& params, const LinearP
   // A single group is as good as the widest one that there could be.
   const auto slices = static_cast<unsigned>(
       params.weight.groups > 1 ? params.weight.group_columns / kSliceColumns : 1 << 30);
-  return {
-      .params = params,
-      .plan = plan,
-      .chunks = chunks,
-      .by_chunks = Divisor(chunks),
-      .by_warp_chunks = Divisor(plan.stream.warp_chunks),
-      .by_row_warps = Divisor(plan.stream.row_warps),
-      .inverse_width = 1 / static_cast<float>(params.x.width),
-      .chunk_entry_bytes = has_own_entries ? plan.stage_groups * weight.entry_bytes() : 0,
-      .group_slices = Divisor(static_cast<int>(slices)),
-      .group_shift = std::countr_zero(slices),
-      .group_mask = std::gcd(static_cast<int>(slices), kChunkSlices) - 1,
-      .entry_bytes = params.weight.entry_bytes(),
-      .has_groups = !params.weight.has_row_scales(),
-      .aligned_x = is_aligned(params.x, 16),
-      .aligned_out = is_aligned(params.out, 16),
-      .activations = scratch,
-      .row_stride = row_bytes,
-      .row_bytes = row_bytes,
-      .units = reinterpret_cast<float*>(scratch + params.x.count * row_bytes)};
+  return {.params = params,
+          .plan = plan,
+          .chunks = chunks,
+          .by_chunks = Divisor(chunks),
+          .by_warp_chunks = Divisor(plan.stream.warp_chunks),
+          .by_row_warps = Divisor(plan.stream.row_warps),
+          .inverse_width = 1 / static_cast<float>(params.x.width),
+          .chunk_entry_bytes = has_own_entries ? plan.stage_groups * weight.entry_bytes() : 0,
+          .group_slices = Divisor(static_cast<int>(slices)),
+          .group_shift = std::countr_zero(slices),
+          .group_mask = std::gcd(static_cast<int>(slices), kChunkSlices) - 1,
+          .entry_bytes = params.weight.entry_bytes(),
+          .has_groups = !params.weight.has_row_scales(),
+          .aligned_x = is_aligned(params.x, 16),
+          .aligned_out = is_aligned(params.out, 16),
+          .activations = scratch,
+          .row_stride = row_bytes,
+          .row_bytes = row_bytes,
+          .units = reinterpret_cast<float*>(scratch + params.x.count * row_bytes)};
 }
 
 void planned_linear(const Gpu& gpu, const PackedLinearParams& params, const LinearPlan& plan,

@@ -18,7 +18,8 @@ struct WarpSums {
   // Integers add up exactly in any order, so int8 sums stay integers for as long as they can.
   using Result = std::conditional_t<Traits::kStepwise, float, SumOf<kOperand>>;
 
-  __device__ explicit WarpSums(const LinearArguments& arguments) : group_mask(arguments.group_mask) {}
+  __device__ explicit WarpSums(const LinearArguments& arguments)
+      : group_mask(arguments.group_mask) {}
 
   // Unpacks the A fragments for one step of half a chunk, and folds their scales in if the kernel
   // does that.

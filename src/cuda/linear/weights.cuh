@@ -155,7 +155,8 @@ __device__ __forceinline__ float2 read_entry(const WeightPanels& weight, const s
 // The epilogue's factor for a row. It is 1 if the main loop has applied the scales.
 template <class Traits>
 __device__ __forceinline__ float row_scale(const WeightPanels& weight, int row) {
-  const bool is_applied = Traits::kBits == kDenseBits || Traits::kStepwise || (Traits::kFolded && !weight.has_row_scales());
+  const bool is_applied = Traits::kBits == kDenseBits || Traits::kStepwise ||
+                          (Traits::kFolded && !weight.has_row_scales());
   return !is_applied && row < weight.rows ? __ldg(weight.row_scales() + row) : 1;
 }
 

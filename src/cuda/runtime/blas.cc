@@ -67,7 +67,9 @@ cublasLtMatmulPreferenceOpaque_t preference_for(const DenseLinearParams& params)
   // If cuBLASLt chooses split-K, it must keep the partial sums in f32. A fixed order rules it out.
   const bool may_split = params.order == SumOrder::kFree;
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{may_split ? Blas::kScratchBytes : 0});
-  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE});
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      uint32_t{may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
+                         : CUBLASLT_REDUCTION_SCHEME_NONE});
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(params.weight));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(params.x));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(params.out));
@@ -116,8 +118,8 @@ void Blas::dense_linear(const Gpu& gpu, const DenseLinearParams& params, std::by
   auto preference = preference_for(typical);
   cublasLtMatmulHeuristicResult_t choice{};
   int found = 0;
-  check(lt().cublasLtMatmulAlgoGetHeuristic(handle, &product, &weight, &typical_x, &typical_out, &typical_out, &preference,
-                                            1, &choice, &found));
+  check(lt().cublasLtMatmulAlgoGetHeuristic(handle, &product, &weight, &typical_x, &typical_out,
+                                            &typical_out, &preference, 1, &choice, &found));
   if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
   const float one = 1;
   const float zero = 0;

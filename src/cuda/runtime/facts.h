@@ -11,7 +11,7 @@ namespace trine::cuda {
 enum class Target { kGeneral, kSm80, kSm90 };
 
 inline constexpr int64_t kMaxBlocks = INT32_MAX;  // CUDA's limit on gridDim.x.
-inline constexpr int kMaxGridRows = 65535;  // And on gridDim.y.
+inline constexpr int kMaxGridRows = 65535;        // And on gridDim.y.
 
 // The shared memory that a block can count on. The sm_80 path also runs on sm_86, sm_89 and sm_120,
 // which have less than an A100.

@@ -170,7 +170,9 @@ bool can_be_resident(int device, const void* kernel, const Grid& grid) {
   int cooperates = 0;
   check_cuda(cudaDeviceGetAttribute(&cooperates, cudaDevAttrCooperativeLaunch, device), kDoing);
   int blocks = 0;
-  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, grid.threads, grid.shared_bytes), kDoing);
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, grid.threads,
+                                                           grid.shared_bytes),
+             kDoing);
   return cooperates != 0 && blocks > 0;
 }
 
@@ -181,7 +183,8 @@ void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const v
   // between shared memory and L1. That matters for a grid of one wave, so it always asks for the
   // most shared memory. A larger grid gains more from L1, and keeps the default.
   if (gpu.starts_early(grid)) {
-    const bool small = int64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z <= gpu.facts.multiprocessors;
+    const bool small =
+        int64_t{grid.blocks.x} * grid.blocks.y * grid.blocks.z <= gpu.facts.multiprocessors;
     check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              small ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault),

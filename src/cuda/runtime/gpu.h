@@ -31,7 +31,7 @@ struct Grid {
   // that an earlier kernel may use.
   bool early_start = false;
   unsigned cluster_blocks = 1;  // More than one needs Hopper.
-  bool cooperative = false;  // Starts the blocks only when all of them can be resident.
+  bool cooperative = false;     // Starts the blocks only when all of them can be resident.
 };
 
 struct Gpu {
@@ -108,7 +108,8 @@ size_t free_bytes_on(int device);
 // Creates a stream on the current device. It does not synchronise with the default stream.
 std::shared_ptr<CUstream_st> make_stream();
 
-// Whether the current device, which must be `device`, can launch this grid of one block for each SM cooperatively.
+// Whether the current device, which must be `device`, can launch this grid of one block for each SM
+// cooperatively.
 bool can_be_resident(int device, const void* kernel, const Grid& grid);
 
 void launch_erased(const Gpu& gpu, const void* kernel, const Grid& grid, const void* arguments);

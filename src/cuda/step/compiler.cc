@@ -14,11 +14,14 @@ namespace {
 void run_fused(Backend& backend, const Gpu& gpu, std::span<const Stage> stages) {
   while (!stages.empty()) {
     const auto* rope = std::get_if<RopeParams>(&stages[0].params);
-    const auto* attention = stages.size() > 1 ? std::get_if<AttentionParams>(&stages[1].params) : nullptr;
+    const auto* attention =
+        stages.size() > 1 ? std::get_if<AttentionParams>(&stages[1].params) : nullptr;
     size_t done = 2;
     if (const auto pair = move_gate(stages, gpu.facts)) {
-      for (size_t i = 0; i < done; ++i) planned_linear(gpu, (*pair)[i].params, (*pair)[i].plan, stages[i].scratch);
-    } else if (rope == nullptr || attention == nullptr || !try_lean_attention(gpu, *rope, *attention, stages[1].scratch)) {
+      for (size_t i = 0; i < done; ++i)
+        planned_linear(gpu, (*pair)[i].params, (*pair)[i].plan, stages[i].scratch);
+    } else if (rope == nullptr || attention == nullptr ||
+               !try_lean_attention(gpu, *rope, *attention, stages[1].scratch)) {
       run(backend, stages[0]);
       done = 1;
     }
@@ -71,8 +74,11 @@ class CompiledStep {
 
 }  // namespace
 
-std::function<void()> compile_step(Backend& backend, const Gpu& gpu, PersistentSteps& persistent, StepPlan plan) {
-  return [step = std::make_shared<CompiledStep>(backend, gpu, persistent, std::move(plan))] { (*step)(); };
+std::function<void()> compile_step(Backend& backend, const Gpu& gpu, PersistentSteps& persistent,
+                                   StepPlan plan) {
+  return [step = std::make_shared<CompiledStep>(backend, gpu, persistent, std::move(plan))] {
+    (*step)();
+  };
 }
 
 }  // namespace trine::cuda

@@ -9,6 +9,7 @@
 namespace trine::cuda {
 
 // `gpu` is that of the back end, and both must outlive the result.
-std::function<void()> compile_step(detail::Backend& backend, const Gpu& gpu, PersistentSteps& persistent, StepPlan plan);
+std::function<void()> compile_step(detail::Backend& backend, const Gpu& gpu,
+                                   PersistentSteps& persistent, StepPlan plan);
 
 }  // namespace trine::cuda

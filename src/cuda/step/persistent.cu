@@ -97,11 +97,13 @@ std::shared_ptr<std::byte> upload(int device, const Gpu& gpu, const std::vector<
 PersistentSteps::PersistentSteps() {
   const char* value = std::getenv("TRINE_PERSISTENT");
   const std::string_view choice = value != nullptr ? value : "";
-  if (!choice.empty() && choice != "0" && choice != "1" && choice != "stall") {
-    fail("TRINE_PERSISTENT must be 0, 1 or stall, got ", choice);
+  if (!choice.empty() && choice != "0" && choice != "1" && choice != "patient" &&
+      choice != "stall") {
+    fail("TRINE_PERSISTENT must be 0, 1, patient or stall, got ", choice);
   }
   enabled_ = choice != "0";
   stalls_ = choice == "stall";
+  patience_ = choice == "patient" ? 100 * kPatience : kPatience;
 }
 
 std::function<void(const Gpu&)> PersistentSteps::prepare(int device, const Gpu& gpu,
@@ -142,7 +144,7 @@ std::function<void(const Gpu&)> PersistentSteps::prepare(int device, const Gpu& 
                           .rings_at = plan.rings_at,
                           .preloads = plan.preloads,
                           .prefetches = plan.prefetches,
-                          .patience = kPatience,
+                          .patience = patience_,
                           .gave_up = gave_up_.get()};
   // The first launch runs at once, and a graph records the second. That is the one to stall.
   return [=, owners = std::array{linears, attentions, mail_}, flag = gave_up_,

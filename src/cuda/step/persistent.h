@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 
@@ -12,7 +13,7 @@ namespace trine::cuda {
 
 class PersistentSteps {
  public:
-  // It reads TRINE_PERSISTENT, where 0 turns the kernel off, and `stall` makes a block stall.
+  // It reads TRINE_PERSISTENT, whose values docs/contributing.md lists.
   PersistentSteps();
 
   // Returns the launch of a plan on the current device, which must be `device`. It is empty if the
@@ -29,6 +30,7 @@ class PersistentSteps {
   std::shared_ptr<std::byte> mail_;
   size_t mail_bytes_ = 0;
   bool stalls_ = false;
+  uint64_t patience_ = 0;  // In nanoseconds.
 };
 
 }  // namespace trine::cuda

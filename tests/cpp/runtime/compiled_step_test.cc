@@ -301,7 +301,8 @@ class CompiledSteps : public CaseTest<StepCase> {
   double bound() const { return test_case().is_bitnet() ? 0.06 : 8 * roundoff(test_case().dtype); }
 
   void check_against_float64() const {
-    for (const char* persistent : {"1", "0"}) {
+    // Under a sanitizer, a step can take longer than the kernel usually waits.
+    for (const char* persistent : {"patient", "0"}) {
       SCOPED_TRACE(concat("persistent ", persistent));
       const Context own = context_with(persistent);
       const Step step(own, problem(), problem().tokens, SumOrder::kFree);
