@@ -228,6 +228,15 @@ __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
 
     for (int place = warp; place < listed; place += kThreads / 32) {
+      // The warp's next row comes from memory meanwhile.
+      if (const int next = place + kThreads / 32; next < listed) {
+        const T* weights =
+            static_cast<const T*>(params.weight.data) +
+            token_in_group(group, first + list[next] / kBlockRows) * params.weight.strides[0];
+        constexpr int kLine = 128 / sizeof(T);
+        for (int at = threadIdx.x % 32 * kLine; at < params.weight.width; at += 32 * kLine)
+          ptx::prefetch_far(weights + at);
+      }
       const int64_t row = first_row + list[place] % kBlockRows;
       const int candidate = token_in_group(group, first + list[place] / kBlockRows);
       const float logit = score<T>(params, row, candidate);
