@@ -81,8 +81,8 @@ def _floor(bench: Bench, name: str) -> Callable[..., float]:
     bytes_a_microsecond = data.nbytes / bench.time([data.sum])[0] / 1e6
 
     def floor(count: int, length: int = PROMPT_TOKENS) -> float:
-        cached = count * (length + NEW_TOKENS / 2)
-        return random_models.MODELS[name].step_bytes(cached) / bytes_a_microsecond
+        spec = random_models.MODELS[name]
+        return spec.step_bytes(count, length + NEW_TOKENS / 2) / bytes_a_microsecond
 
     return floor
 

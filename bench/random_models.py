@@ -80,11 +80,14 @@ class Spec:
         usual = dict.fromkeys(["input_layernorm", "post_attention_layernorm"], self.hidden)
         return usual | further.get(self.family, {})
 
-    def step_bytes(self, cached_tokens: float) -> float:
-        """The projections, the whole head, and the 16-bit keys and values of so many tokens."""
+    def step_bytes(self, sequences: int, length: float) -> float:
+        """The projections, the head, and the 16-bit keys and values that a greedy step reads."""
         layer = sum(map(math.prod, self.linears.values())) * BITS[self.linear_type] / 8
-        layer += cached_tokens * 2 * self.kv_heads * self.dim * 2
-        return self.layers * layer + self.vocab * self.hidden * BITS[self.head_type] / 8
+        layer += sequences * length * 2 * self.kv_heads * self.dim * 2
+        head = self.vocab * self.hidden * BITS[self.head_type] / 8
+        # See docs/head.md.
+        is_screened = BITS[self.head_type] == 16 and head >= 96 << 20 and sequences <= 64
+        return self.layers * layer + (head / 4 if is_screened else head)
 
 
 BITNET = Spec(
