@@ -50,7 +50,8 @@ class Lookahead {
   [[gnu::always_inline]] void advance(int work) {
     for (credit_ += work; credit_ >= work_per_row_ && next_ != end_; credit_ -= work_per_row_) {
       prefetch(data_ + (next_[token_] + head_ * head_stride_) * element_bytes_, row_bytes_);
-      if (++token_ < bundle_ && next_ + token_ != end_) continue;
+      ++token_;
+      if (token_ < bundle_ && next_ + token_ != end_) continue;
       if (++head_ == heads_) {
         head_ = 0;
         next_ += token_;

@@ -13,7 +13,9 @@ __global__ void __launch_bounds__(32 * kMaxRowWarps, kFused ? 2 : 1)
   InputRow<kOperand, TensorPieces<kFused>> row(arguments, {arguments, static_cast<int>(blockIdx.x)},
                                                threadIdx.x, blockDim.x);
   row.select(0);
-  ptx::prefetch_arguments(arguments);
+  // Among many blocks, some start only once the previous kernel has ended, and have no time to
+  // spare.
+  if (gridDim.x <= 128) ptx::prefetch_arguments(arguments);
   ptx::wait_for_previous_kernel();
   Quantiser quantiser;
   if (row.is_scaled()) {
