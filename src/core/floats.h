@@ -29,12 +29,15 @@ struct F16 {
     bits = static_cast<uint16_t>(result | ((word >> 16U) & 0x8000U));
   }
 
+  // It selects with a mask, because a branch around a float product stops loops from vectorising.
   explicit operator float() const {
-    const uint32_t magnitude = bits & 0x7FFFU;
-    const uint32_t rebias = magnitude >= 0x7C00U ? 0x70000000U : 0x38000000U;
-    const float value = magnitude < 0x400U ? static_cast<float>(magnitude) * 0x1p-24F
-                                           : std::bit_cast<float>((magnitude << 13U) + rebias);
-    return (bits & 0x8000U) != 0 ? -value : value;
+    const int32_t magnitude = bits & 0x7FFF;
+    const uint32_t rebias = magnitude >= 0x7C00 ? 0x70000000U : 0x38000000U;
+    const uint32_t normal = (static_cast<uint32_t>(magnitude) << 13U) + rebias;
+    const auto subnormal = std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+    const uint32_t is_subnormal = 0U - static_cast<uint32_t>(magnitude < 0x400);
+    return std::bit_cast<float>((subnormal & is_subnormal) | (normal & ~is_subnormal) |
+                                (bits & 0x8000U) << 16U);
   }
 
   uint16_t bits;
