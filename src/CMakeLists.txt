@@ -10,7 +10,7 @@ add_library(trine_static STATIC ${sources} ${cuda_plans} ${architectures})
 target_compile_features(trine_static PUBLIC cxx_std_20)
 target_include_directories(trine_static PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_link_libraries(trine_static PRIVATE
-  trine_warnings Threads::Threads hwy::hwy nlohmann_json::nlohmann_json)
+  trine_warnings Threads::Threads ${CMAKE_DL_LIBS} hwy::hwy nlohmann_json::nlohmann_json)
 set_target_properties(trine_static PROPERTIES OUTPUT_NAME trine
   CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
@@ -30,7 +30,7 @@ if(TRINE_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/backend.cc cuda/expr/program.cc
     cuda/step/compiler.cc cuda/runtime/*.cc cuda/*/*.cu)
   target_sources(trine_static PRIVATE ${cuda_sources})
-  target_link_libraries(trine_static PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_link_libraries(trine_static PRIVATE CUDA::cudart_static)
   target_compile_options(trine_static PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 else()
   target_sources(trine_static PRIVATE cuda/stubs.cc)

@@ -1,24 +1,34 @@
-"""Trains a tokenizer and a small BitNet in plain PyTorch, and saves a packed checkpoint."""
+"""Trains a tokenizer and a small BitNet on trine, and saves a packed checkpoint.
+
+For several processes, start it with torchrun. They then share each batch.
+"""
 
 import argparse
 import json
+import lzma
+import os
 import random
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import tokenizers
-from safetensors.torch import save_file
+from matplotlib.figure import Figure
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
 
 import torch
 import transformers
+from torch import Tensor, distributed
+from trine.transformers import convert
 
 VOCAB = 4096
 BOS, EOS = 0, 1
 CONTEXT = 512
-BATCH = 128
 LEARNING_RATE = 4e-3
-WARM_UP = 0.03  # As a share of the training time.
+WARM_UP = 0.03  # As a share of the training.
 HELD_OUT = 200
+RANK, PROCESSES = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def train_tokenizer(stories: list[str]) -> tokenizers.Tokenizer:
@@ -39,27 +49,9 @@ def train_tokenizer(stories: list[str]) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def ternarise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """BitNet's absmean rounding: values of -1, 0 or 1, and one scale for the whole matrix."""
-    scale = weight.abs().mean().clamp(min=1e-5)
-    return (weight / scale).round().clamp(-1, 1), scale
-
-
-def straight_through(exact: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
-    """Has the value of `rounded` and the gradient of `exact`, since rounding has no gradient."""
-    return exact + (rounded - exact).detach()
-
-
-class BitLinear(torch.nn.Linear):
-    """Keeps float weights, but computes with ternary weights and int8 activations."""
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        step = x.abs().amax(-1, keepdim=True).clamp(min=1e-5) / 127
-        trits, scale = ternarise(self.weight)
-        return torch.nn.functional.linear(
-            straight_through(x, (x / step).round() * step),
-            straight_through(self.weight, trits * scale),
-        )
+def tokens_of(tokenizer: tokenizers.Tokenizer, stories: list[str]) -> Tensor:
+    encoded = tokenizer.encode_batch_fast(stories)
+    return torch.tensor([token for story in encoded for token in (*story.ids, EOS)])
 
 
 def make_model() -> transformers.BitNetForCausalLM:
@@ -77,92 +69,123 @@ def make_model() -> transformers.BitNetForCausalLM:
         bos_token_id=BOS,
         eos_token_id=EOS,
     )
-    model = transformers.BitNetForCausalLM(config)
-    for name, module in model.named_modules():
-        if name.endswith("_proj"):
-            module.__class__ = BitLinear  # This keeps the weights that transformers initialised.
-    return model
+    torch.manual_seed(0)
+    return transformers.BitNetForCausalLM(config)
 
 
-def train(model: transformers.BitNetForCausalLM, tokens: torch.Tensor, seconds: float) -> None:
-    """Trains on random windows of `tokens`. The learning rate rises, then falls linearly to 0."""
+def loss_of(model: torch.nn.Module, batch: Tensor) -> Tensor:
+    # Most CPUs have no fast bf16.
+    with torch.autocast(batch.device.type, torch.bfloat16, enabled=batch.is_cuda):
+        return model(batch, labels=batch, use_cache=False).loss
+
+
+@torch.no_grad()
+def held_out_loss(model: torch.nn.Module, tokens: Tensor) -> float:
+    windows = [window for window in tokens.split(CONTEXT) if len(window) > 1]
+    total = sum(loss_of(model, window[None]) * (len(window) - 1) for window in windows)
+    return float(total / sum(len(window) - 1 for window in windows))
+
+
+def shares_of_time(seconds: float, device: torch.device) -> Iterator[float]:
+    """Yields the share of the time that has passed. The first step compiles, and is not counted."""
+    yield 0
+    start = time.monotonic()
+    while True:
+        done = torch.tensor((time.monotonic() - start) / seconds, device=device)
+        if PROCESSES > 1:
+            distributed.broadcast(done, 0)  # Every process must stop at the same step.
+        if done >= 1:
+            return
+        yield float(done)
+
+
+def train(model: torch.nn.Module, tokens: Tensor, args: argparse.Namespace) -> list[float]:
+    """Trains on random windows, and returns each step's loss on this process's share of them."""
     matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
     norms = [parameter for parameter in model.parameters() if parameter.ndim != 2]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": norms, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+    if PROCESSES > 1:
+        model = DistributedDataParallel(model)
+    if tokens.is_cuda and not args.eager:
+        model = torch.compile(model)
 
-    @torch.compile
-    def loss_of(batch: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(tokens.device.type, torch.bfloat16):
-            logits = model(batch[:, :-1], use_cache=False).logits
-        targets = batch[:, 1:].flatten()
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets)
-
-    def draw_batch() -> torch.Tensor:
-        starts = torch.randint(len(tokens) - CONTEXT, (BATCH, 1), device=tokens.device)
-        return tokens[starts + torch.arange(CONTEXT + 1, device=tokens.device)]
-
-    loss_of(draw_batch()).backward()  # Compiles both passes before the clock starts.
-    start, steps = time.monotonic(), 0
-    while (done := (time.monotonic() - start) / seconds) < 1:
-        for group in optimizer.param_groups:
+    windows = tokens.unfold(0, min(CONTEXT, len(tokens)), 1)
+    draws = torch.Generator(tokens.device).manual_seed(0)
+    shares = [(step + 0.5) / args.steps for step in range(args.steps)]
+    schedule = shares_of_time(args.seconds, tokens.device) if args.seconds else shares
+    losses = []
+    for done in (progress := tqdm(schedule, unit="step", disable=RANK > 0)):
+        for group in optimizer.param_groups:  # The rate rises, then falls linearly to 0.
             group["lr"] = LEARNING_RATE * min(done / WARM_UP, 1 - done)
-        optimizer.zero_grad()
-        loss = loss_of(draw_batch())
+        starts = torch.randint(len(windows), (args.batch,), generator=draws, device=tokens.device)
+        loss = loss_of(model, windows[starts[RANK::PROCESSES]])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        steps += 1
-        if steps % 500 == 0:
-            print(f"step {steps}: loss {loss.item():.3f}", flush=True)
-    rate = steps * BATCH * CONTEXT / seconds
-    print(f"{len(tokens)} tokens of text; {steps} steps; {rate:.0f} tokens/s")
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+        if len(losses) % 10 == 1:  # Reading the loss waits for the GPU.
+            progress.set_postfix(loss=f"{losses[-1]:.3f}")
+    return torch.stack(losses).tolist()
 
 
-def save_packed(model: transformers.BitNetForCausalLM, folder: Path) -> None:
-    """Saves in transformers' packing, where a byte holds one weight of each quarter of the rows."""
-    tensors = {name: value.detach().bfloat16().cpu() for name, value in model.named_parameters()}
-    for name, module in model.named_modules():
-        if isinstance(module, BitLinear):
-            trits, scale = ternarise(module.weight.detach())
-            a, b, c, d = (trits + 1).to(torch.uint8).chunk(4)
-            tensors[f"{name}.weight"] = (a | b << 2 | c << 4 | d << 6).cpu()
-            tensors[f"{name}.weight_scale"] = scale.view(1).bfloat16().cpu()
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    model.config.quantization_config = {
-        "quant_method": "bitnet",
-        "linear_class": "autobitlinear",
-        "quantization_mode": "offline",
-    }
-    model.config.save_pretrained(folder)
+def plot(losses: list[float], held_out: float, path: Path) -> None:
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="Step", ylabel="Loss, in nats a token")
+    axes.plot(range(1, len(losses) + 1), losses, linewidth=1, label="Training")
+    axes.plot(len(losses), held_out, "o", label=f"Held out: {held_out:.3f}")
+    axes.legend()
+    figure.savefig(path, dpi=150)
+
+
+def read_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stories", type=Path, help="what write_stories.py wrote, plain or as .xz")
+    parser.add_argument("folder", type=Path, help="where to save the model and loss.png")
+    parser.add_argument("seconds", type=float, nargs="?", help="train this long, and not --steps")
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--batch", type=int, default=128, help="windows a step, in all processes")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--eager", action="store_true", help="on a GPU, skip torch.compile")
+    args = parser.parse_args()
+    if args.steps < 1 or args.batch < 1 or args.batch % PROCESSES:
+        parser.error(f"--steps must be positive, and --batch a positive multiple of {PROCESSES}")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stories", type=Path, help="the file that write_stories.py wrote")
-    parser.add_argument("folder", type=Path, help="where to save the model")
-    parser.add_argument("seconds", type=float, help="how long to train")
-    parser.add_argument("--device", default="cuda")
-    args = parser.parse_args()
-
-    stories = [json.loads(line) for line in args.stories.read_text().splitlines()]
+    args = read_arguments()
+    with (lzma.open if args.stories.suffix == ".xz" else open)(args.stories, "rb") as lines:
+        stories = [json.loads(line) for line in lines]
+    if len(stories) < 10:
+        raise SystemExit(f"{args.stories} must hold at least 10 stories, got {len(stories)}")
     random.Random(0).shuffle(stories)
-    held_out, stories = stories[:HELD_OUT], stories[HELD_OUT:]
+    split = min(HELD_OUT, len(stories) // 10)
+    held_out, stories = stories[:split], stories[split:]
     args.folder.mkdir(parents=True, exist_ok=True)
-    (args.folder / "held-out.json").write_text(json.dumps(held_out, indent=0))
-
     tokenizer = train_tokenizer(stories)
-    tokens = [
-        token for story in tokenizer.encode_batch_fast(stories) for token in (*story.ids, EOS)
-    ]
-    torch.manual_seed(0)
-    model = make_model().to(args.device)
-    train(model, torch.tensor(tokens, device=args.device), args.seconds)
 
-    save_packed(model, args.folder)
+    if PROCESSES > 1:
+        if args.device == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        distributed.init_process_group("gloo" if args.device == "cpu" else "nccl")
+    model = convert(make_model(), trainable=True).to(args.device)
+    losses = train(model, tokens_of(tokenizer, stories).to(args.device), args)
+    if PROCESSES > 1:
+        distributed.destroy_process_group()
+    if RANK > 0:
+        return
+
+    # This freezes the ternary layers. The embedding is then most of the model, so it is halved.
+    convert(model).bfloat16().save_pretrained(args.folder)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
     ).save_pretrained(args.folder)
+    (args.folder / "held-out.json").write_text(json.dumps(held_out, indent=0))
+    loss = held_out_loss(model, tokens_of(tokenizer, held_out).to(args.device))
+    plot(losses, loss, args.folder / "loss.png")
+    print(f"{len(losses)} steps; last training loss {losses[-1]:.3f}; held-out loss {loss:.3f}")
 
 
 if __name__ == "__main__":

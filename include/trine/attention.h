@@ -73,6 +73,17 @@ struct PagedAttentionOptions {
   CacheScale v_scale = 1.0F;
 };
 
+// The gradients of a loss with respect to attention's tensors. Each has the shape of the tensor of
+// its name, and any float dtype.
+struct AttentionGradients {
+  Tensor out;  // The input of the backward pass.
+  Tensor q;    // These three are its outputs.
+  Tensor k;
+  Tensor v;
+  std::optional<Tensor> lse{};    // An f32 input, for a loss that also depends on the LSE.
+  std::optional<Tensor> sinks{};  // An optional output.
+};
+
 // Writes new keys and values into a paged cache. k and v are [tokens, kv_heads, dim], and token t
 // goes to slots[t] = page * page_size + offset. A token with a negative slot is skipped. The other
 // slots must be distinct, which is not checked.
@@ -100,6 +111,17 @@ TRINE_API size_t attention_scratch(const Context& context, const Tensor& q,
                                    const AttentionOptions& options = {});
 TRINE_API size_t paged_attention_scratch(const Context& context, const Tensor& q,
                                          const PagedAttentionOptions& options = {});
+
+// The backward pass of attention. Give it the tensors and options of the forward call, which must
+// have had options.lse. Here out and options.lse are only read. Padding rows get gradients of 0.
+TRINE_API void attention_backward(const Context& context, const Tensor& q, const Tensor& k,
+                                  const Tensor& v, const Tensor& out,
+                                  const AttentionGradients& gradients, Scratch scratch,
+                                  const AttentionOptions& options);
+
+// The bytes of scratch that attention_backward needs for this q, or for any with fewer rows. They
+// are linear in its size. The data of q is not read.
+TRINE_API size_t attention_backward_scratch(const Context& context, const Tensor& q);
 
 // Merges up to 32 attention results over disjoint sets of keys into the result over all the keys,
 // by weighting each with its log-sum-exp. outs and out are [..., dim] with at most four axes. lses

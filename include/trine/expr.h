@@ -31,6 +31,9 @@ struct ReduceOptions {
 //
 // Intermediate values are computed in f32. The dtype of a sum or a mean is f32. Any other result
 // has the promoted dtype of its tensor inputs; scalars do not take part in promotion.
+//
+// Integer tensors, and booleans as kU8, are converted to f32 as they are read, which is exact up to
+// 2^24. They take no part in promotion either, and a result that is made only of them is f32.
 class TRINE_API Expr {
  public:
   Expr(float constant);
@@ -43,6 +46,9 @@ class TRINE_API Expr {
   Expr mean(const ReduceOptions& options = {}) const;
   Expr max(const ReduceOptions& options = {}) const;
   Expr min(const ReduceOptions& options = {}) const;
+  // The index of the first largest element, or of the first NaN, as int32. Several axes count as
+  // one, in row-major order. They may have at most 2^24 elements.
+  Expr argmax(const ReduceOptions& options = {}) const;
 
  private:
   friend struct detail::ExprNode;
@@ -56,17 +62,29 @@ TRINE_API Expr operator+(const Expr& a, const Expr& b);
 TRINE_API Expr operator-(const Expr& a, const Expr& b);
 TRINE_API Expr operator*(const Expr& a, const Expr& b);
 TRINE_API Expr operator/(const Expr& a, const Expr& b);
-// Comparisons give 1 or 0.
+// Comparisons give 1 or 0. A scalar is first rounded to the dtype of what it is compared with.
 TRINE_API Expr operator<(const Expr& a, const Expr& b);
 TRINE_API Expr operator<=(const Expr& a, const Expr& b);
 TRINE_API Expr operator>(const Expr& a, const Expr& b);
 TRINE_API Expr operator>=(const Expr& a, const Expr& b);
 TRINE_API Expr operator==(const Expr& a, const Expr& b);
 TRINE_API Expr operator!=(const Expr& a, const Expr& b);
+// These are logical: any value but 0 is true, and they give 1 or 0. They refuse signed integers.
+TRINE_API Expr operator~(const Expr& x);
+TRINE_API Expr operator&(const Expr& a, const Expr& b);
+TRINE_API Expr operator|(const Expr& a, const Expr& b);
 
 TRINE_API Expr abs(const Expr& x);
+TRINE_API Expr sign(const Expr& x);
+TRINE_API Expr round(const Expr& x);  // Ties go to the even neighbour.
+TRINE_API Expr floor(const Expr& x);
+TRINE_API Expr ceil(const Expr& x);
 TRINE_API Expr exp(const Expr& x);
 TRINE_API Expr log(const Expr& x);
+TRINE_API Expr expm1(const Expr& x);
+TRINE_API Expr log1p(const Expr& x);
+TRINE_API Expr sin(const Expr& x);
+TRINE_API Expr cos(const Expr& x);
 TRINE_API Expr sqrt(const Expr& x);
 TRINE_API Expr rsqrt(const Expr& x);
 TRINE_API Expr tanh(const Expr& x);
@@ -75,6 +93,10 @@ TRINE_API Expr erf(const Expr& x);
 TRINE_API Expr pow(const Expr& base, const Expr& exponent);
 TRINE_API Expr maximum(const Expr& a, const Expr& b);
 TRINE_API Expr minimum(const Expr& a, const Expr& b);
+// minimum(maximum(x, low), high). Pass an infinity to leave one side open.
+TRINE_API Expr clamp(const Expr& x, const Expr& low, const Expr& high);
+// The value of x, through which no gradient flows.
+TRINE_API Expr stop_gradient(const Expr& x);
 // Selects a where the condition is not 0, and b elsewhere.
 TRINE_API Expr where(const Expr& condition, const Expr& a, const Expr& b);
 
@@ -93,9 +115,10 @@ class TRINE_API Fused {
   // The bytes of scratch that a call needs with these arguments, or with any of smaller sizes.
   // Their data is not read.
   size_t scratch(const Context& context, const std::vector<FusedArgument>& arguments) const;
-  // Runs the formula. An output may have any float dtype. An elementwise formula may run in place,
-  // if the output is exactly the same view as an argument. On the GPU, the first call with a new
-  // combination of dtypes or a new kind of memory layout compiles a kernel.
+  // Runs the formula. An output may have any float dtype, but that of argmax is int32. An
+  // elementwise formula may run in place, if the output is exactly the same view as an argument. On
+  // the GPU, the first call with a new combination of dtypes or a new kind of memory layout
+  // compiles a kernel.
   void operator()(const Context& context, const std::vector<FusedArgument>& arguments,
                   const std::vector<Tensor>& outputs, Scratch scratch) const;
   // A human-readable list of the kernels that a call with contiguous outputs would run, with their

@@ -22,6 +22,9 @@ using Progress = std::function<void(size_t done, size_t total)>;
 
 enum class Quantize { kNone, kInt8, kInt4 };
 
+// kLookup guesses that the text will go on as it did where its last tokens came before.
+enum class Draft { kNone, kLookup };
+
 struct ModelOptions {
   // By default the first GPU that trine can use, and otherwise the CPU.
   std::optional<Device> device{};
@@ -33,7 +36,7 @@ struct ModelOptions {
   // The size of the KV cache. By default it holds max_context, 32,768 tokens, or 256 tokens for
   // each sequence of max_batch, whichever is most, in at most half of the free memory.
   std::optional<size_t> cache_bytes{};
-  // The CPU threads that run the model once it is loaded. 0 takes a context's default.
+  // The CPU threads that run the model, and the most that load it. 0 takes a context's default.
   int threads = 0;
   // Reports the progress of loading, in bytes of the checkpoint.
   Progress progress{};
@@ -47,6 +50,9 @@ struct ModelOptions {
   // Makes a request's tokens independent of the other requests on the GPU too, as they always are
   // on the CPU.
   bool batch_invariant = false;
+  // Speculative decoding: a step also runs guessed tokens, and keeps those that it would have
+  // drawn.
+  Draft draft = Draft::kNone;
 };
 
 struct ModelInfo {
@@ -73,17 +79,26 @@ struct ModelInfo {
 using RequestId = int64_t;
 
 enum class FinishReason {
-  kStop,    // The model gave an end-of-sequence token.
+  kStop,    // The model gave an end-of-sequence token, or one of stop_token_ids.
   kLength,  // max_tokens or max_context was reached.
+  kError,   // The event's `error` says why. Other requests go on.
 };
 
-// What one step did for one request.
+// What one step did for one request. With a draft, a step may have several for it.
 struct Event {
   RequestId request = 0;
-  // The new token, if there is one. It is never an end-of-sequence token.
+  // The new token, if there is one. It is never a token that stops the request.
   std::optional<int32_t> token{};
   // Set in the request's last event.
   std::optional<FinishReason> finish{};
+  // Those of the new token, if the options ask for them.
+  std::optional<Logprobs> logprobs{};
+  // Those of the prompt's next few tokens, from its second on. They are complete by the first event
+  // that has a token or a finish, unless that is an error.
+  std::vector<Logprobs> prompt_logprobs{};
+  // How many of the prompt's tokens came from the prefix cache.
+  int64_t cached_tokens = 0;
+  std::string error{};
 };
 
 // A BitNet, Llama, Mistral, Qwen2 or Qwen3 model that takes and gives token ids, with continuous
@@ -104,15 +119,17 @@ class TRINE_API Model {
   // counts tokens.
   void logits(std::span<const int32_t> tokens, std::span<float> out, const Progress& progress = {});
   // For each sequence, the natural log of the probability of every token after the first. Like
-  // logits(), it may be called between steps, and preempts requests if it needs their pages.
+  // logits(), it may be called between steps. Queued requests then share its batches, and the next
+  // step() returns their events.
   std::vector<std::vector<float>> score(std::span<const std::vector<int32_t>> sequences,
                                         const Progress& progress = {});
 
   // Queues a request, which starts once the cache has room for its prompt. A prefix that the
-  // cache still holds is not computed again.
+  // cache still holds is not computed again. With options.n samples, it returns the first of n
+  // consecutive ids.
   RequestId add(std::span<const int32_t> prompt, const GenerateOptions& options = {});
-  // Runs one batch over the queued requests. A step that finishes no prompt's prefill, and
-  // decodes nothing, has no events.
+  // Runs one batch over the queued requests. A step that only prefills part of a prompt has no
+  // events, unless its log-probabilities are wanted.
   std::vector<Event> step();
   // Does nothing if the request has ended.
   void cancel(RequestId request);

@@ -187,8 +187,32 @@ TRINE_API trine_status trine_attention(const trine_context* context,
 TRINE_API trine_status trine_attention_scratch(const trine_context* context,
                                                const trine_attention_args* args, size_t* bytes);
 
-/* Attention over a paged cache. A field that is also in one of the two structs above has the same
- * meaning here. */
+/* The backward pass of attention. Each gradient has the shape of the tensor that it is named after,
+ * and any float dtype. Padding rows get gradients of 0. */
+typedef struct trine_attention_backward_args {
+  size_t struct_size;
+  /* Required: the arguments of the forward call, which must have had an lse. Its out and lse are
+   * only read, and its scratch is not used. */
+  const trine_attention_args* forward;
+  const trine_tensor* out_gradient; /* Required: the input. */
+  const trine_tensor* q_gradient;   /* Required: these three are the outputs. */
+  const trine_tensor* k_gradient;
+  const trine_tensor* v_gradient;
+  void* scratch;
+  size_t scratch_bytes;
+  const trine_tensor* lse_gradient;   /* An f32 input, for a loss that also depends on the LSE. */
+  const trine_tensor* sinks_gradient; /* An optional output. */
+} trine_attention_backward_args;
+
+TRINE_API trine_status trine_attention_backward(const trine_context* context,
+                                                const trine_attention_backward_args* args);
+/* It reads only the shape of forward->q. The size is linear in the number of queries. */
+TRINE_API trine_status trine_attention_backward_scratch(const trine_context* context,
+                                                        const trine_attention_backward_args* args,
+                                                        size_t* bytes);
+
+/* Attention over a paged cache. A field that is also in trine_cache_write_args or
+ * trine_attention_args has the same meaning here. */
 typedef struct trine_paged_attention_args {
   size_t struct_size;
   const trine_tensor* q;          /* Required: [tokens, heads, dim]. */
@@ -398,6 +422,122 @@ TRINE_API trine_status trine_linear(const trine_context* context, const trine_li
 TRINE_API trine_status trine_linear_scratch(const trine_context* context,
                                             const trine_linear_args* args, size_t* bytes);
 
+/* ---- Mixtures of experts, which trine/experts.h describes ---- */
+
+/* An immutable copy of E weights of one kind and one shape [N, K], on one device. The handle
+ * follows the rules of trine_ternary_weight, and outlives the weights that it was made from. */
+typedef struct trine_weight_stack trine_weight_stack;
+
+typedef struct trine_weight_stack_args {
+  size_t struct_size;
+  size_t count; /* Required: E. */
+  /* Exactly one of these three arrays is required. The weights are on the context's device. */
+  const trine_ternary_weight* const* ternary_weights;
+  const trine_int_weight* const* int_weights;
+  const trine_tensor* const* dense_weights;
+} trine_weight_stack_args;
+
+typedef struct trine_weight_stack_info {
+  size_t struct_size;
+  int64_t shape[3]; /* [E, N, K] */
+  size_t nbytes;
+  trine_device device;
+  int32_t device_index;
+} trine_weight_stack_info;
+
+TRINE_API trine_status trine_weight_stack_create(const trine_context* context,
+                                                 const trine_weight_stack_args* args,
+                                                 trine_weight_stack** stack);
+TRINE_API void trine_weight_stack_destroy(trine_weight_stack* stack);
+TRINE_API trine_status trine_weight_stack_get_info(const trine_weight_stack* stack,
+                                                   trine_weight_stack_info* info);
+
+/* Rows starts[e] to starts[e + 1] of x go through weight e, and later rows give 0. */
+typedef struct trine_grouped_linear_args {
+  size_t struct_size;
+  const trine_tensor* x;             /* Required: [M, K]. */
+  const trine_weight_stack* weights; /* Required. */
+  const trine_tensor* starts;        /* Required: int32 or int64 [E + 1], from 0 to at most M. */
+  const trine_tensor* out;           /* Required: [M, N]. */
+  void* scratch;
+  size_t scratch_bytes;
+  trine_activations activations;
+  int32_t reserved;
+} trine_grouped_linear_args;
+
+TRINE_API trine_status trine_grouped_linear(const trine_context* context,
+                                            const trine_grouped_linear_args* args);
+/* Reads only x, weights and activations. */
+TRINE_API trine_status trine_grouped_linear_scratch(const trine_context* context,
+                                                    const trine_grouped_linear_args* args,
+                                                    size_t* bytes);
+
+/* ---- The other ops of a decoder, which trine/decoder.h describes ---- */
+
+typedef struct trine_embedding_args {
+  size_t struct_size;
+  /* Exactly one of these three is required. */
+  const trine_ternary_weight* ternary_weight;
+  const trine_int_weight* int_weight;
+  const trine_tensor* dense_weight; /* [N, K]. */
+  const trine_tensor* ids;          /* Required: [count], int32 or int64. */
+  const trine_tensor* out;          /* Required: [count, K]. */
+} trine_embedding_args;
+
+TRINE_API trine_status trine_embedding(const trine_context* context,
+                                       const trine_embedding_args* args);
+
+typedef struct trine_rms_norm_args {
+  size_t struct_size;
+  const trine_tensor* x;      /* Required: [..., width]. */
+  const trine_tensor* weight; /* Required: [width]. */
+  const trine_tensor* out;    /* Required. */
+  const float* eps;           /* By default 1e-6. */
+  /* Give both or neither. `sum` receives x + residual, which is then normalised. */
+  const trine_tensor* residual;
+  const trine_tensor* sum;
+} trine_rms_norm_args;
+
+TRINE_API trine_status trine_rms_norm(const trine_context* context,
+                                      const trine_rms_norm_args* args);
+
+/* Rotates q and k in place. Every tensor is required. */
+typedef struct trine_rope_args {
+  size_t struct_size;
+  const trine_tensor* q;           /* [tokens, heads, dim], or with a batch axis first. */
+  const trine_tensor* k;           /* [tokens, kv_heads, dim], likewise. */
+  const trine_tensor* positions;   /* [tokens], likewise. */
+  const trine_tensor* frequencies; /* f32 [pairs]. */
+  int32_t interleaved;
+  int32_t reserved;
+} trine_rope_args;
+
+TRINE_API trine_status trine_rope(const trine_context* context, const trine_rope_args* args);
+
+typedef struct trine_sample_args {
+  size_t struct_size;
+  const trine_tensor* logits; /* Required: [rows, vocab]. */
+  const trine_tensor* tokens; /* Required: int32 [rows]. */
+  void* scratch;
+  size_t scratch_bytes;
+  int64_t seed;      /* Row i uses seed + i. */
+  int64_t top_k;     /* By default no limit. */
+  float temperature; /* By default 0, which is greedy. */
+  float top_p;       /* By default 1. */
+  float min_p;
+  int32_t reserved;
+  /* Each of these may replace its number with a tensor [rows]. */
+  const trine_tensor* seeds;
+  const trine_tensor* top_ks;
+  const trine_tensor* temperatures;
+  const trine_tensor* top_ps;
+  const trine_tensor* min_ps;
+} trine_sample_args;
+
+TRINE_API trine_status trine_sample(const trine_context* context, const trine_sample_args* args);
+TRINE_API trine_status trine_sample_scratch(const trine_context* context,
+                                            const trine_sample_args* args, size_t* bytes);
+
 /* ---- Fused expressions ---- */
 
 /* A symbolic value in a formula of elementwise ops and reductions. It has no shape or dtype until
@@ -440,7 +580,24 @@ enum {
   TRINE_OP_EQUAL = 28,
   TRINE_OP_NOT_EQUAL = 29,
   /* Three inputs. Selects b where a is not 0, and c elsewhere. */
-  TRINE_OP_WHERE = 30
+  TRINE_OP_WHERE = 30,
+  /* One input. ARGMAX gives int32, and ROUND takes ties to even. NOT, AND and OR are logical. */
+  TRINE_OP_ARGMAX = 31,
+  TRINE_OP_SIGN = 32,
+  TRINE_OP_ROUND = 33,
+  TRINE_OP_FLOOR = 34,
+  TRINE_OP_CEIL = 35,
+  TRINE_OP_EXPM1 = 36,
+  TRINE_OP_LOG1P = 37,
+  TRINE_OP_SIN = 38,
+  TRINE_OP_COS = 39,
+  TRINE_OP_NOT = 40,
+  TRINE_OP_STOP_GRADIENT = 41,
+  /* Two inputs. */
+  TRINE_OP_AND = 42,
+  TRINE_OP_OR = 43,
+  /* Three inputs. Gives a, but at least b and at most c. */
+  TRINE_OP_CLAMP = 44
 };
 
 /* Fields that the op does not use must be zero. */
@@ -453,8 +610,8 @@ typedef struct trine_expr_args {
   const trine_expr* c;
   float constant;   /* For CONSTANT: its value. */
   int32_t argument; /* For ARGUMENT: its index in the call. */
-  /* For SUM, MEAN, MAX and MIN: the axes to reduce, by default all. Negative ones count from the
-   * end. */
+  /* For SUM, MEAN, MAX, MIN and ARGMAX: the axes to reduce, by default all. Negative ones count
+   * from the end. */
   const int32_t* axes;
   size_t axis_count;
   int32_t keepdims;
@@ -479,12 +636,13 @@ typedef struct trine_fused_args {
 typedef struct trine_fused_run_args {
   size_t struct_size;
   const trine_fused* fused; /* Required. */
-  /* Argument i is the tensor arguments[i], or the scalar numbers[i] if that tensor is NULL. */
+  /* Argument i is the tensor arguments[i], or the scalar numbers[i] if that tensor is NULL.
+   * Integer tensors, and booleans as U8, are read as f32, which is exact up to 2^24. */
   const trine_tensor* const* arguments;
   const float* numbers;
   size_t argument_count;
-  /* Required: one for each result, of any float dtype. An elementwise formula may run in place, if
-   * the output is exactly the same view as an argument. */
+  /* Required: one for each result, of any float dtype, or int32 for ARGMAX. An elementwise formula
+   * may run in place, if the output is exactly the same view as an argument. */
   const trine_tensor* const* outputs;
   size_t output_count;
   void* scratch;
@@ -577,6 +735,9 @@ typedef struct trine_model trine_model;
 typedef int32_t trine_quantize;
 enum { TRINE_QUANTIZE_NONE = 0, TRINE_QUANTIZE_INT8 = 1, TRINE_QUANTIZE_INT4 = 2 };
 
+typedef int32_t trine_draft;
+enum { TRINE_DRAFT_NONE = 0, TRINE_DRAFT_LOOKUP = 1 };
+
 typedef struct trine_model_load_args {
   size_t struct_size;
   /* Required: a GGUF file, a folder with one, or a folder with config.json and safetensors files.
@@ -599,7 +760,7 @@ typedef struct trine_model_load_args {
   int32_t (*progress)(void* user, size_t done, size_t total);
   void* user;
   trine_quantize quantize; /* Rounds the dense matrices to integer weights as they load. */
-  int32_t reserved;
+  trine_draft draft;       /* How to guess tokens, for speculative decoding. */
   /* The most requests in one step, up to 4,096. By default 512 on the GPU and 128 on the CPU. */
   int64_t max_batch;
   /* By default a step screens a large head through a 4-bit copy, and computes exact logits only for
@@ -674,28 +835,57 @@ typedef struct trine_model_add_args {
   const uint64_t* seed;      /* By default a random one. */
   int32_t ignore_eos;
   int32_t reserved;
+  /* These mean what the fields of trine/generate_options.h do. The arrays are copied. */
+  float min_p;
+  float repetition_penalty; /* By default 1. */
+  float presence_penalty;
+  float frequency_penalty;
+  const int32_t* logit_bias_tokens;
+  const float* logit_bias_values;
+  size_t logit_bias_count;
+  const int32_t* stop_token_ids;
+  size_t stop_token_count;
+  int64_t n; /* By default 1. The samples are requests with consecutive ids. */
+  /* The numbers of alternatives. By default no log-probabilities are computed. */
+  const int64_t* logprobs;
+  const int64_t* prompt_logprobs;
 } trine_model_add_args;
 
 typedef int32_t trine_finish;
 enum {
-  TRINE_FINISH_NONE = 0,  /* The request is still running. */
-  TRINE_FINISH_STOP = 1,  /* The model produced a stop token. */
-  TRINE_FINISH_LENGTH = 2 /* max_tokens or max_context was reached. */
+  TRINE_FINISH_NONE = 0,   /* The request is still running. */
+  TRINE_FINISH_STOP = 1,   /* The model produced a stop token. */
+  TRINE_FINISH_LENGTH = 2, /* max_tokens or max_context was reached. */
+  TRINE_FINISH_ERROR = 3   /* The event's `error` says why. Other requests go on. */
 };
 
-/* What one step did for one request. */
+typedef struct trine_token_logprob {
+  int32_t token;
+  float logprob;
+} trine_token_logprob;
+
+/* What one step did for one request. The model owns the arrays and the string until its next step.
+ */
 typedef struct trine_event {
   size_t struct_size;
   int64_t request;
   int32_t token; /* The new token, or -1 if there is none. It is never a stop token. */
   trine_finish finish;
+  /* If they were asked for: the new token's entry, and then its alternatives. */
+  const trine_token_logprob* logprobs;
+  size_t logprob_count;
+  /* The same for each of the prompt's next few tokens, from its second on, one after another. */
+  const trine_token_logprob* prompt_logprobs;
+  size_t prompt_logprob_count;
+  int64_t cached_tokens; /* How many of the prompt's tokens came from the prefix cache. */
+  const char* error;     /* "" unless the request failed. */
 } trine_event;
 
 /* Queues a generation request. It starts once the KV cache has room for its prompt. */
 TRINE_API trine_status trine_model_add(trine_model* model, const trine_model_add_args* args,
                                        int64_t* request);
 /* Runs one step of continuous batching: a forward pass over a batch of the queued requests. A step
- * that only prefills part of a prompt has no events. */
+ * that only prefills part of a prompt has no events, unless its log-probabilities are wanted. */
 TRINE_API trine_status trine_model_step(trine_model* model, size_t* event_count);
 /* Reads one of the last step's events. */
 TRINE_API trine_status trine_model_get_event(const trine_model* model, size_t index,

@@ -40,11 +40,12 @@ class Results {
   }
 
   const Tensor& out() const { return out_.view; }
-  const Tensor& lse() const { return lse_.view; }
-  bool has_lse() const { return lse_.object.is_valid(); }
+  std::optional<Tensor> lse() const {
+    return lse_.object.is_valid() ? std::optional(lse_.view) : std::nullopt;
+  }
 
   nb::object to_python(const Call& call) const {
-    if (!has_lse()) return call.result(out_);
+    if (!lse()) return call.result(out_);
     return nb::make_tuple(call.result(out_), call.result(lse_));
   }
 
@@ -55,7 +56,7 @@ class Results {
 
 // The options that both kinds of attention have. `softmax` is a _Softmax of _core.pyi.
 template <class Options>
-Options shared_options(Call& call, const nb::tuple& softmax, const Results& results) {
+Options shared_options(Call& call, const nb::tuple& softmax, const std::optional<Tensor>& lse) {
   Options options;
   options.causal = call.flag("causal", softmax[0]);
   options.scale = call.optional_number("scale", softmax[1]);
@@ -63,7 +64,7 @@ Options shared_options(Call& call, const nb::tuple& softmax, const Results& resu
   options.softcap = call.optional_number("softcap", softmax[3]);
   options.sinks = call.optional_view("sinks", softmax[4]);
   options.batch_invariant = call.flag("batch_invariant", softmax[5]);
-  if (results.has_lse()) options.lse = results.lse();
+  options.lse = lse;
   return options;
 }
 
@@ -91,7 +92,7 @@ nb::object call_paged_attention(nb::handle q, nb::handle k_cache, nb::handle v_c
   const Tensor table = call.view("page_table", page_table);
   const Tensor lengths = call.view("seq_lens", seq_lens);
   const Results results(call, out, call.flag("return_lse", return_lse));
-  auto options = shared_options<PagedAttentionOptions>(call, softmax, results);
+  auto options = shared_options<PagedAttentionOptions>(call, softmax, results.lse());
   options.q_starts = call.optional_view("q_starts", q_starts);
   options.k_scale = call.number_or_view("k_scale", k_scale);
   options.v_scale = call.number_or_view("v_scale", v_scale);
@@ -111,7 +112,7 @@ nb::object call_attention(nb::handle q, nb::handle k, nb::handle v, nb::handle q
   const Tensor keys = call.view("k", k);
   const Tensor values = call.view("v", v);
   const Results results(call, out, call.flag("return_lse", return_lse));
-  auto options = shared_options<AttentionOptions>(call, softmax, results);
+  auto options = shared_options<AttentionOptions>(call, softmax, results.lse());
   options.q_starts = call.optional_view("q_starts", q_starts);
   options.kv_starts = call.optional_view("kv_starts", kv_starts);
   const Scratch scratch = call.scratch(attention_scratch(call.context(), call.first(), options));
@@ -119,6 +120,29 @@ nb::object call_attention(nb::handle q, nb::handle k, nb::handle v, nb::handle q
     attention(context, call.first(), keys, values, results.out(), scratch, options);
   });
   return results.to_python(call);
+}
+
+// `forward` is (k, v, out, lse, q_starts, kv_starts). `gradients` is (out, q, k, v, lse, sinks), in
+// the order of AttentionGradients.
+void call_attention_backward(nb::handle q, const nb::tuple& forward, const nb::tuple& softmax,
+                             const nb::tuple& gradients) {
+  Call call("attention_backward", "q", q);
+  const Tensor keys = call.view("k", forward[0]);
+  const Tensor values = call.view("v", forward[1]);
+  const Tensor out = call.view("out", forward[2]);
+  auto options = shared_options<AttentionOptions>(call, softmax, call.view("lse", forward[3]));
+  options.q_starts = call.optional_view("q_starts", forward[4]);
+  options.kv_starts = call.optional_view("kv_starts", forward[5]);
+  const AttentionGradients views{call.view("the gradient of out", gradients[0]),
+                                 call.view("the gradient of q", gradients[1]),
+                                 call.view("the gradient of k", gradients[2]),
+                                 call.view("the gradient of v", gradients[3]),
+                                 call.optional_view("the gradient of lse", gradients[4]),
+                                 call.optional_view("the gradient of sinks", gradients[5])};
+  const Scratch scratch = call.scratch(attention_backward_scratch(call.context(), call.first()));
+  call.run([&](const Context& context) {
+    attention_backward(context, call.first(), keys, values, out, views, scratch, options);
+  });
 }
 
 std::vector<Tensor> view_each(Call& call, const std::string& name, const nb::tuple& arrays) {
@@ -140,7 +164,7 @@ nb::object call_merge_attention(nb::handle outs, nb::handle lses, nb::handle out
   const std::vector<Tensor> lse_parts = view_each(call, "lses", lse_arrays);
   const Results results(call, out, true);
   call.run([&](const Context& context) {
-    merge_attention(context, out_parts, lse_parts, results.out(), results.lse());
+    merge_attention(context, out_parts, lse_parts, results.out(), results.lse().value_or(Tensor()));
   });
   return results.to_python(call);
 }
@@ -151,6 +175,7 @@ void bind_attention(nb::module_& module) {
   define(module, "cache_write", call_cache_write);
   define(module, "paged_attention", call_paged_attention);
   define(module, "attention", call_attention);
+  define(module, "attention_backward", call_attention_backward);
   define(module, "merge_attention", call_merge_attention);
 }
 

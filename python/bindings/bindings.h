@@ -13,6 +13,7 @@ void define(nanobind::module_& module, const char* name, Result (*function)(Argu
 
 void bind_attention(nanobind::module_& module);
 void bind_linear(nanobind::module_& module);
+void bind_experts(nanobind::module_& module);
 void bind_fused(nanobind::module_& module);
 void bind_decoder_ops(nanobind::module_& module);
 void bind_model(nanobind::module_& module);

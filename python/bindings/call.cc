@@ -30,6 +30,8 @@ struct Framework {
   nb::handle mark_written;  // May be None.
   nb::handle is_negated;    // May be None.
   nb::handle thread_count;  // May be None.
+  nb::handle is_tracing;    // May be None, and then so is the next.
+  nb::handle is_grad_enabled;
   DescribeArray describe = nullptr;
   bool immutable = false;
 };
@@ -46,12 +48,19 @@ std::map<ContextKey, Context>& contexts() {
   return *kContexts;
 }
 
-const Framework& framework_of(const char* op, const char* name, nb::handle array) {
+// Null if the value is not an array.
+const Framework* find_framework(nb::handle array) {
   static std::unordered_map<PyObject*, Framework> by_type;
+  // The arrays of a call are usually all of one type.
+  static std::pair<PyObject*, const Framework*> last;
   const nb::handle type = array.type();
-  if (const auto found = by_type.find(type.ptr()); found != by_type.end()) return found->second;
+  if (type.ptr() == last.first) return last.second;
+  if (const auto found = by_type.find(type.ptr()); found != by_type.end()) {
+    last = {type.ptr(), &found->second};
+    return last.second;
+  }
   nb::object self = nb::module_::import_("trine._ops.frameworks").attr("framework_for")(type);
-  if (self.is_none()) refuse_type(op, name, "an array with DLPack", array);
+  if (self.is_none()) return nullptr;
   const auto part = [&](const char* attribute) { return nb::getattr(self, attribute).release(); };
   const Framework framework{
       .self = self.inc_ref(),
@@ -61,9 +70,17 @@ const Framework& framework_of(const char* op, const char* name, nb::handle array
       .mark_written = part("mark_written"),
       .is_negated = part("is_negated"),
       .thread_count = part("thread_count"),
+      .is_tracing = part("is_tracing"),
+      .is_grad_enabled = part("is_grad_enabled"),
       .describe = nb::cast<bool>(self.attr("has_c_exchange")) ? describer_of(type) : nullptr,
       .immutable = nb::cast<bool>(self.attr("immutable"))};
-  return by_type.emplace(type.inc_ref().ptr(), framework).first->second;
+  return &by_type.emplace(type.inc_ref().ptr(), framework).first->second;
+}
+
+const Framework& framework_of(const char* op, const char* name, nb::handle array) {
+  const Framework* framework = find_framework(array);
+  if (framework == nullptr) refuse_type(op, name, "an array with DLPack", array);
+  return *framework;
 }
 
 bool is_scalar(nb::handle value) {
@@ -84,6 +101,18 @@ float to_float(nb::handle number) {
 void refuse_type(const char* op, const char* name, const char* expected, nb::handle got) {
   fail<Error::Kind::kType>(op, ": ", name, " must be ", expected, ", got ",
                            nb::inst_name(got).c_str());
+}
+
+bool DirectTest::passes(nb::handle array) {
+  static PyObject* const kRequiresGrad = PyUnicode_InternFromString("requires_grad");
+  const Framework* framework = find_framework(array);
+  if (framework == nullptr) return false;
+  if (framework->is_tracing.is_none()) return true;
+  if (!grad_enabled_) {
+    if (nb::bool_(framework->is_tracing())) return false;
+    grad_enabled_ = framework->is_grad_enabled().is(Py_True);
+  }
+  return !*grad_enabled_ || nb::getattr(array, kRequiresGrad).is(Py_False);
 }
 
 const Context& context_for(Device device, const ContextOptions& options) {
@@ -112,8 +141,8 @@ void check_contexts(Device device, bool every_gpu) {
   if (error) std::rethrow_exception(error);
 }
 
-Call::Call(const char* op, const char* name, nb::handle first)
-    : op_(op), framework_(&framework_of(op, name, first)) {
+Call::Call(const char* op, const char* name, nb::handle first, bool takes_bool)
+    : op_(op), takes_bool_(takes_bool), framework_(&framework_of(op, name, first)) {
   kept_.reserve(16);
   first_ = view(name, first);
   const Device device = first_.device();
@@ -135,7 +164,7 @@ Call::Call(const char* op, const char* name, nb::handle first)
 
 Tensor Call::view(const char* name, nb::handle array) {
   const Framework& framework = framework_of(op_, name, array);
-  if (framework.export_array.is_none()) return from_numpy(array, op_, name);
+  if (framework.export_array.is_none()) return from_numpy(array, op_, name, takes_bool_);
   if (!framework.is_negated.is_none() && framework.is_negated(array).is(Py_True)) {
     fail(op_, ": ", name, " is a view whose sign is not in its memory; pass its resolve_neg()");
   }
@@ -143,11 +172,11 @@ Tensor Call::view(const char* name, nb::handle array) {
   const bool foreign = !framework.self.is(framework_->self) && first_.device().is_cuda();
   if (!foreign && framework.describe != nullptr) {
     kept_.push_back(nb::borrow(array));
-    return from_description(framework.describe, array, op_, name);
+    return from_description(framework.describe, array, op_, name, takes_bool_);
   }
   kept_.push_back(foreign ? framework.self.attr("export_to")(array, stream_)
                           : framework.export_array(array));
-  const Tensor tensor = from_capsule(kept_.back(), op_, name);
+  const Tensor tensor = from_capsule(kept_.back(), op_, name, takes_bool_);
   if (foreign && tensor.device().is_cuda() && framework.stream_on(tensor.device()) != stream_) {
     waits_ = true;
   }

@@ -28,6 +28,17 @@ void check_contexts(Device device, bool every_gpu);
 [[noreturn]] void refuse_type(const char* op, const char* name, const char* expected,
                               nb::handle got);
 
+// The opposite of needs_torch_op in _ops/routing.py, in half its time. Give it each array of a
+// call.
+class DirectTest {
+ public:
+  // Whether the value is an array, and its library neither traces it nor records its gradient.
+  bool passes(nb::handle array);
+
+ private:
+  std::optional<bool> grad_enabled_;
+};
+
 struct Framework;
 
 class Call {
@@ -38,8 +49,9 @@ class Call {
     bool is_new = false;
   };
 
-  // The first array decides the framework, the device and the stream.
-  Call(const char* op, const char* name, nb::handle first);
+  // The first array decides the framework, the device and the stream. With `takes_bool`, a bool
+  // array is viewed as u8, where it would otherwise be refused.
+  Call(const char* op, const char* name, nb::handle first, bool takes_bool = false);
 
   const char* op() const { return op_; }
   const Tensor& first() const { return first_; }
@@ -78,6 +90,7 @@ class Call {
  private:
   NativeScope scope_;
   const char* op_;
+  bool takes_bool_;
   const Framework* framework_;
   Tensor first_;
   uintptr_t stream_ = 0;

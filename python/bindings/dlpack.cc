@@ -118,9 +118,11 @@ Tensor::Pointer pointer(void* data, bool read_only) {
   return read_only ? Tensor::Pointer(static_cast<const void*>(data)) : Tensor::Pointer(data);
 }
 
-Tensor from_dlpack(const dltensor& source, bool read_only, const char* op, const char* name) {
+Tensor from_dlpack(const dltensor& source, bool read_only, const char* op, const char* name,
+                   bool takes_bool) {
   const TypeNames* type =
       find_type([&](const TypeNames& candidate) { return dlpack_type(candidate) == source.dtype; });
+  if (takes_bool && source.dtype == nb::dtype<bool>()) type = &names_of(DType::kU8);
   if (type == nullptr) refuse_dtype(op, name, dlpack_type_name(source));
   Device device;
   const int kind = source.device.device_type;
@@ -146,17 +148,17 @@ std::optional<DType> dtype_named(std::string_view name) {
 }
 
 // The capsule is left unconsumed, so that its own destructor releases the tensor.
-Tensor from_capsule(nb::handle capsule, const char* op, const char* name) {
+Tensor from_capsule(nb::handle capsule, const char* op, const char* name, bool takes_bool) {
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
     // An unversioned capsule starts with its tensor.
     const auto* tensor = static_cast<dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-    return from_dlpack(*tensor, false, op, name);
+    return from_dlpack(*tensor, false, op, name, takes_bool);
   }
   const VersionedCapsule& managed = VersionedCapsule::of(capsule);
   if (managed.major != 1) fail(op, ": ", name, " uses DLPack ", managed.major, ", not 1");
   const bool read_only =
       (managed.flags & (VersionedCapsule::kReadOnly | VersionedCapsule::kCopied)) != 0;
-  return from_dlpack(managed.tensor, read_only, op, name);
+  return from_dlpack(managed.tensor, read_only, op, name, takes_bool);
 }
 
 DescribeArray describer_of(nb::handle type) {
@@ -167,21 +169,22 @@ DescribeArray describer_of(nb::handle type) {
   return table->major == 1 ? table->describe : nullptr;
 }
 
-Tensor from_description(DescribeArray describe, nb::handle array, const char* op,
-                        const char* name) {
+Tensor from_description(DescribeArray describe, nb::handle array, const char* op, const char* name,
+                        bool takes_bool) {
   dltensor tensor;
   if (describe(array.ptr(), &tensor) != 0) throw nb::python_error();
-  return from_dlpack(tensor, false, op, name);
+  return from_dlpack(tensor, false, op, name, takes_bool);
 }
 
 // This is faster than NumPy's DLPack export, which also refuses the types of ml-dtypes.
-Tensor from_numpy(nb::handle array, const char* op, const char* name) {
+Tensor from_numpy(nb::handle array, const char* op, const char* name, bool takes_bool) {
   static PyObject* const kAttribute = PyUnicode_InternFromString("__array_struct__");
   const nb::object capsule = nb::getattr(array, kAttribute);
   const auto& source = *static_cast<NumpyStruct*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
   const TypeNames* type = find_type([&](const TypeNames& candidate) {
     return candidate.numpy_kind == source.kind && size_of(candidate.dtype) == source.item_bytes;
   });
+  if (takes_bool && source.kind == 'b') type = &names_of(DType::kU8);
   if (type == nullptr || (source.flags & NumpyStruct::kNativeOrder) == 0) {
     const nb::object dtype = array.attr("dtype");
     const nb::str type_name(dtype.attr("type").attr("__name__"));

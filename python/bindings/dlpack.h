@@ -23,10 +23,12 @@ using DescribeArray = int (*)(void* array, void* tensor);
 // Null if this type of array does not offer it.
 DescribeArray describer_of(nb::handle type);
 
-// These borrow from `capsule` or `array`. Errors name the op and the argument.
-Tensor from_capsule(nb::handle capsule, const char* op, const char* name);
-Tensor from_description(DescribeArray describe, nb::handle array, const char* op, const char* name);
-Tensor from_numpy(nb::handle array, const char* op, const char* name);
+// These borrow from `capsule` or `array`. Errors name the op and the argument. DType has no bool,
+// so a bool array is refused, or with `takes_bool` viewed as u8.
+Tensor from_capsule(nb::handle capsule, const char* op, const char* name, bool takes_bool);
+Tensor from_description(DescribeArray describe, nb::handle array, const char* op, const char* name,
+                        bool takes_bool);
+Tensor from_numpy(nb::handle array, const char* op, const char* name, bool takes_bool = false);
 
 // `max_version` is the argument of __dlpack__. A capsule of DLPack 1.x says whether it is a copy.
 nb::object to_capsule(const Array& array, nb::handle max_version, bool is_copy);

@@ -3,6 +3,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <array>
+
 #include "bindings.h"
 #include "call.h"
 #include "core/fail.h"
@@ -28,7 +31,8 @@ bool is_sequence(nb::handle out) {
 Call start_call(const Fused& fused, const nb::tuple& values) {
   const char* name = FusedFunction::of(fused).graph().name.c_str();
   for (size_t i = 0; i < values.size(); ++i) {
-    if (!is_number(values[i])) return {name, detail::argument_name(static_cast<int>(i)), values[i]};
+    if (is_number(values[i])) continue;
+    return {name, detail::argument_name(static_cast<int>(i)), values[i], /*takes_bool=*/true};
   }
   fail<Error::Kind::kType>(name, ": at least one argument must be an array");
 }
@@ -78,31 +82,40 @@ nb::object run(const Fused& fused, const nb::tuple& values, nb::handle out, bool
   return nb::tuple(results);
 }
 
-// Returns None instead if `objects(*arrays)` is true. NumPy's arrays are not among those, and with
-// no others it is not called, since that takes a fifth of a small call's time.
-nb::object run_unless(const Fused& fused, nb::handle objects, const nb::tuple& values,
-                      nb::handle out, bool several) {
+// Returns None instead unless the values are the formula's arguments, as numbers and arrays that
+// PyTorch need not see.
+nb::object try_run(const Fused& fused, bool several, const nb::tuple& values, nb::handle out) {
   const NativeScope scope;
-  static const nb::handle kNumpy = nb::getattr(nb::module_::import_("numpy"), "ndarray").release();
-  std::vector<PyObject*> arrays;
-  const auto note = [&](nb::handle value) {
-    if (value.type().is(kNumpy) || is_number(value)) return;
-    if (arrays.empty()) arrays.reserve(8);
-    arrays.push_back(value.ptr());
+  DirectTest test;
+  const auto all_pass = [&](const nb::tuple& tuple) {
+    return std::all_of(tuple.begin(), tuple.end(),
+                       [&](nb::handle value) { return is_number(value) || test.passes(value); });
   };
-  for (const nb::handle value : values) note(value);
-  if (is_sequence(out)) {
-    for (const nb::handle array : out) note(array);
-  } else if (!out.is_none()) {
-    note(out);
-  }
-  if (!arrays.empty()) {
-    const nb::object answer =
-        nb::steal(PyObject_Vectorcall(objects.ptr(), arrays.data(), arrays.size(), nullptr));
-    if (!answer.is_valid()) throw nb::python_error();
-    if (nb::cast<bool>(answer)) return nb::none();
-  }
-  return run(fused, values, out, several);
+  const bool is_direct =
+      std::ssize(values) == FusedFunction::of(fused).graph().arguments && all_pass(values) &&
+      (out.is_none() || (is_sequence(out) ? all_pass(nb::tuple(out)) : test.passes(out)));
+  return is_direct ? run(fused, values, out, several) : nb::none();
+}
+
+// Makes a call of the class's instances first try `self._shortcut(args, out)`, if it has no other
+// keyword, and go on to `__call__` only if that returns None. Dynamo can trace only a `__call__`
+// that is written in Python, but entering one would take a fifth of a small call's time.
+void add_shortcut(const nb::type_object& type) {
+  static PyObject* const kShortcut = PyUnicode_InternFromString("_shortcut");
+  static PyObject* const kOut = PyUnicode_InternFromString("out");
+  ternaryfunc& slot = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_call;
+  static const ternaryfunc kCallMethod = slot;  // It is the same for every Python class.
+  slot = [](PyObject* self, PyObject* args, PyObject* keywords) {
+    const Py_ssize_t count = keywords != nullptr ? PyDict_Size(keywords) : 0;
+    PyObject* const out = count == 1 ? PyDict_GetItem(keywords, kOut) : Py_None;
+    if (count <= 1 && out != nullptr) {
+      const std::array arguments{self, args, out};
+      PyObject* result = PyObject_VectorcallMethod(kShortcut, arguments.data(), 3, nullptr);
+      if (result != Py_None) return result;
+      Py_DECREF(result);
+    }
+    return kCallMethod(self, args, keywords);
+  };
 }
 
 std::string explain(const Fused& fused, const nb::tuple& values) {
@@ -115,11 +128,13 @@ std::pair<std::vector<Form>, SizePairs> result_forms(
   const Graph& graph = FusedFunction::of(fused).graph();
   std::vector<NodeType> arguments;
   for (const std::optional<Form>& form : forms) {
-    if (form && !dtype_named(form->second)) {
-      fail<Error::Kind::kType>(graph.name, ": argument ", arguments.size(),
-                               " must be f32, f16 or bf16, got ", form->second);
+    NodeType& type = arguments.emplace_back();
+    if (!form) continue;
+    type = {Dims(form->first), form->second == "bool" ? DType::kU8 : dtype_named(form->second)};
+    if (!type.dtype) {
+      fail<Error::Kind::kType>(graph.name, ": argument ", arguments.size() - 1, kArgumentDtypes,
+                               form->second);
     }
-    arguments.push_back(form ? NodeType{Dims(form->first), dtype_named(form->second)} : NodeType{});
   }
   SizePairs equal;
   const std::vector<NodeType> types = infer_types(graph, arguments, equal);
@@ -149,6 +164,7 @@ std::pair<std::string, std::vector<int>> gradient(const std::string& text,
 }  // namespace
 
 void bind_fused(nb::module_& module) {
+  module.def("add_shortcut", add_shortcut);
   nb::class_<Expr>(module, "Expr")
       .def(nb::init<float>())
       .def_static("argument", Expr::argument)
@@ -161,8 +177,11 @@ void bind_fused(nb::module_& module) {
            [](const Expr& self, const char* dtype) {
              return self.astype(dtype_named(dtype).value_or(DType::kU8));
            })
-      .def("reduce", [](const Expr& self, const char* op, const std::vector<int>& axes,
-                        bool keepdims) { return reduce(op_named(op), self, {axes, keepdims}); });
+      .def("reduce", [](const Expr& self, const std::string& op, const std::vector<int>& axes,
+                        bool keepdims) {
+        const ReduceOptions options{axes, keepdims};
+        return op == "argmax" ? self.argmax(options) : reduce(op_named(op), self, options);
+      });
   nb::class_<Fused>(module, "Fused")
       .def(nb::init<const std::string&, int, const std::vector<Expr>&>())
       .def_static("parse", parse)
@@ -170,7 +189,7 @@ void bind_fused(nb::module_& module) {
       .def("text", [](const Fused& self) { return to_text(FusedFunction::of(self).graph()); })
       .def("result_forms", result_forms)
       .def("run", run, nb::arg(), nb::arg().none(), nb::arg())
-      .def("run_unless", run_unless, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("try_run", try_run, nb::arg(), nb::arg(), nb::arg().none())
       .def("explain", explain);
 }
 

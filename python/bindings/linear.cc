@@ -12,6 +12,7 @@
 #include "ops/decoder_ops.h"
 #include "ops/linear_checks.h"
 #include "ops/packing.h"
+#include "ops/rounded_linear.h"
 
 namespace trine::python {
 namespace {
@@ -127,6 +128,26 @@ nb::object multiply_dense(nb::handle x, nb::handle w, nb::handle bias, bool int8
                  });
 }
 
+void call_quantize_rows(nb::handle x, nb::handle codes, nb::handle units) {
+  Call call("BitLinear", "x", x);
+  const QuantizedRows rows{call.view("codes", codes), call.view("units", units)};
+  call.run([&](const Context& context) { quantize_rows(context, call.first(), rows); });
+}
+
+void call_rounded_linear(nb::handle codes, nb::handle units, nb::handle w, nb::handle bias,
+                         nb::handle out, nb::handle scale) {
+  Call call("BitLinear", "codes", codes);
+  const QuantizedRows rows{call.first(), call.view("units", units)};
+  const Tensor weight = call.view("weight", w);
+  const std::optional<Tensor> added = call.optional_view("bias", bias);
+  const Tensor result = call.view("out", out);
+  const Tensor found = call.view("scale", scale);
+  const Scratch scratch = call.scratch(rounded_linear_scratch(call.context(), weight));
+  call.run([&](const Context& context) {
+    rounded_linear(context, rows, weight, added, result, found, scratch);
+  });
+}
+
 // All that a weight is besides its tiles, as numbers that a PyTorch op can take. The fields below
 // are followed by the shape of the scales.
 enum LayoutField { kRows, kColumns, kBits, kHasOffsets, kHalfScales, kExactInBf16, kLayoutFields };
@@ -205,6 +226,8 @@ void bind_linear(nb::module_& module) {
   define(module, "borrow_tiles", borrow_tiles);
   define(module, "multiply_packed", multiply_packed);
   define(module, "multiply_dense", multiply_dense);
+  define(module, "quantize_rows", call_quantize_rows);
+  define(module, "rounded_linear", call_rounded_linear);
 }
 
 }  // namespace trine::python

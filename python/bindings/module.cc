@@ -115,6 +115,7 @@ void bind(nb::module_& module) {
   bind_buffer(module);
   bind_attention(module);
   bind_linear(module);
+  bind_experts(module);
   bind_fused(module);
   bind_decoder_ops(module);
   bind_model(module);

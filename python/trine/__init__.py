@@ -4,10 +4,33 @@ import sys as _sys
 import typing as _typing
 
 from trine._ops.attention import attention, cache_write, merge_attention, paged_attention
+from trine._ops.decoder import embedding, rms_norm, rope, sample
 from trine._ops.device import check
+from trine._ops.experts import WeightStack, grouped_linear
 from trine._ops.fuse import add, fuse, lsgan, tanh_l1
 from trine._ops.linear import linear, ternary_linear
-from trine._ops.traced import erf, exp, log, maximum, minimum, rsqrt, sigmoid, sqrt, tanh, where
+from trine._ops.traced import (
+    ceil,
+    clamp,
+    cos,
+    erf,
+    exp,
+    expm1,
+    floor,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    sin,
+    sqrt,
+    stop_gradient,
+    tanh,
+    where,
+)
 from trine._ops.weights import IntWeight, TernaryWeight
 
 if _typing.TYPE_CHECKING:
@@ -39,23 +62,39 @@ __all__ = [
     "IntWeight",
     "Model",
     "TernaryWeight",
+    "WeightStack",
     "add",
     "attention",
     "cache_write",
+    "ceil",
     "check",
+    "clamp",
+    "cos",
+    "embedding",
     "erf",
     "exp",
+    "expm1",
+    "floor",
     "fuse",
+    "grouped_linear",
     "linear",
     "log",
+    "log1p",
     "lsgan",
     "maximum",
     "merge_attention",
     "minimum",
     "paged_attention",
+    "rms_norm",
+    "rope",
+    "round",
     "rsqrt",
+    "sample",
     "sigmoid",
+    "sign",
+    "sin",
     "sqrt",
+    "stop_gradient",
     "tanh",
     "tanh_l1",
     "ternary_linear",

@@ -66,6 +66,31 @@ trine_status trine_attention_scratch(const trine_context* context, const trine_a
   });
 }
 
+trine_status trine_attention_backward(const trine_context* context,
+                                      const trine_attention_backward_args* args) {
+  return run_op(__func__, context, args, [](const Call& call, const Context& on, const auto& in) {
+    const trine_attention_args forward = call.read(in.forward, "forward");
+    const AttentionGradients gradients{
+        .out = call.tensor("out_gradient", in.out_gradient),
+        .q = call.tensor("q_gradient", in.q_gradient),
+        .k = call.tensor("k_gradient", in.k_gradient),
+        .v = call.tensor("v_gradient", in.v_gradient),
+        .lse = call.optional_tensor("lse_gradient", in.lse_gradient),
+        .sinks = call.optional_tensor("sinks_gradient", in.sinks_gradient)};
+    attention_backward(on, call.tensor("q", forward.q), call.tensor("k", forward.k),
+                       call.tensor("v", forward.v), call.tensor("out", forward.out), gradients,
+                       call.scratch(in), options_of(call, forward));
+  });
+}
+
+trine_status trine_attention_backward_scratch(const trine_context* context,
+                                              const trine_attention_backward_args* args,
+                                              size_t* bytes) {
+  return run_query(__func__, context, args, bytes, [](const Call& call, auto& on, const auto& in) {
+    return attention_backward_scratch(on, call.tensor("q", call.read(in.forward, "forward").q));
+  });
+}
+
 trine_status trine_paged_attention(const trine_context* context,
                                    const trine_paged_attention_args* args) {
   return run_op(__func__, context, args, [](const Call& call, const Context& on, const auto& in) {

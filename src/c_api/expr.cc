@@ -19,14 +19,15 @@ struct trine_fused {
 namespace {
 
 Expr make_expr(const Call& call, const trine_expr_args& in) {
-  const trine_op op = call.choice("op", "trine_op", in.op, TRINE_OP_CONSTANT, TRINE_OP_WHERE);
-  const bool reduces = op >= TRINE_OP_SUM && op <= TRINE_OP_MIN;
+  const trine_op op = call.choice("op", "trine_op", in.op, TRINE_OP_CONSTANT, TRINE_OP_CLAMP);
+  const bool reduces = (op >= TRINE_OP_SUM && op <= TRINE_OP_MIN) || op == TRINE_OP_ARGMAX;
+  const bool takes_b = (op >= TRINE_OP_ADD && op <= TRINE_OP_WHERE) || op >= TRINE_OP_AND;
   const auto unused = [&](const char* name, bool is_set, bool is_used) {
     if (is_set && !is_used) call.fail(name, " must be zero, as op ", op, " does not use it");
   };
   unused("a", in.a != nullptr, op >= TRINE_OP_ASTYPE);
-  unused("b", in.b != nullptr, op >= TRINE_OP_ADD);
-  unused("c", in.c != nullptr, op == TRINE_OP_WHERE);
+  unused("b", in.b != nullptr, takes_b);
+  unused("c", in.c != nullptr, op == TRINE_OP_WHERE || op == TRINE_OP_CLAMP);
   unused("dtype", in.dtype != 0, op == TRINE_OP_ASTYPE);
   unused("constant", in.constant != 0, op == TRINE_OP_CONSTANT);
   unused("argument", in.argument != 0, op == TRINE_OP_ARGUMENT);
@@ -37,7 +38,7 @@ Expr make_expr(const Call& call, const trine_expr_args& in) {
   if (op == TRINE_OP_CONSTANT) return in.constant;
   if (op == TRINE_OP_ARGUMENT) return Expr::argument(in.argument);
   const Expr& a = call.required("a", in.a).value;
-  const Expr& b = op >= TRINE_OP_ADD ? call.required("b", in.b).value : a;
+  const Expr& b = takes_b ? call.required("b", in.b).value : a;
   const std::span axes = call.array("axes", in.axes, in.axis_count);
   const ReduceOptions over{{axes.begin(), axes.end()}, in.keepdims != 0};
   switch (op) {
@@ -69,6 +70,20 @@ Expr make_expr(const Call& call, const trine_expr_args& in) {
     case TRINE_OP_EQUAL: return a == b;
     case TRINE_OP_NOT_EQUAL: return a != b;
     case TRINE_OP_WHERE: return where(a, b, call.required("c", in.c).value);
+    case TRINE_OP_ARGMAX: return a.argmax(over);
+    case TRINE_OP_SIGN: return sign(a);
+    case TRINE_OP_ROUND: return round(a);
+    case TRINE_OP_FLOOR: return floor(a);
+    case TRINE_OP_CEIL: return ceil(a);
+    case TRINE_OP_EXPM1: return expm1(a);
+    case TRINE_OP_LOG1P: return log1p(a);
+    case TRINE_OP_SIN: return sin(a);
+    case TRINE_OP_COS: return cos(a);
+    case TRINE_OP_NOT: return ~a;
+    case TRINE_OP_STOP_GRADIENT: return stop_gradient(a);
+    case TRINE_OP_AND: return a & b;
+    case TRINE_OP_OR: return a | b;
+    case TRINE_OP_CLAMP: return clamp(a, b, call.required("c", in.c).value);
     default: call.fail("op ", op, " takes no operands");  // trine_op is an integer, as in C.
   }
 }

@@ -1,20 +1,10 @@
 #include "trine/linear.h"
 
-#include <algorithm>
-
-#include "c_api/call.h"
+#include "c_api/weights.h"
 #include "core/check.h"
 
 using namespace trine;
 using namespace trine::c_api;
-
-struct trine_ternary_weight {
-  TernaryWeight value;
-};
-
-struct trine_int_weight {
-  IntWeight value;
-};
 
 namespace {
 
@@ -93,24 +83,9 @@ void check_output(OpCheck& check, const char* name, const std::optional<Tensor>&
   check.typed_output(name, *out, dtype);
 }
 
-// Returns body(weight) for the one weight that the arguments name.
-template <class Body>
-auto visit_weight(const Call& call, const trine_linear_args& in, const Body& body) {
-  const bool given[] = {in.ternary_weight != nullptr, in.int_weight != nullptr,
-                        in.dense_weight != nullptr};
-  if (const auto count = std::ranges::count(given, true); count != 1) {
-    call.fail("give one of ternary_weight, int_weight and dense_weight, got ", count);
-  }
-  if (in.ternary_weight != nullptr) return body(in.ternary_weight->value);
-  if (in.int_weight != nullptr) return body(in.int_weight->value);
-  return body(call.tensor("dense_weight", in.dense_weight));
-}
-
 template <class Args>
 LinearOptions options_of(const Call& call, const Args& in) {
-  call.choice("activations", "trine_activations", in.activations, 0, TRINE_ACTIVATIONS_INT8);
-  const bool int8 = in.activations == TRINE_ACTIVATIONS_INT8;
-  return {call.optional_tensor("bias", in.bias), int8 ? Activations::kInt8 : Activations::kFloat};
+  return {call.optional_tensor("bias", in.bias), activations_of(call, in.activations)};
 }
 
 }  // namespace

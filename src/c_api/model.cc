@@ -1,6 +1,7 @@
 #include "trine/model.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "c_api/call.h"
 
@@ -8,8 +9,13 @@ using namespace trine;
 using namespace trine::c_api;
 
 struct trine_model {
+  struct FlatEvent {
+    Event event;
+    std::vector<trine_token_logprob> logprobs{}, prompt_logprobs{};
+  };
+
   Model value;
-  std::vector<Event> events{};  // Of the last step.
+  std::vector<FlatEvent> events{};  // Of the last step.
 };
 
 namespace {
@@ -26,6 +32,9 @@ ModelOptions options_of(const Call& call, const trine_model_load_args& in) {
   constexpr Quantize kQuantize[] = {Quantize::kNone, Quantize::kInt8, Quantize::kInt4};
   options.quantize =
       kQuantize[call.choice("quantize", "trine_quantize", in.quantize, 0, TRINE_QUANTIZE_INT4)];
+  if (call.choice("draft", "trine_draft", in.draft, 0, TRINE_DRAFT_LOOKUP) == TRINE_DRAFT_LOOKUP) {
+    options.draft = Draft::kLookup;
+  }
   if (in.progress != nullptr) {
     options.progress = [progress = in.progress, user = in.user](size_t done, size_t total) {
       if (progress(user, done, total) != 0) throw Stopped("progress asked to stop");
@@ -34,19 +43,56 @@ ModelOptions options_of(const Call& call, const trine_model_load_args& in) {
   return options;
 }
 
-GenerateOptions options_of(const trine_model_add_args& in) {
-  GenerateOptions options{.temperature = in.temperature,
-                          .top_k = in.top_k,
-                          .seed = unless_null(in.seed),
-                          .ignore_eos = in.ignore_eos != 0};
-  if (in.max_tokens != nullptr) options.max_tokens = *in.max_tokens;
-  if (in.top_p != 0) options.top_p = in.top_p;
-  return options;
+std::vector<LogitBias> bias_of(const Call& call, const trine_model_add_args& in) {
+  const std::span values =
+      call.array("logit_bias_values", in.logit_bias_values, in.logit_bias_count);
+  std::vector<LogitBias> bias;
+  for (const int32_t token : call.array("logit_bias_tokens", in.logit_bias_tokens, values.size())) {
+    bias.push_back({token, values[bias.size()]});
+  }
+  return bias;
+}
+
+GenerateOptions options_of(const Call& call, const trine_model_add_args& in,
+                           std::span<const LogitBias> bias) {
+  const GenerateOptions defaults;
+  return {.max_tokens = unless_null(in.max_tokens).value_or(defaults.max_tokens),
+          .temperature = in.temperature,
+          .top_k = in.top_k,
+          .top_p = unless_zero(in.top_p).value_or(defaults.top_p),
+          .seed = unless_null(in.seed),
+          .ignore_eos = in.ignore_eos != 0,
+          .min_p = in.min_p,
+          .repetition_penalty =
+              unless_zero(in.repetition_penalty).value_or(defaults.repetition_penalty),
+          .presence_penalty = in.presence_penalty,
+          .frequency_penalty = in.frequency_penalty,
+          .logit_bias = bias,
+          .stop_token_ids = call.array("stop_token_ids", in.stop_token_ids, in.stop_token_count),
+          .n = unless_zero(in.n).value_or(defaults.n),
+          .logprobs = unless_null(in.logprobs),
+          .prompt_logprobs = unless_null(in.prompt_logprobs)};
 }
 
 trine_finish finish_of(const Event& event) {
   if (!event.finish) return TRINE_FINISH_NONE;
-  return *event.finish == FinishReason::kStop ? TRINE_FINISH_STOP : TRINE_FINISH_LENGTH;
+  switch (*event.finish) {
+    case FinishReason::kStop: return TRINE_FINISH_STOP;
+    case FinishReason::kLength: return TRINE_FINISH_LENGTH;
+    case FinishReason::kError: break;
+  }
+  return TRINE_FINISH_ERROR;
+}
+
+trine_model::FlatEvent flatten(Event event) {
+  const auto append = [](const Logprobs& from, std::vector<trine_token_logprob>& to) {
+    to.push_back({from.chosen.token, from.chosen.logprob});
+    for (const auto [token, logprob] : from.top) to.push_back({token, logprob});
+  };
+  trine_model::FlatEvent flat{std::move(event)};
+  if (flat.event.logprobs) append(*flat.event.logprobs, flat.logprobs);
+  for (const Logprobs& each : flat.event.prompt_logprobs) append(each, flat.prompt_logprobs);
+  return flat;
 }
 
 }  // namespace
@@ -124,7 +170,8 @@ trine_status trine_model_add(trine_model* model, const trine_model_add_args* arg
     Model& value = call.required("model", model).value;
     int64_t& id = call.required("request", request);
     const auto in = call.read(args);
-    id = value.add(call.array("prompt", in.prompt, in.prompt_length), options_of(in));
+    const std::vector<LogitBias> bias = bias_of(call, in);
+    id = value.add(call.array("prompt", in.prompt, in.prompt_length), options_of(call, in, bias));
   });
 }
 
@@ -132,22 +179,31 @@ trine_status trine_model_step(trine_model* model, size_t* event_count) {
   return guarded(__func__, [&](const Call& call) {
     trine_model& self = call.required("model", model);
     size_t& count = call.required("event_count", event_count);
-    self.events = self.value.step();
+    std::vector<Event> events = self.value.step();
+    self.events.clear();
+    for (Event& event : events) self.events.push_back(flatten(std::move(event)));
     count = self.events.size();
   });
 }
 
 trine_status trine_model_get_event(const trine_model* model, size_t index, trine_event* event) {
   return guarded(__func__, [&](const Call& call) {
-    const std::vector<Event>& events = call.required("model", model).events;
+    const auto& events = call.required("model", model).events;
     if (index >= events.size()) {
       call.fail("index must be below the last step's ", events.size(), " events, got ", index);
     }
+    const auto& [known, logprobs, prompt_logprobs] = events[index];
     call.write("event", event,
                {.struct_size = 0,
-                .request = events[index].request,
-                .token = events[index].token.value_or(-1),
-                .finish = finish_of(events[index])});
+                .request = known.request,
+                .token = known.token.value_or(-1),
+                .finish = finish_of(known),
+                .logprobs = logprobs.data(),
+                .logprob_count = logprobs.size(),
+                .prompt_logprobs = prompt_logprobs.data(),
+                .prompt_logprob_count = prompt_logprobs.size(),
+                .cached_tokens = known.cached_tokens,
+                .error = known.error.c_str()});
   });
 }
 

@@ -6,6 +6,15 @@
 #include "core/overlap.h"
 
 namespace trine {
+namespace {
+
+ByteRange addresses_of(const Tensor& tensor) {
+  const auto address = reinterpret_cast<intptr_t>(tensor.data());
+  const ByteRange range = byte_range(tensor);
+  return {address + range.begin, address + range.end};
+}
+
+}  // namespace
 
 void OpCheck::input(const char* name, const Tensor& tensor) {
   if (tensor.device() != device_) fail(name, " must be on ", device_, ", got ", tensor.device());
@@ -25,9 +34,13 @@ void OpCheck::written(const char* name, const Tensor& tensor, int earlier,
     fail(name, " must not overlap itself, got shape ", tensor.shape(), " with strides ",
          tensor.strides());
   }
+  const auto [begin, end] = addresses_of(tensor);
   for (int i = 0; i < earlier; ++i, may_replace >>= 1U) {
     const Tensor* other = arguments_[i].tensor;
-    if (other == nullptr || ((may_replace & 1U) != 0 && is_same_view(tensor, *other))) continue;
+    if (other == nullptr) continue;
+    const ByteRange theirs = addresses_of(*other);
+    if (theirs.end <= begin || end <= theirs.begin) continue;
+    if ((may_replace & 1U) != 0 && is_same_view(tensor, *other)) continue;
     if (overlap(tensor, *other)) {
       fail(name, " must not overlap ", arguments_[i].name,
            is_same_view(tensor, *other) ? ", which is still needed after it is written" : "");

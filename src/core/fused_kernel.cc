@@ -15,10 +15,12 @@ int64_t product(const Dims& sizes) {
 
 const char* name_of(Op op) {
   static constexpr const char* kNames[] = {
-      "constant", "argument", "load",    "cast",    "neg",  "abs",        "exp",   "log",
-      "sqrt",     "rsqrt",    "tanh",    "sigmoid", "erf",  "add",        "sub",   "mul",
-      "div",      "pow",      "maximum", "minimum", "less", "less_equal", "equal", "not_equal",
-      "where",    "sum",      "mean",    "max",     "min"};
+      "constant", "argument", "load",  "cast",       "neg",           "abs",       "sign",
+      "round",    "floor",    "ceil",  "not",        "stop_gradient", "exp",       "expm1",
+      "log",      "log1p",    "sin",   "cos",        "sqrt",          "rsqrt",     "tanh",
+      "sigmoid",  "erf",      "add",   "sub",        "mul",           "div",       "pow",
+      "maximum",  "minimum",  "less",  "less_equal", "equal",         "not_equal", "and",
+      "or",       "where",    "clamp", "sum",        "mean",          "max",       "min"};
   static_assert(std::size(kNames) == static_cast<size_t>(Op::kMin) + 1);
   return kNames[static_cast<int>(op)];
 }

@@ -20,7 +20,8 @@
 
 namespace trine {
 
-// arity_of and is_reduction rely on this order: leaves, unary ops, binary ops, kWhere, reductions.
+// arity_of and is_reduction rely on this order: leaves, unary ops, binary ops, ternary ops and
+// reductions. Each of the other predicates below names a run of neighbours too.
 enum class Op {
   kConstant,
   kArgument,
@@ -28,8 +29,18 @@ enum class Op {
   kCast,
   kNeg,
   kAbs,
+  kSign,
+  kRound,
+  kFloor,
+  kCeil,
+  kNot,
+  kStopGradient,
   kExp,
+  kExpm1,
   kLog,
+  kLog1p,
+  kSin,
+  kCos,
   kSqrt,
   kRsqrt,
   kTanh,
@@ -46,7 +57,10 @@ enum class Op {
   kLessEqual,
   kEqual,
   kNotEqual,
+  kAnd,
+  kOr,
   kWhere,
+  kClamp,
   kSum,
   kMean,
   kMax,
@@ -58,8 +72,10 @@ constexpr bool is_reduction(Op op) { return op >= Op::kSum; }
 constexpr int arity_of(Op op) {
   if (op < Op::kCast) return 0;
   if (op < Op::kAdd || is_reduction(op)) return 1;
-  return op == Op::kWhere ? 3 : 2;
+  return op >= Op::kWhere ? 3 : 2;
 }
+constexpr bool is_comparison(Op op) { return op >= Op::kLess && op <= Op::kNotEqual; }
+constexpr bool is_logical(Op op) { return op == Op::kNot || op == Op::kAnd || op == Op::kOr; }
 
 // One value in SSA form. Its id is its index in FusedKernel::code.
 struct Instruction {
@@ -74,6 +90,11 @@ struct Instruction {
 
 // A strided view of a buffer that a kernel reads or writes.
 struct FusedOperand {
+  // A buffer that takes no memory, and in which each element equals its own offset.
+  static constexpr int kOffsets = -1;
+
+  bool operator==(const FusedOperand&) const = default;
+
   int buffer = 0;
   DType dtype = DType::kF32;
   bool aligned = false;  // Whether its address is a multiple of 16 bytes.
@@ -86,6 +107,9 @@ struct FusedStore {
   int value = 0;
   int operand = 0;
   bool per_row = false;
+  // The operand is instead a contiguous f32 matrix of `partial_rows` rows, and each row of the
+  // domain is added to one of those. See expr/column_sums.h.
+  bool sums_rows = false;
 };
 
 struct FusedKernel {
@@ -104,9 +128,10 @@ struct FusedKernel {
   // matrix.
   bool kept_is_inner = false;
   int passes = 1;
-  std::vector<Instruction> code;
-  std::vector<FusedOperand> operands;
-  std::vector<FusedStore> stores;
+  int64_t partial_rows = 0;
+  std::vector<Instruction> code{};
+  std::vector<FusedOperand> operands{};
+  std::vector<FusedStore> stores{};
 };
 
 // The run-time arguments of a kernel, which may change between launches.

@@ -82,10 +82,10 @@ bool axes_nest(const Tensor& tensor) {
 }  // namespace
 
 ByteRange byte_range(const Tensor& tensor) {
-  if (tensor.elements() == 0) return {};
   const int64_t item = size_of(tensor.dtype());
   ByteRange range{.begin = 0, .end = item};
   for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.size(axis) == 0) return {};
     const int64_t span = tensor.stride(axis) * (tensor.size(axis) - 1) * item;
     (span < 0 ? range.begin : range.end) += span;
   }
@@ -93,11 +93,11 @@ ByteRange byte_range(const Tensor& tensor) {
 }
 
 bool overlap(const Tensor& a, const Tensor& b) {
-  if (a.elements() == 0 || b.elements() == 0) return false;
   const int64_t distance =
       reinterpret_cast<intptr_t>(b.data()) - reinterpret_cast<intptr_t>(a.data());
   const ByteRange in_a = byte_range(a);
   const ByteRange in_b = byte_range(b);
+  if (in_a.end == 0 || in_b.end == 0) return false;
   if (in_a.end <= distance + in_b.begin || distance + in_b.end <= in_a.begin) return false;
 
   // Offsets count up from the first byte of a and down from the last byte of b, so that every
@@ -121,8 +121,17 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
   return true;
 }
 
+bool is_dense(const Tensor& tensor) {
+  int64_t stride = 1;
+  for (int axis = tensor.rank() - 1; axis >= 0; --axis) {
+    if (tensor.size(axis) > 1 && tensor.stride(axis) != stride) return false;
+    stride *= tensor.size(axis);
+  }
+  return true;
+}
+
 bool overlaps_itself(const Tensor& tensor) {
-  if (tensor.elements() == 0 || axes_nest(tensor)) return false;
+  if (axes_nest(tensor) || tensor.elements() == 0) return false;
   // If two indices alias, they first differ at some axis. Shifting both keeps them aliased, so it
   // is enough to test pairs that are 0 on the earlier axes, and of which one is 0 on that axis.
   Tensor rest = tensor;

@@ -22,6 +22,9 @@ bool overlap(const Tensor& a, const Tensor& b);
 // Whether two views have the same elements at the same indices.
 bool is_same_view(const Tensor& a, const Tensor& b);
 
+// Whether a view's elements lie one after another, with its last axis innermost.
+bool is_dense(const Tensor& tensor);
+
 // Whether two indices of one view name the same element.
 bool overlaps_itself(const Tensor& tensor);
 

@@ -6,6 +6,9 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "cpu/attention/backward.h"
+#include "cpu/experts/kernels.h"
+#include "cpu/expr/program.h"
 #include "cpu/indices.h"
 #include "cpu/kernels.h"
 #include "cpu/linear/layout.h"
@@ -13,6 +16,7 @@
 #include "runtime/backend.h"
 #include "runtime/host_memory.h"
 #include "runtime/parallel.h"
+#include "runtime/training_kernels.h"
 
 namespace trine::cpu {
 namespace {
@@ -69,6 +73,22 @@ class CpuAttention final : public AttentionKernels {
   const Cpu& cpu_;
 };
 
+class CpuBackward final : public BackwardKernels {
+ public:
+  explicit CpuBackward(const Cpu& cpu) : cpu_(cpu) {}
+
+  size_t attention_backward_scratch(int64_t rows, int dim) const override {
+    return cpu::attention_backward_scratch(cpu_, rows, dim);
+  }
+  void attention_backward(const AttentionBackwardParams& params, std::byte* scratch) override {
+    check_indices(params.forward);
+    cpu::attention_backward(cpu_, params, scratch);
+  }
+
+ private:
+  const Cpu& cpu_;
+};
+
 class CpuLinear final : public LinearKernels {
  public:
   explicit CpuLinear(const Cpu& cpu) : cpu_(cpu) {}
@@ -114,14 +134,37 @@ class CpuDecoder final : public DecoderKernels {
     cpu::rope(cpu_, params);
     cpu::cache_write(cpu_, params.cache);
   }
+  void rotate(const RotateParams& params) override { cpu::rotate(cpu_, params); }
   void screen_input(const ScreenInputParams& params) override { cpu::screen_input(cpu_, params); }
   size_t rescore_scratch(const Rows& x) const override { return cpu::rescore_scratch(cpu_, x); }
   void rescore(const RescoreParams& params, std::byte* scratch) override {
     cpu::rescore(cpu_, params, scratch);
   }
+  void fill_sample_rows(const SampleRowsParams& params) override { cpu::fill_sample_rows(params); }
   void sample(const SampleParams& params, float* scratch) override {
     cpu::sample(cpu_, params, scratch);
   }
+  void adjust_logits(const AdjustParams& params) override { cpu::adjust_logits(cpu_, params); }
+  void log_probabilities(const LogprobParams& params) override {
+    cpu::log_probabilities(cpu_, params);
+  }
+
+ private:
+  const Cpu& cpu_;
+};
+
+class CpuExperts final : public ExpertKernels {
+ public:
+  explicit CpuExperts(const Cpu& cpu) : cpu_(cpu) {}
+
+  void route(const RouteParams& params) override { cpu::route(cpu_, params); }
+  size_t grouped_linear_scratch(const GroupedLinearParams& params) const override {
+    return cpu::grouped_linear_scratch(cpu_, params);
+  }
+  void grouped_linear(const GroupedLinearParams& params, std::byte* scratch) override {
+    cpu::grouped_linear(cpu_, params, scratch);
+  }
+  void mix(const MixParams& params) override { cpu::mix(cpu_, params); }
 
  private:
   const Cpu& cpu_;
@@ -135,6 +178,7 @@ class CpuExpr final : public ExprKernels {
   size_t fused_scratch(int instructions, int reductions) const override {
     return BlockProgram::scratch_bound(cpu_.threads, instructions, reductions);
   }
+  int64_t partial_rows(const FusedKernel& /*kernel*/) const override { return 0; }
   std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const override {
     return std::make_unique<BlockProgram>(kernel, cpu_.threads);
   }
@@ -166,7 +210,9 @@ class CpuBackend final : public Backend {
   AttentionKernels& attention() override { return attention_; }
   LinearKernels& linear() override { return linear_; }
   DecoderKernels& decoder() override { return decoder_; }
+  ExpertKernels& experts() override { return experts_; }
   ExprKernels& expr() override { return expr_; }
+  BackwardKernels& backward() override { return backward_; }
 
  private:
   Cpu cpu_;
@@ -174,7 +220,9 @@ class CpuBackend final : public Backend {
   CpuAttention attention_{cpu_};
   CpuLinear linear_{cpu_};
   CpuDecoder decoder_{cpu_};
+  CpuExperts experts_{cpu_};
   CpuExpr expr_{cpu_};
+  CpuBackward backward_{cpu_};
 };
 
 }  // namespace

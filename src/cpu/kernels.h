@@ -5,7 +5,6 @@
 #include <cstddef>
 
 #include "core/decoder_params.h"
-#include "cpu/expr/program.h"
 #include "cpu/isa/target.h"
 #include "runtime/kernels.h"
 
@@ -32,6 +31,7 @@ PanelCodec panel_codec(int bits);
 size_t packed_linear_scratch(const Cpu& cpu, const PackedLinearParams& params);
 void packed_linear(const Cpu& cpu, const PackedLinearParams& params, std::byte* scratch);
 
+struct BlockProgram;
 void run_fused(const Cpu& cpu, const BlockProgram& program, const FusedBuffers& buffers);
 
 size_t dense_linear_scratch(const Rows& x);
@@ -43,9 +43,13 @@ void combine(const Cpu& cpu, const CombineParams& params);
 void gated_activation(const Cpu& cpu, const GatedParams& params);
 void rope_angles(const Cpu& cpu, const RopeAnglesParams& params);
 void rope(const Cpu& cpu, const RopeParams& params);
+void rotate(const Cpu& cpu, const RotateParams& params);
 void screen_input(const Cpu& cpu, const ScreenInputParams& params);
 size_t rescore_scratch(const Cpu& cpu, const Rows& x);
 void rescore(const Cpu& cpu, const RescoreParams& params, std::byte* scratch);
+void fill_sample_rows(const SampleRowsParams& params);
 void sample(const Cpu& cpu, const SampleParams& params, float* scratch);
+void adjust_logits(const Cpu& cpu, const AdjustParams& params);
+void log_probabilities(const Cpu& cpu, const LogprobParams& params);
 
 }  // namespace trine::cpu

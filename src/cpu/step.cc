@@ -8,20 +8,24 @@
 namespace trine::cpu {
 
 std::function<void()> compile_step(detail::Backend& backend, StepPlan plan) {
-  // For each stage, the first packed weight after it.
-  std::vector<Upcoming> upcoming(plan.stages.size());
-  for (int64_t index = std::ssize(plan.stages) - 1; index > 0; --index) {
-    upcoming[index - 1] = upcoming[index];
-    if (const auto* linear = std::get_if<PackedLinearParams>(&plan.stages[index].params)) {
+  std::vector<Upcoming> weights;
+  for (const Stage& stage : plan.stages) {
+    if (const auto* linear = std::get_if<PackedLinearParams>(&stage.params)) {
       const WeightPanels& weight = linear->weight;
-      upcoming[index - 1] = {weight.data, weight.padded_rows / kBlockRows,
-                             kBlockPanels * weight.panel_bytes()};
+      weights.push_back(
+          {weight.data, weight.padded_rows / kBlockRows, kBlockPanels * weight.panel_bytes()});
     }
   }
-  return [&backend, plan = std::move(plan), upcoming = std::move(upcoming)] {
-    for (size_t index = 0; index < plan.stages.size(); ++index) {
-      const LoopScope loops({.upcoming = upcoming[index]});
-      run(backend, plan.stages[index]);
+  // While one thread samples, the others start on the next step.
+  for (size_t index = 0, count = weights.size(); index < count; ++index) {
+    weights.push_back(weights[index]);
+  }
+  return [&backend, plan = std::move(plan), weights = std::move(weights)] {
+    std::span<const Upcoming> later = weights;
+    for (const Stage& stage : plan.stages) {
+      if (std::holds_alternative<PackedLinearParams>(stage.params)) later = later.subspan(1);
+      const LoopScope loops({.upcoming = later});
+      run(backend, stage);
     }
   };
 }

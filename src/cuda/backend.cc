@@ -3,10 +3,13 @@
 
 #include "core/fail.h"
 #include "cuda/attention/plan.h"
+#include "cuda/attention_backward/plan.h"
+#include "cuda/experts/launches.h"
 #include "cuda/expr/program.h"
 #include "cuda/launches.h"
 #include "cuda/linear/layout.h"
 #include "cuda/linear/plan.h"
+#include "cuda/linear/rounded.h"
 #include "cuda/runtime/blas.h"
 #include "cuda/runtime/gpu.h"
 #include "cuda/runtime/jit.h"
@@ -15,6 +18,7 @@
 #include "runtime/backend.h"
 #include "runtime/devices.h"
 #include "runtime/step_plan.h"
+#include "runtime/training_kernels.h"
 
 namespace trine::cuda {
 namespace {
@@ -27,6 +31,7 @@ std::string describe_bad_indices(unsigned errors) {
       {kBadOffsets, "paged_attention: q_starts must rise from 0 to at most the rows of q"},
       {kBadPacking, "attention: q_starts and kv_starts must rise from 0 to at most their rows"},
       {kBadToken, "embedding: ids named a row outside the table"},
+      {kBadGroups, "grouped_linear: starts must rise from 0 to at most the rows of x"},
   };
   std::string text;
   for (const auto& [bit, message] : kMessages) {
@@ -102,6 +107,33 @@ class CudaPacking final : public PackingKernels, public OnGpu {
   void pack(const PackParams& params) override { run(cuda::pack, params); }
 };
 
+class CudaRoundedLinear final : public RoundedLinearKernels, public OnGpu {
+ public:
+  using OnGpu::OnGpu;
+
+  void quantize_rows(const QuantizeRowsParams& params) override {
+    run(cuda::quantize_rows, params);
+  }
+  size_t rounded_linear_scratch(int64_t rows, int64_t columns) const override {
+    return cuda::rounded_linear_scratch(rows, columns);
+  }
+  void rounded_linear(const RoundedLinearParams& params, std::byte* scratch) override {
+    run(cuda::rounded_linear, params, scratch);
+  }
+};
+
+class CudaBackward final : public BackwardKernels, public OnGpu {
+ public:
+  using OnGpu::OnGpu;
+
+  size_t attention_backward_scratch(int64_t rows, int /*dim*/) const override {
+    return cuda::attention_backward_scratch(rows);
+  }
+  void attention_backward(const AttentionBackwardParams& params, std::byte* scratch) override {
+    run(cuda::attention_backward, params, scratch);
+  }
+};
+
 class CudaLinear final : public LinearKernels, public OnGpu {
  public:
   using OnGpu::OnGpu;
@@ -142,14 +174,36 @@ class CudaDecoder final : public DecoderKernels, public OnGpu {
   void gated_activation(const GatedParams& params) override { run(cuda::gated_activation, params); }
   void rope_angles(const RopeAnglesParams& params) override { run(cuda::rope_angles, params); }
   void rope(const RopeParams& params) override { run(cuda::rope, params); }
+  void rotate(const RotateParams& params) override { run(cuda::rotate, params); }
   void screen_input(const ScreenInputParams& params) override { run(cuda::screen_input, params); }
   size_t rescore_scratch(const Rows& x) const override { return cuda::rescore_scratch(x); }
   void rescore(const RescoreParams& params, std::byte* scratch) override {
     run(cuda::rescore, params, scratch);
   }
+  void fill_sample_rows(const SampleRowsParams& params) override {
+    run(cuda::fill_sample_rows, params);
+  }
   void sample(const SampleParams& params, float* /*scratch*/) override {
     run(cuda::sample, params);
   }
+  void adjust_logits(const AdjustParams& params) override { run(cuda::adjust_logits, params); }
+  void log_probabilities(const LogprobParams& params) override {
+    run(cuda::log_probabilities, params);
+  }
+};
+
+class CudaExperts final : public ExpertKernels, public OnGpu {
+ public:
+  using OnGpu::OnGpu;
+
+  void route(const RouteParams& params) override { run(cuda::route, params); }
+  size_t grouped_linear_scratch(const GroupedLinearParams& params) const override {
+    return cuda::grouped_linear_scratch(params);
+  }
+  void grouped_linear(const GroupedLinearParams& params, std::byte* scratch) override {
+    run(cuda::grouped_linear, params, scratch);
+  }
+  void mix(const MixParams& params) override { run(cuda::mix, params); }
 };
 
 class CudaExpr final : public ExprKernels, public OnGpu {
@@ -159,6 +213,9 @@ class CudaExpr final : public ExprKernels, public OnGpu {
   int64_t variant() const override { return device_; }
   size_t fused_scratch(int /*instructions*/, int reductions) const override {
     return cuda::fused_scratch(reductions, gpu_.facts);
+  }
+  int64_t partial_rows(const FusedKernel& kernel) const override {
+    return cuda::partial_rows(kernel, gpu_.facts);
   }
   std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const override {
     return std::make_unique<JitProgram>(kernel, gpu_.facts);
@@ -221,8 +278,11 @@ class CudaBackend final : public Backend {
   AttentionKernels& attention() override { return attention_; }
   LinearKernels& linear() override { return linear_; }
   DecoderKernels& decoder() override { return decoder_; }
+  ExpertKernels& experts() override { return experts_; }
   ExprKernels& expr() override { return expr_; }
+  BackwardKernels& backward() override { return backward_; }
   PackingKernels* packing() override { return &packing_; }
+  RoundedLinearKernels* rounded_linear() override { return &rounded_linear_; }
 
  private:
   int device_;
@@ -234,8 +294,11 @@ class CudaBackend final : public Backend {
   CudaAttention attention_{device_, gpu_};
   CudaLinear linear_{device_, gpu_};
   CudaDecoder decoder_{device_, gpu_};
+  CudaExperts experts_{device_, gpu_};
   CudaExpr expr_{device_, gpu_};
+  CudaBackward backward_{device_, gpu_};
   CudaPacking packing_{device_, gpu_};
+  CudaRoundedLinear rounded_linear_{device_, gpu_};
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/decoder_params.h"
+#include "core/logit_params.h"
 #include "core/packing_params.h"
 #include "core/screen_params.h"
 #include "cuda/runtime/gpu.h"
@@ -35,9 +36,13 @@ void combine(const Gpu& gpu, const CombineParams& params);
 void gated_activation(const Gpu& gpu, const GatedParams& params);
 void rope_angles(const Gpu& gpu, const RopeAnglesParams& params);
 void rope(const Gpu& gpu, const RopeParams& params);
+void rotate(const Gpu& gpu, const RotateParams& params);
 void screen_input(const Gpu& gpu, const ScreenInputParams& params);
 size_t rescore_scratch(const Rows& x);
 void rescore(const Gpu& gpu, const RescoreParams& params, std::byte* scratch);
+void fill_sample_rows(const Gpu& gpu, const SampleRowsParams& params);
 void sample(const Gpu& gpu, const SampleParams& params);
+void adjust_logits(const Gpu& gpu, const AdjustParams& params);
+void log_probabilities(const Gpu& gpu, const LogprobParams& params);
 
 }  // namespace trine::cuda

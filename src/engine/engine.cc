@@ -8,6 +8,7 @@
 #include "core/fail.h"
 #include "core/floats.h"
 #include "runtime/devices.h"
+#include "runtime/parallel.h"
 
 namespace trine {
 namespace {
@@ -34,10 +35,10 @@ DecoderSizes choose_sizes(const ModelOptions& options, Device device) {
   if (options.dtype && !is_float(*options.dtype)) {
     fail<Error::Kind::kType>("Model.load: dtype must be f32, f16 or bf16, got ", *options.dtype);
   }
-  // logits() and score() go through the same buffers, so those stay roomy when requests are few.
+  // The logits of a prompt go through the same buffers, so those stay roomy when requests are few.
   const int64_t max_batch = std::max<int64_t>(choose_max_batch(options, device), 128);
   return {.dtype = options.dtype.value_or(device.is_cuda() ? DType::kBF16 : DType::kF32),
-          .cache_dtype = options.dtype.value_or(DType::kBF16),
+          .cache_dtype = cache_dtype(options),
           .step_tokens = std::max<int64_t>(device.is_cuda() ? 4096 : 512, max_batch),
           .max_batch = max_batch,
           .batch_invariant = options.batch_invariant && device.is_cuda()};
@@ -85,6 +86,26 @@ bool choose_overlap(Device device) {
   return forced == "1";
 }
 
+int threads_of(const ModelOptions& options) {
+  return options.threads > 0 ? options.threads : default_threads();
+}
+
+// A step with so many tokens of prompts takes a few times as long as one that only decodes, and
+// still prefills at most of the full speed.
+int64_t choose_shared_step(const ModelOptions& options, Device device) {
+  return device.is_cuda() ? 512 : std::clamp(4 * threads_of(options), 16, 64);
+}
+
+// On the GPU more rows cost little, but a step with guesses has neither the persistent kernel nor
+// another step queued behind it. On the CPU the first row pays for reading the weights, and few
+// threads soon run out of arithmetic.
+DraftCosts choose_draft_costs(const ModelOptions& options, Device device) {
+  if (options.draft == Draft::kNone) return {};
+  if (device.is_cuda()) return {.fixed = 0.8F, .per_row = 0.03F, .most_rows = 32};
+  const float per_row = std::clamp(0.5F / static_cast<float>(threads_of(options)), 0.08F, 0.25F);
+  return {.per_row = per_row, .most_rows = 16};
+}
+
 ModelSpec with_stop_tokens(ModelSpec spec, std::span<const int64_t> more) {
   spec.stop_tokens.insert(spec.stop_tokens.end(), more.begin(), more.end());
   return spec;
@@ -99,18 +120,20 @@ Engine::Engine(TensorSource& source, const ModelOptions& options,
       sizes(choose_sizes(options, context.device())),
       decoder(load_decoder(source, options)),
       pool(sizes.pages),
-      scheduler(pool,
-                {.submit = [this](const Batch& batch) { decoder.submit(batch); },
-                 .collect = [this] { return decoder.collect(); }},
-                {.max_context = sizes.max_context,
-                 .step_tokens = sizes.step_tokens,
-                 .stop_tokens = spec.stop_tokens,
+      queue(pool, {.max_context = sizes.max_context,
+                   .step_tokens = sizes.step_tokens,
+                   .max_batch = info.max_batch,
+                   .batch_invariant = sizes.batch_invariant}),
+      scheduler(queue, decoder,
+                {.stop_tokens = spec.stop_tokens,
                  .overlap = choose_overlap(context.device()),
-                 .max_batch = info.max_batch,
-                 .batch_invariant = sizes.batch_invariant}) {}
+                 .shared_step_tokens = choose_shared_step(options, context.device()),
+                 .dtype = sizes.dtype,
+                 .draft = choose_draft_costs(options, context.device())}) {}
 
 Decoder Engine::load_decoder(TensorSource& source, const ModelOptions& options) {
   wanted_context(options, spec);  // A bad value fails before the weights are read.
+  const LoopScope loops({.most_threads = options.threads > 0 ? options.threads : kMaxThreads});
   Weights weights = load_weights(context, spec, source, sizes.dtype, options);
   size_cache(options, spec, free_bytes(context), sizes);
   info = {.architecture = spec.architecture,

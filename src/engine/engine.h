@@ -2,7 +2,6 @@
 #pragma once
 
 #include "engine/decoder.h"
-#include "engine/page_pool.h"
 #include "engine/scheduler.h"
 
 namespace trine {
@@ -17,6 +16,7 @@ struct Engine {
   DecoderSizes sizes;
   Decoder decoder;
   PagePool pool;
+  RunQueue queue;
   Scheduler scheduler;
 
  private:

@@ -28,9 +28,8 @@ Head::Head(const Context& context, const Weights& weights, DType dtype, int64_t 
   picked_ = Array::allocate(context, DType::kF32, {max_rows, weight.columns()});
   normed_ = Array::allocate(context, dtype, {max_rows, weight.columns()});
   logits_ = Array::allocate(context, DType::kF32, {max_rows, weight.rows()});
-  const size_t bytes =
-      std::max({sample_scratch(logits_.view), weight.scratch_bytes(context, max_rows, fusion()),
-                screen_ ? screen_->scratch_bytes(context, max_rows) : 0});
+  const size_t bytes = std::max(weight.scratch_bytes(context, max_rows, fusion()),
+                                screen_ ? screen_->scratch_bytes(context, max_rows) : 0);
   scratch_ = Array::allocate(context, DType::kU8, {static_cast<int64_t>(bytes)});
 }
 
@@ -44,9 +43,17 @@ Launcher Head::for_product(const Launcher& to) const {
   return batch_invariant_ ? to.with_order(SumOrder::kPrefill) : to;
 }
 
-Tensor Head::logits(const Launcher& to, const Tensor& hidden) const {
-  const Tensor out = logits_.view.slice(0, 0, hidden.size(0));
-  projection_.weight.multiply(for_product(to), hidden, out, scratch_.bytes(), fusion());
+Tensor Head::pick(const Launcher& to, const Tensor& hidden, const Tensor& rows) const {
+  if (rows.size(0) == hidden.size(0)) return hidden;
+  const Tensor picked = picked_.view.slice(0, 0, rows.size(0));
+  embedding(to, hidden, rows, picked);
+  return picked;
+}
+
+Tensor Head::logits(const Launcher& to, const Tensor& hidden, const Tensor& rows) const {
+  const Tensor out = output(rows.size(0));
+  projection_.weight.multiply(for_product(to), pick(to, hidden, rows), out, scratch_.bytes(),
+                              fusion());
   return out;
 }
 
@@ -65,12 +72,15 @@ bool Head::screens(std::span<const Draw> draws) const {
   return screen_ && (!on_gpu_ || cost <= kMostGpuCost);
 }
 
-Tensor Head::logits_to_draw(const Launcher& to, const Tensor& hidden,
+Tensor Head::logits_to_draw(const Launcher& to, const Tensor& hidden, const Tensor& rows,
                             std::span<const SampleRow> samples, bool screened) const {
-  if (!screen_ || !projection_.norm || !(screened || batch_invariant_)) return logits(to, hidden);
-  const Tensor normed = normed_.view.slice(0, 0, hidden.size(0));
-  const Tensor out = logits_.view.slice(0, 0, hidden.size(0));
-  rms_norm(to, hidden, projection_.norm->weight.view, projection_.norm->epsilon, normed);
+  if (!screen_ || !projection_.norm || !(screened || batch_invariant_)) {
+    return logits(to, hidden, rows);
+  }
+  const Tensor normed = normed_.view.slice(0, 0, rows.size(0));
+  const Tensor out = output(rows.size(0));
+  rms_norm(to, pick(to, hidden, rows), projection_.norm->weight.view, normed,
+           {projection_.norm->epsilon});
   if (screened) {
     screen_->logits(to, normed, samples, out, scratch_.bytes());
   } else {
@@ -79,18 +89,6 @@ Tensor Head::logits_to_draw(const Launcher& to, const Tensor& hidden,
     screen_->settle(to, normed, samples, out, scratch_.bytes());
   }
   return out;
-}
-
-void Head::draw(const Launcher& to, const Tensor& hidden, const Tensor& rows,
-                std::span<const SampleRow> samples, const Tensor& tokens, bool screened) const {
-  const int64_t draws = tokens.size(0);
-  if (draws == 0) return;
-  Tensor picked = hidden;
-  if (draws < hidden.size(0)) {
-    picked = picked_.view.slice(0, 0, draws);
-    embedding(to, hidden, rows, picked);
-  }
-  sample(to, logits_to_draw(to, picked, samples, screened), samples, tokens, scratch_.bytes());
 }
 
 }  // namespace trine

@@ -1,4 +1,4 @@
-// The end of the forward pass: the final norm, the logits, and the tokens drawn from them.
+// The end of the forward pass: the final norm and the logits.
 #pragma once
 
 #include <cstdint>
@@ -12,32 +12,34 @@ namespace trine {
 
 class Head {
  public:
-  // `dtype` is that of the activations. A call may ask for the logits or the tokens of at most
-  // `max_rows` rows. `batch_invariant` is as in DecoderSizes.
+  // `dtype` is that of the activations. A call may ask for the logits of at most `max_rows`
+  // rows. `batch_invariant` is as in DecoderSizes.
   Head(const Context& context, const Weights& weights, DType dtype, int64_t max_rows,
        bool batch_invariant);
 
-  // Computes the exact f32 logits of every row of `hidden`. They are valid until the next call.
-  Tensor logits(const Launcher& to, const Tensor& hidden) const;
+  // Computes the exact f32 logits of the `rows` of `hidden`, which are in rising order. They are
+  // valid until the next call.
+  Tensor logits(const Launcher& to, const Tensor& hidden, const Tensor& rows) const;
 
   // Whether a step with these draws goes through the screen. That changes its ops, so a compiled
   // step serves only one of the two answers.
   bool screens(std::span<const Draw> draws) const;
-  // Draws a token from each of the `rows` of `hidden`, which are in rising order.
-  void draw(const Launcher& to, const Tensor& hidden, const Tensor& rows,
-            std::span<const SampleRow> samples, const Tensor& tokens, bool screened) const;
+  // The same as logits(), but only as exact as these draws need them.
+  Tensor logits_to_draw(const Launcher& to, const Tensor& hidden, const Tensor& rows,
+                        std::span<const SampleRow> samples, bool screened) const;
+  // Where those two leave the logits of so many rows.
+  Tensor output(int64_t rows) const { return logits_.view.slice(0, 0, rows); }
 
  private:
   LinearFusion fusion() const;
   Launcher for_product(const Launcher& to) const;
-  Tensor logits_to_draw(const Launcher& to, const Tensor& hidden,
-                        std::span<const SampleRow> samples, bool screened) const;
+  Tensor pick(const Launcher& to, const Tensor& hidden, const Tensor& rows) const;
 
   Projection projection_;
   std::optional<Screen> screen_;
   bool on_gpu_;
   bool batch_invariant_;
-  Array picked_;  // The rows to draw from.
+  Array picked_;
   Array normed_;
   Array logits_;
   Array scratch_;

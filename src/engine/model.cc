@@ -37,7 +37,8 @@ std::vector<std::vector<float>> Model::score(std::span<const std::vector<int32_t
 }
 
 RequestId Model::add(std::span<const int32_t> prompt, const GenerateOptions& options) {
-  return state_->job.add({std::vector(prompt.begin(), prompt.end())}, options);
+  return state_->job.add(
+      {.prompts = {{prompt.begin(), prompt.end()}}, .options = options, .is_own_caller = true});
 }
 
 std::vector<Event> Model::step() { return state_->job.poll(); }

@@ -4,14 +4,10 @@
 #include <utility>
 
 #include "engine/batch.h"
+#include "engine/buffers.h"
 
 namespace trine {
 namespace {
-
-// The start of a buffer, as a dense tensor.
-Tensor view_of(const Array& buffer, const Dims& shape) {
-  return {buffer.view.data(), buffer.view.dtype(), shape, buffer.view.device()};
-}
 
 std::optional<RmsNorm> view_of(const std::optional<Norm>& norm) {
   if (!norm) return std::nullopt;
@@ -29,7 +25,7 @@ LinearFusion adding(const Projection& projection, std::optional<Gate> gate = {})
 }  // namespace
 
 size_t page_bytes(const ModelSpec& spec, DType cache_dtype) {
-  return spec.layers.size() * 2 * spec.kv_heads * kPageSize * spec.dim * size_of(cache_dtype);
+  return kPageSize * spec.token_bytes(cache_dtype);
 }
 
 Network::Network(const Context& context, const ModelSpec& spec, Weights weights,
@@ -38,7 +34,8 @@ Network::Network(const Context& context, const ModelSpec& spec, Weights weights,
       spec_(spec),
       weights_(std::move(weights)),
       sizes_(sizes),
-      head_(context, weights_, sizes.dtype, sizes.max_batch, sizes.batch_invariant) {
+      head_(context, weights_, sizes.dtype, sizes.max_batch, sizes.batch_invariant),
+      mixture_(context, spec, weights_, sizes.dtype, sizes.step_tokens) {
   const auto allocate = [&](DType dtype, const Dims& shape) {
     return Array::allocate(context, dtype, shape);
   };
@@ -65,11 +62,12 @@ size_t Network::scratch_bytes() const {
   for (size_t index = 0; index < weights_.layers.size(); ++index) {
     const Layer& layer = weights_.layers[index];
     bytes = std::max({bytes, needed(layer.qkv, reading(layer.qkv)),
-                      needed(layer.attention_out, adding(layer.attention_out)),
-                      needed(layer.gate_up, reading(layer.gate_up)),
+                      needed(layer.attention_out, adding(layer.attention_out))});
+    if (layer.experts) continue;
+    bytes = std::max({bytes, needed(layer.gate_up, reading(layer.gate_up)),
                       needed(layer.down, adding(layer.down, spec_.layers[index].gate))});
   }
-  return bytes;
+  return std::max(bytes, mixture_.scratch_bytes());
 }
 
 void Network::attention_block(const Launcher& to, int64_t index, const Inputs& inputs) const {
@@ -84,7 +82,7 @@ void Network::attention_block(const Launcher& to, int64_t index, const Inputs& i
   const Tensor k_cache = cache.select(0, 0);
   const Tensor v_cache = cache.select(0, 1);
   rope_and_cache(to, angles_.view.slice(0, 0, tokens), qkv, k_cache, v_cache, inputs.slots,
-                 view_of(layer.q_norm), view_of(layer.k_norm));
+                 view_of(layer.q_norm), view_of(layer.k_norm), inputs.rows_read_each_other);
   settled_paged_attention(to, qkv.slice(1, 0, spec_.heads), k_cache, v_cache, inputs.page_table,
                           inputs.seq_lens, attended_.view.slice(0, 0, tokens), scratch_.bytes(),
                           {.q_starts = inputs.q_starts, .window = spec_.layers[index].window});
@@ -96,10 +94,13 @@ void Network::attention_block(const Launcher& to, int64_t index, const Inputs& i
 void Network::mlp_block(const Launcher& to, int64_t index, int64_t tokens) const {
   const Layer& layer = weights_.layers[index];
   const Tensor hidden = hidden_.view.slice(0, 0, tokens);
+  const LayerSpec& spec = spec_.layers[index];
+  if (spec.experts && layer.experts) {
+    return mixture_.add(to, *spec.experts, spec.gate, *layer.experts, hidden, scratch_.bytes());
+  }
   const Tensor gate_up = view_of(projected_, {tokens, layer.gate_up.weight.rows()});
   layer.gate_up.weight.multiply(to, hidden, gate_up, scratch_.bytes(), reading(layer.gate_up));
-  layer.down.weight.multiply(to, gate_up, hidden, scratch_.bytes(),
-                             adding(layer.down, spec_.layers[index].gate));
+  layer.down.weight.multiply(to, gate_up, hidden, scratch_.bytes(), adding(layer.down, spec.gate));
 }
 
 void Network::forward(const Launcher& to, const Inputs& inputs) const {
@@ -112,7 +113,8 @@ void Network::forward(const Launcher& to, const Inputs& inputs) const {
     attention_block(to, index, inputs);
     mlp_block(to, index, tokens);
   }
-  head_.draw(to, hidden, inputs.draw_rows, inputs.samples, inputs.drawn, inputs.screened);
+  if (inputs.samples.empty()) return;
+  head_.logits_to_draw(to, hidden, inputs.draw_rows, inputs.samples, inputs.screened);
 }
 
 }  // namespace trine

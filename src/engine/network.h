@@ -7,6 +7,7 @@
 #include <span>
 
 #include "engine/head.h"
+#include "engine/mixture.h"
 #include "models/weights.h"
 
 namespace trine {
@@ -33,19 +34,20 @@ class Network {
     std::optional<Tensor> q_starts;
     Tensor draw_rows;  // The rows to sample from, in rising order.
     std::span<const SampleRow> samples;
-    Tensor drawn;           // The output, which may overwrite ids.
-    bool screened = false;  // What head().screens() said of the draws.
+    bool screened = false;              // What head().screens() said of the draws.
+    bool rows_read_each_other = false;  // As in RopeParams.
   };
 
   Network(const Context& context, const ModelSpec& spec, Weights weights,
           const DecoderSizes& sizes);
 
   const Head& head() const { return head_; }
-  // Runs the layers, which write their keys and values to the cache, and then samples.
+  // Runs the layers, which write their keys and values to the cache, and then the head for
+  // the rows to sample from.
   void forward(const Launcher& to, const Inputs& inputs) const;
-  // Computes the logits of some rows of the latest batch.
-  Tensor logits(int64_t first, int64_t last) const {
-    return head_.logits(context_, hidden_.view.slice(0, first, last));
+  // Computes the logits of some rows of the latest batch, which had so many tokens.
+  Tensor logits(int64_t tokens, const Tensor& rows) const {
+    return head_.logits(context_, hidden_.view.slice(0, 0, tokens), rows);
   }
 
  private:
@@ -58,6 +60,7 @@ class Network {
   Weights weights_;
   DecoderSizes sizes_;
   Head head_;
+  Mixture mixture_;
   Array cache_;  // [layers, 2, pages, kv_heads, page_size, dim]
 
   // Buffers for a full batch.

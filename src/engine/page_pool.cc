@@ -16,6 +16,11 @@ PagePool::Key PagePool::key_of(std::span<const int32_t> pages, std::span<const i
   return key;
 }
 
+void PagePool::forget(int32_t id) {
+  if (const auto node = std::exchange(pages_[id].node, std::nullopt)) tree_.erase(*node);
+  pages_[id].scores = std::vector<Logprobs>();
+}
+
 int32_t PagePool::take() {
   if (blank_.empty()) {
     blank_.push_back(unused_.front());
@@ -23,7 +28,7 @@ int32_t PagePool::take() {
   }
   const int32_t id = blank_.back();
   blank_.pop_back();
-  if (const auto node = std::exchange(pages_[id].node, std::nullopt)) tree_.erase(*node);
+  forget(id);
   pages_[id].holders = 1;
   return id;
 }
@@ -43,13 +48,20 @@ void PagePool::release(int32_t id) {
   }
 }
 
-int64_t PagePool::Lease::reuse(std::span<const int32_t> tokens) {
+int64_t PagePool::Lease::reuse(
+    std::span<const int32_t> tokens,
+    const std::function<bool(int64_t, std::span<const Logprobs>)>& suits) {
   for (; published_ < std::ssize(tokens) / kPageSize; ++published_) {
     const auto node = pool_.tree_.find(key_of(pages_, tokens, published_));
     if (node == pool_.tree_.end()) break;
+    if (!suits(published_tokens() + kPageSize, pool_.pages_[node->second].scores)) break;
     pages_.push_back(pool_.share(node->second));
   }
-  return published_ * kPageSize;
+  return published_tokens();
+}
+
+const Logprobs& PagePool::Lease::score_after(int64_t position) const {
+  return pool_.pages_[pages_[position / kPageSize]].scores[position % kPageSize];
 }
 
 int64_t PagePool::Lease::missing(int64_t length) const {
@@ -60,7 +72,7 @@ void PagePool::Lease::grow(int64_t length) {
   while (missing(length) > 0) pages_.push_back(pool_.take());
 }
 
-bool PagePool::Lease::publish(std::span<const int32_t> tokens) {
+bool PagePool::Lease::publish(std::span<const int32_t> tokens, std::span<const Logprobs> scores) {
   bool has_freed = false;
   for (; published_ < std::ssize(tokens) / kPageSize; ++published_) {
     int32_t& id = pages_[published_];
@@ -71,8 +83,23 @@ bool PagePool::Lease::publish(std::span<const int32_t> tokens) {
       pool_.release(std::exchange(id, pool_.share(node->second)));
       has_freed = true;
     }
+    if (published_tokens() + kPageSize <= std::ssize(scores)) {
+      const std::span its = scores.subspan(published_tokens(), kPageSize);
+      pool_.pages_[id].scores.assign(its.begin(), its.end());
+    }
   }
   return has_freed;
+}
+
+void PagePool::Lease::unpublish() {
+  for (; published_ > 0; --published_) {
+    const int32_t id = pages_[published_ - 1];
+    const auto next = pool_.tree_.lower_bound({id, {}});
+    const bool has_child = next != pool_.tree_.end() && next->first.first == id;
+    if (has_child || pool_.pages_[id].holders > 1) break;
+    pool_.forget(id);
+  }
+  clear();
 }
 
 void PagePool::Lease::clear() {

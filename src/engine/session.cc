@@ -3,13 +3,13 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <random>
-#include <set>
 #include <utility>
 
 #include "core/fail.h"
 #include "engine/options.h"
-#include "engine/scorer.h"
 #include "io/tensor_source.h"
 
 namespace trine {
@@ -31,56 +31,23 @@ uint64_t random_seed() {
   return std::uniform_int_distribution<uint64_t>()(device);
 }
 
+// Points the options at copies of their lists, and returns what keeps those alive.
+std::shared_ptr<const void> copy_lists(GenerateOptions& options) {
+  const auto lists = std::make_shared<std::pair<std::vector<LogitBias>, std::vector<int32_t>>>();
+  lists->first.assign(options.logit_bias.begin(), options.logit_bias.end());
+  lists->second.assign(options.stop_token_ids.begin(), options.stop_token_ids.end());
+  options.logit_bias = lists->first;
+  options.stop_token_ids = lists->second;
+  return lists;
+}
+
+void check_mask(const Mask& mask, const ModelInfo& info) {
+  if (std::ssize(*mask) != mask_words(info.vocab)) {
+    fail("Model.generate: a mask must have ", mask_words(info.vocab), " words, got ", mask->size());
+  }
+}
+
 }  // namespace
-
-// Holds a turn that has been taken. The session's mutex is unlocked during the turn.
-class Session::Turn {
- public:
-  Turn(Session& session, Lock& lock) : session_(session), lock_(lock) {}
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() {
-    if (!lock_.owns_lock()) lock_.lock();
-    session_.turns_.give_back();
-  }
-
-  template <class Work>
-  void run(Work work) {
-    session_.apply_changes();
-    lock_.unlock();
-    work();
-    lock_.lock();
-  }
-
-  // Runs a batch of the loan's call, and returns false if there were too few pages for one. An
-  // error is kept for the thread that made the call.
-  bool advance(Loan& loan) {
-    bool has_run = true;
-    loan.is_running = true;
-    try {
-      run([&] { has_run = loan.prefill.step(loan.lease); });
-    } catch (...) {
-      if (!lock_.owns_lock()) lock_.lock();
-      loan.error = std::current_exception();
-      loan.lease.clear();
-    }
-    loan.is_running = false;
-    return has_run;
-  }
-
-  // Work that lacks pages spends its turn on the call that holds them. To wait for that call would
-  // be a deadlock if the work was started by the call's own callback.
-  void advance_oldest_loan() {
-    const auto holder = std::ranges::find_if(session_.loans_, [](const Loan& loan) {
-      return !loan.has_ended && !loan.lease.pages().empty();
-    });
-    if (holder != session_.loans_.end()) advance(*holder);
-  }
-
- private:
-  Session& session_;
-  Lock& lock_;
-};
 
 // Holds the turn and the mutex of every session across a fork.
 class Session::ForkHandlers {
@@ -139,7 +106,6 @@ void Session::continue_in_child() {
   turns_.reset();
   is_in_child_ = true;
   const std::thread::id self = std::this_thread::get_id();
-  for (Loan& loan : loans_) loan.has_ended |= loan.thread != self;
   std::set<Job*> orphans;
   for (const auto& [id, reader] : readers_) {
     Job* job = reader.job;
@@ -161,6 +127,7 @@ void Session::check_usable() const {
 
 void Session::drop(RequestId id) {
   readers_.erase(id);
+  if (unmasked_.erase(id) > 0) mask_given_.notify_one();
   if (arrivals_.erase(id) == 0) cancellations_.push_back(id);
 }
 
@@ -169,54 +136,90 @@ void Session::drop_all(Job& job) {
   job.events_.clear();
 }
 
-void Session::apply_changes() {
-  for (const RequestId id : std::exchange(cancellations_, {})) engine_.scheduler.cancel(id);
-  for (auto next = arrivals_.begin(); next != arrivals_.end(); next = arrivals_.erase(next)) {
-    engine_.scheduler.add(next->first, next->second.prompt, next->second.options);
+// Other threads compute the masks of their own requests, and a request whose mask is late misses
+// the step. So this waits for them while they keep coming. A stream that nobody is reading costs
+// one such wait.
+void Session::await_masks(Lock& lock) {
+  constexpr std::chrono::milliseconds kPatience(2);
+  std::erase_if(unmasked_, [this](RequestId id) {
+    return readers_.at(id).job->thread_ == std::this_thread::get_id();
+  });
+  for (size_t left = unmasked_.size(); left > 0; left = unmasked_.size()) {
+    if (!mask_given_.wait_for(lock, kPatience, [&] { return unmasked_.size() < left; })) break;
   }
-  std::erase_if(loans_, [](const Loan& loan) { return loan.has_ended; });
+  unmasked_.clear();
 }
 
-void Session::deliver(const std::vector<Event>& events) {
-  for (const Event& event : events) {
+void Session::apply_changes() {
+  Scheduler& scheduler = engine_.scheduler;
+  for (const RequestId id : std::exchange(cancellations_, {})) scheduler.cancel(id);
+  for (auto next = arrivals_.begin(); next != arrivals_.end(); next = arrivals_.erase(next)) {
+    scheduler.add(next->first, std::move(next->second));
+  }
+  for (auto& [id, mask] : std::exchange(masks_, {})) scheduler.allow(id, std::move(mask));
+  load_ = {std::ssize(engine_.queue.running()), engine_.queue.waiting(), engine_.pool.available(),
+           scheduler.guesses()};
+}
+
+void Session::deliver(std::vector<Event> events) {
+  for (Event& event : events) {
     const auto found = readers_.find(event.request);
     if (found == readers_.end()) continue;  // It was cancelled during the step.
-    const auto [job, number] = found->second;
-    job->events_.push_back({number, event.token, event.finish});
-    if (!event.finish) continue;
-    job->live_.erase(number);
-    readers_.erase(found);
+    const auto [job, number, is_constrained] = found->second;
+    if (event.finish) {
+      job->live_.erase(number);
+      readers_.erase(found);
+    } else if (is_constrained && event.token) {
+      unmasked_.insert(event.request);
+    }
+    event.request = number;
+    job->events_.push_back(std::move(event));
   }
 }
 
-void Session::read(Prefill& prefill, const Progress& progress) {
-  const Interrupt report = [&] {
-    if (progress) progress(prefill.done(), prefill.total());
-  };
-  Lock lock(mutex_);
-  check_usable();
-  Loan& loan = loans_.emplace_back(prefill, engine_.pool);
-  std::exception_ptr error;
+// The mutex is unlocked while the engine works. This gives the turn back, even if it throws.
+void Session::step(Lock& lock) {
   try {
-    const auto is_over = [&] { return loan.error || prefill.done() == prefill.total(); };
-    while (!is_over()) {
-      if (turns_.take(lock, report, is_over)) {
-        Turn turn(*this, lock);
-        if (!turn.advance(loan)) turn.advance_oldest_loan();
-      }
-      lock.unlock();
-      report();
-      lock.lock();
-    }
-    error = loan.error;
+    await_masks(lock);
+    apply_changes();
+    lock.unlock();
+    std::vector<Event> events = engine_.scheduler.step();
+    lock.lock();
+    deliver(std::move(events));
   } catch (...) {
     if (!lock.owns_lock()) lock.lock();
-    error = std::current_exception();
+    turns_.give_back();
+    throw;
   }
-  // Another thread may be running a batch of this call.
-  if (turns_.take(lock, {}, [&] { return !loan.is_running; })) turns_.give_back();
-  loan.has_ended = true;
-  if (error) std::rethrow_exception(error);
+  turns_.give_back();
+}
+
+Session::Load Session::load() {
+  const Lock lock(mutex_);
+  if (!turns_.is_taken()) apply_changes();
+  return {load_.running, load_.waiting + std::ssize(arrivals_), load_.free_pages, load_.guesses};
+}
+
+std::vector<std::vector<Event>> Session::poll(std::span<Job* const> jobs,
+                                              const Interrupt& interrupt) {
+  Lock lock(mutex_);
+  check_usable();
+  for (Job* job : jobs) {
+    if (job->was_lost_) {
+      fail<Error::Kind::kDevice>(
+          "Model.generate: another thread was using this request when the "
+          "process forked, so it goes on only in the parent");
+    }
+    job->thread_ = std::this_thread::get_id();
+  }
+  const auto is_needless = [jobs] {
+    return std::ranges::any_of(jobs, [](const Job* job) { return !job->events_.empty(); }) ||
+           std::ranges::all_of(jobs, [](const Job* job) { return job->live_.empty(); });
+  };
+  if (turns_.take(lock, interrupt, is_needless)) step(lock);
+  std::vector<std::vector<Event>> events;
+  for (Job* job : jobs) events.push_back(std::exchange(job->events_, {}));
+  return events;
 }
 
 void Session::logits(std::span<const int32_t> tokens, std::span<float> out,
@@ -227,62 +230,106 @@ void Session::logits(std::span<const int32_t> tokens, std::span<float> out,
     fail("Model.logits: out must hold [tokens, vocab] = ", Dims{count, info().vocab},
          " floats, got ", out.size());
   }
-  Prefill prefill(engine_, {tokens}, [&](int64_t first, const Tensor& rows) {
-    download(engine_.context, rows, out.data() + first * info().vocab);
-  });
-  read(prefill, progress);
+  if (count == 0) return;
+  LogitsOut logits{out};
+  const Interrupt report = [&] {
+    if (progress) progress(logits.tokens_done, count);
+  };
+  Job job(*this, Job::Owner::kLastThreadToUseIt);
+  job.add({.prompts = {{tokens.begin(), tokens.end()}},
+           .options = {.max_tokens = 0},
+           .logits = &logits});
+  try {
+    while (!job.idle()) {
+      job.poll(report);
+      report();
+    }
+  } catch (...) {
+    // Another thread's step may be writing to `out`.
+    job.close();
+    Lock lock(mutex_);
+    turns_.take(lock);
+    turns_.give_back();
+    throw;
+  }
 }
 
 std::vector<std::vector<float>> Session::score(std::span<const std::vector<int32_t>> sequences,
                                                const Progress& progress) {
-  for (const std::vector<int32_t>& tokens : sequences) check_tokens("Model.score", tokens, info());
-  Scorer scorer(engine_.context, sequences, engine_.sizes.max_batch);
-  Prefill prefill(engine_, scorer.inputs(),
-                  [&](int64_t first, const Tensor& rows) { scorer.take(first, rows); });
-  read(prefill, progress);
-  return scorer.results();
+  Group group{.prompts = {}, .options = {.max_tokens = 0, .prompt_logprobs = 0}};
+  std::vector<std::vector<float>> scores(sequences.size());
+  std::vector<size_t> places;  // Of each request's sequence.
+  size_t done = 0;
+  size_t total = 0;
+  for (size_t place = 0; place < sequences.size(); ++place) {
+    check_tokens("Model.score", sequences[place], info());
+    if (sequences[place].size() < 2) continue;
+    group.prompts.push_back(sequences[place]);
+    places.push_back(place);
+    total += sequences[place].size() - 1;
+  }
+  const Interrupt report = [&] {
+    if (progress) progress(done, total);
+  };
+  Job job(*this, Job::Owner::kLastThreadToUseIt);
+  job.add(std::move(group));
+  while (!job.idle()) {
+    for (const Event& event : job.poll(report)) {
+      const size_t place = places[event.request];
+      std::vector<float>& row = scores[place];
+      done -= row.size();
+      for (const Logprobs& score : event.prompt_logprobs) row.push_back(score.chosen.logprob);
+      // A request that meets NaN ends early.
+      if (event.finish) row.resize(sequences[place].size() - 1, NAN);
+      done += row.size();
+    }
+    report();
+  }
+  return scores;
 }
 
-RequestId Session::Job::add(std::vector<std::vector<int32_t>> prompts, GenerateOptions options) {
-  check_options(options);
-  for (const std::vector<int32_t>& prompt : prompts) {
+RequestId Session::Job::add(Group group) {
+  GenerateOptions& options = group.options;
+  check_options(options, session_.info().vocab);
+  for (const std::vector<int32_t>& prompt : group.prompts) {
     if (prompt.empty()) fail("Model.generate: a prompt must have at least one token");
     check_tokens("Model.generate", prompt, session_.info());
   }
+  if (group.mask) check_mask(group.mask, session_.info());
   uint64_t seed = options.seed.value_or(0);
   if (!options.seed && options.temperature > 0) seed = random_seed();
+  const std::shared_ptr<const void> lists = copy_lists(options);
 
   const Lock lock(session_.mutex_);
   session_.check_usable();
   thread_ = std::this_thread::get_id();
+  if (!caller_ || group.is_own_caller) caller_ = session_.next_id_++;
   const RequestId first = next_number_;
-  for (std::vector<int32_t>& prompt : prompts) {
-    const RequestId id = session_.next_id_++;
-    options.seed = seed++;
-    live_[next_number_] = id;
-    session_.readers_[id] = {this, next_number_++};
-    session_.arrivals_[id] = {std::move(prompt), options};
+  for (std::vector<int32_t>& prompt : group.prompts) {
+    for (int64_t sample = 0; sample < options.n; ++sample) {
+      const RequestId id = session_.next_id_++;
+      options.seed = seed++;
+      live_[next_number_] = id;
+      session_.readers_[id] = {this, next_number_++, group.mask != nullptr};
+      session_.arrivals_[id] = {prompt, options, *caller_, lists, group.mask, group.logits};
+    }
+    prompt = std::vector<int32_t>();
   }
   return first;
 }
 
 std::vector<Event> Session::Job::poll(const Interrupt& interrupt) {
-  Lock lock(session_.mutex_);
-  session_.check_usable();
-  if (was_lost_) {
-    fail<Error::Kind::kDevice>(
-        "Model.generate: another thread was using this request when the "
-        "process forked, so it goes on only in the parent");
-  }
-  thread_ = std::this_thread::get_id();
-  if (session_.turns_.take(lock, interrupt, [this] { return !events_.empty() || live_.empty(); })) {
-    Turn turn(session_, lock);
-    std::vector<Event> events;
-    turn.run([&] { events = session_.engine_.scheduler.step(); });
-    session_.deliver(events);
-    if (events.empty() && session_.engine_.scheduler.lacks_pages()) turn.advance_oldest_loan();
-  }
-  return std::exchange(events_, {});
+  Job* const self = this;
+  return std::move(session_.poll({&self, 1}, interrupt).front());
+}
+
+void Session::Job::allow(RequestId request, Mask mask) {
+  check_mask(mask, session_.info());
+  const Lock lock(session_.mutex_);
+  const auto found = live_.find(request);
+  if (found == live_.end()) return;
+  session_.masks_.emplace_back(found->second, std::move(mask));
+  if (session_.unmasked_.erase(found->second) > 0) session_.mask_given_.notify_one();
 }
 
 void Session::Job::cancel(RequestId request) {

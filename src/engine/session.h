@@ -8,25 +8,35 @@
 // A fork waits for the current turn to end, so that the child gets a consistent engine.
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
-#include <exception>
 #include <filesystem>
-#include <list>
 #include <map>
 #include <mutex>
+#include <set>
 #include <span>
 #include <thread>
 #include <vector>
 
 #include "engine/engine.h"
-#include "engine/prefill.h"
 #include "engine/turns.h"
 
 namespace trine {
 
 class Session {
  public:
-  // One caller's requests. A job numbers its requests from 0, and must not outlive its session.
+  // Prompts with the same options.
+  struct Group {
+    std::vector<std::vector<int32_t>> prompts;
+    GenerateOptions options{};
+    // By default all of a job's requests count as one caller's.
+    bool is_own_caller = false;
+    // As in Arrival.
+    Mask mask{};
+    LogitsOut* logits = nullptr;
+  };
+
+  // A job numbers its requests from 0, and must not outlive its session.
   class Job {
    public:
     // In the child of a fork, nobody would read a job that belongs to another thread. Its requests
@@ -38,12 +48,13 @@ class Session {
     Job& operator=(const Job&) = delete;
     ~Job() { close(); }
 
-    // Queues all of the prompts or none, and returns the number of the first. Prompt i is sampled
-    // with seed + i.
-    RequestId add(std::vector<std::vector<int32_t>> prompts, GenerateOptions options);
-    // Returns the job's events since the last call. If there are none yet, it first runs one step,
-    // or waits until another thread's step has brought some.
+    // Queues all of the requests or none, and returns the number of the first. Each prompt has n in
+    // a row, and the group's request j is sampled with seed + j.
+    RequestId add(Group group);
+    // The session's poll(), for this job alone.
     std::vector<Event> poll(const Interrupt& interrupt = {});
+    // Gives a constrained request the mask that follows its latest token.
+    void allow(RequestId request, Mask mask);
     // Does nothing if the request has ended, apart from dropping its unread events.
     void cancel(RequestId request);
     // Cancels all of its requests.
@@ -56,10 +67,18 @@ class Session {
     Session& session_;
     Owner owner_;
     std::thread::id thread_;
+    std::optional<CallerId> caller_;
     RequestId next_number_ = 0;
     std::map<RequestId, RequestId> live_;  // From its own numbers to the scheduler's ids.
     std::vector<Event> events_;
     bool was_lost_ = false;
+  };
+
+  struct Load {
+    int64_t running = 0;
+    int64_t waiting = 0;
+    int64_t free_pages = 0;  // Those that no request holds.
+    Scheduler::Guesses guesses{};
   };
 
   // `more_stop_tokens` are end tokens that only a tokenizer can name.
@@ -70,6 +89,13 @@ class Session {
   ~Session();
 
   const ModelInfo& info() const { return engine_.info; }
+  const std::vector<int64_t>& stop_tokens() const { return engine_.spec.stop_tokens; }
+  // It never waits, so during a step it tells how things stood when that step began.
+  Load load();
+
+  // Returns each job's events since the last call. If there are none yet, it first runs one step,
+  // or waits until another thread's step has brought some.
+  std::vector<std::vector<Event>> poll(std::span<Job* const> jobs, const Interrupt& interrupt = {});
 
   // As Model's functions of these names. `progress` is also called while they wait for a turn.
   void logits(std::span<const int32_t> tokens, std::span<float> out, const Progress& progress);
@@ -78,38 +104,24 @@ class Session {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-  class Turn;
   class ForkHandlers;
 
-  struct Arrival {
-    std::vector<int32_t> prompt;
-    GenerateOptions options;
-  };
   struct Reader {
     Job* job;
     RequestId number;
-  };
-  // A call of logits or score, with the pages of the sequence that it has read only in part.
-  struct Loan {
-    Loan(Prefill& call, PagePool& pool) : prefill(call), lease(pool) {}
-
-    Prefill& prefill;
-    PagePool::Lease lease;
-    std::thread::id thread = std::this_thread::get_id();
-    std::exception_ptr error;
-    bool is_running = false;
-    bool has_ended = false;
+    bool is_constrained;
   };
 
-  void read(Prefill& prefill, const Progress& progress);
   // These need mutex_.
   void check_usable() const;
   void drop(RequestId id);
   void drop_all(Job& job);
-  void deliver(const std::vector<Event>& events);
+  void deliver(std::vector<Event> events);
   void continue_in_child();
-  // This needs the turn too.
+  // These need the turn too.
+  void await_masks(Lock& lock);
   void apply_changes();
+  void step(Lock& lock);
 
   Engine engine_;  // Only the thread that has the turn may use it.
 
@@ -120,8 +132,12 @@ class Session {
   std::map<RequestId, Reader> readers_;  // Of the requests that have not ended.
   // The changes that the next turn will make to the engine.
   std::map<RequestId, Arrival> arrivals_;
+  std::vector<std::pair<RequestId, Mask>> masks_;
   std::vector<RequestId> cancellations_;
-  std::list<Loan> loans_;
+  // The constrained requests that got a token in the last step, and have had no mask since.
+  std::set<RequestId> unmasked_;
+  std::condition_variable mask_given_;
+  Load load_;
   bool is_in_child_ = false;
 };
 

@@ -20,6 +20,7 @@ class Turns {
   bool take(std::unique_lock<std::mutex>& lock, const Interrupt& interrupt = {},
             const std::function<bool()>& is_needless = {});
   void give_back();
+  bool is_taken() const { return is_taken_; }
   // For the child of a fork, in which the threads that were waiting do not exist.
   void reset();
 

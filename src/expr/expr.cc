@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <utility>
 
 #include "core/fail.h"
@@ -90,6 +91,16 @@ Expr Expr::mean(const ReduceOptions& options) const { return reduce(Op::kMean, *
 Expr Expr::max(const ReduceOptions& options) const { return reduce(Op::kMax, *this, options); }
 Expr Expr::min(const ReduceOptions& options) const { return reduce(Op::kMin, *this, options); }
 
+Expr Expr::argmax(const ReduceOptions& options) const {
+  const Expr& x = *this;
+  const Expr index = ExprNode::make({.axes = options.axes, .shaping = Shaping::kIndex}, {&x, 1});
+  // If there is a NaN, the maximum is NaN too, and equals nothing.
+  const Expr is_nan = x != x;  // NOLINT(misc-redundant-expression)
+  const Expr is_largest = (x == max({options.axes, true})) | is_nan;
+  const Expr first = where(is_largest, index, std::numeric_limits<float>::infinity()).min(options);
+  return ExprNode::make({.op = Op::kCast, .dtype = DType::kI32}, {&first, 1});
+}
+
 Expr operator-(const Expr& x) { return call(Op::kNeg, x); }
 Expr operator+(const Expr& a, const Expr& b) { return call(Op::kAdd, a, b); }
 Expr operator-(const Expr& a, const Expr& b) { return call(Op::kSub, a, b); }
@@ -101,10 +112,21 @@ Expr operator>(const Expr& a, const Expr& b) { return b < a; }
 Expr operator>=(const Expr& a, const Expr& b) { return b <= a; }
 Expr operator==(const Expr& a, const Expr& b) { return call(Op::kEqual, a, b); }
 Expr operator!=(const Expr& a, const Expr& b) { return call(Op::kNotEqual, a, b); }
+Expr operator~(const Expr& x) { return call(Op::kNot, x); }
+Expr operator&(const Expr& a, const Expr& b) { return call(Op::kAnd, a, b); }
+Expr operator|(const Expr& a, const Expr& b) { return call(Op::kOr, a, b); }
 
 Expr abs(const Expr& x) { return call(Op::kAbs, x); }
+Expr sign(const Expr& x) { return call(Op::kSign, x); }
+Expr round(const Expr& x) { return call(Op::kRound, x); }
+Expr floor(const Expr& x) { return call(Op::kFloor, x); }
+Expr ceil(const Expr& x) { return call(Op::kCeil, x); }
 Expr exp(const Expr& x) { return call(Op::kExp, x); }
 Expr log(const Expr& x) { return call(Op::kLog, x); }
+Expr expm1(const Expr& x) { return call(Op::kExpm1, x); }
+Expr log1p(const Expr& x) { return call(Op::kLog1p, x); }
+Expr sin(const Expr& x) { return call(Op::kSin, x); }
+Expr cos(const Expr& x) { return call(Op::kCos, x); }
 Expr sqrt(const Expr& x) { return call(Op::kSqrt, x); }
 Expr rsqrt(const Expr& x) { return call(Op::kRsqrt, x); }
 Expr tanh(const Expr& x) { return call(Op::kTanh, x); }
@@ -113,6 +135,10 @@ Expr erf(const Expr& x) { return call(Op::kErf, x); }
 Expr pow(const Expr& base, const Expr& exponent) { return power(base, exponent); }
 Expr maximum(const Expr& a, const Expr& b) { return call(Op::kMaximum, a, b); }
 Expr minimum(const Expr& a, const Expr& b) { return call(Op::kMinimum, a, b); }
+Expr clamp(const Expr& x, const Expr& low, const Expr& high) {
+  return call(Op::kClamp, x, low, high);
+}
+Expr stop_gradient(const Expr& x) { return call(Op::kStopGradient, x); }
 Expr where(const Expr& condition, const Expr& a, const Expr& b) {
   return call(Op::kWhere, condition, a, b);
 }

@@ -28,7 +28,7 @@ bool is_constant(const Expr& x) {
 
 bool passes_gradient(Op op, int input) {
   if (op == Op::kWhere) return input > 0;
-  return op != Op::kLess && op != Op::kLessEqual && op != Op::kEqual && op != Op::kNotEqual;
+  return !is_comparison(op) && !is_logical(op) && op != Op::kStopGradient;
 }
 
 Expr through_reduction(const Step& step) {
@@ -58,6 +58,22 @@ Expr through_power(const Step& step, int input) {
   return where(exponent == 0, 0, step.g * (exponent * pow(base, lower)));
 }
 
+// A value as the forward pass saw it. Comparing it with a number then does not round the number.
+Expr unrounded(const Expr& x) { return is_constant(x) ? x : x.astype(DType::kF32); }
+
+// The share of a in maximum(a, b), which is also that of b in minimum(a, b).
+Expr through_larger(const Expr& a, const Expr& b, const Expr& g) {
+  return where(unrounded(a) < unrounded(b), 0, where(unrounded(a) == unrounded(b), 0.5F * g, g));
+}
+
+Expr through_clamp(const Step& step, int input) {
+  const Expr& x = step.inputs[0];
+  const Expr& low = step.inputs[1];
+  const Expr& high = step.inputs[2];
+  if (input == 0) return where((x >= low) & (x <= high), step.g, 0);
+  return where(input == 1 ? (x < low) & (low < high) : (x > high) | (high < low), step.g, 0);
+}
+
 // The vector-Jacobian product for one input: this node's contribution to that input's gradient, in
 // the input's shape.
 Expr share_of(const Step& step, int input) {
@@ -76,7 +92,15 @@ Expr share_of(const Step& step, int input) {
   switch (step.operation.op) {
     case Op::kNeg: return -g;
     case Op::kAbs: return g * ((x > 0) - (x < 0));
+    case Op::kSign:
+    case Op::kRound:
+    case Op::kFloor:
+    case Op::kCeil: return broadcast_to(0, x);
     case Op::kExp: return g * y;
+    case Op::kExpm1: return g * exp(x);
+    case Op::kLog1p: return g / (1 + x);
+    case Op::kSin: return g * cos(x);
+    case Op::kCos: return -g * sin(x);
     case Op::kLog: return g / x;
     case Op::kSqrt: return g / (2 * y);
     case Op::kRsqrt: return -0.5F * g * y * y * y;
@@ -87,8 +111,9 @@ Expr share_of(const Step& step, int input) {
     case Op::kMul: return summed(g * other);
     case Op::kDiv: return input == 0 ? summed(g / other) : -summed(g * y) / x;
     case Op::kPow: return summed(through_power(step, input));
-    case Op::kMaximum: return summed(where(x < other, 0, where(x == other, 0.5F * g, g)));
-    case Op::kMinimum: return summed(where(x > other, 0, where(x == other, 0.5F * g, g)));
+    case Op::kMaximum: return summed(through_larger(x, other, g));
+    case Op::kMinimum: return summed(through_larger(other, x, g));
+    case Op::kClamp: return summed(through_clamp(step, input));
     case Op::kWhere:
       return summed(input == 1 ? where(step.inputs[0], g, 0) : where(step.inputs[0], 0, g));
     case Op::kAdd:
@@ -100,6 +125,10 @@ Expr share_of(const Step& step, int input) {
     case Op::kLessEqual:
     case Op::kEqual:
     case Op::kNotEqual:
+    case Op::kNot:
+    case Op::kAnd:
+    case Op::kOr:
+    case Op::kStopGradient:
     case Op::kSum:
     case Op::kMean:
     case Op::kMax:

@@ -49,7 +49,8 @@ class Flattener {
 };
 
 std::optional<DType> promote(std::optional<DType> a, std::optional<DType> b) {
-  if (!a || !b) return a ? a : b;
+  if (!b || !is_float(*b)) return a;
+  if (!a) return b;
   return a == b ? a : DType::kF32;
 }
 
@@ -73,17 +74,30 @@ class Inference {
     if (operation.shaping == Shaping::kUnsqueeze) return unsqueezed(operation, types_[inputs[0]]);
     if (operation.shaping == Shaping::kCount) {
       const Dims& shape = types_[inputs[0]].shape;
-      return {{}, std::nullopt, axis_bits(operation, shape, shape.size())};
+      return {{}, std::nullopt, axis_bits(operation, shape, shape.size()), true};
     }
+    if (operation.shaping == Shaping::kIndex) return indices(operation, types_[inputs[0]].shape);
     if (is_reduction(operation.op)) return reduced(operation, types_[inputs[0]]);
 
-    NodeType type;
+    const Op op = operation.op;
+    NodeType type{.shape = {}, .dtype = {}, .is_number = true};
     for (int i = 0; i < operation.input_count(); ++i) {
       const NodeType& input = types_[inputs[i]];
-      type.shape = broadcast(operation.op, type.shape, input.shape);
-      if (operation.op != Op::kWhere || i > 0) type.dtype = promote(type.dtype, input.dtype);
+      type.shape = broadcast(op, type.shape, input.shape);
+      if (op == Op::kWhere && i == 0) continue;
+      type.dtype = promote(type.dtype, input.dtype);
+      type.is_number = type.is_number && input.is_number;
+      type.is_integer = type.is_integer || input.is_integer;
     }
-    if (operation.op == Op::kCast) type.dtype = operation.dtype;
+    if (is_logical(op) && type.is_integer) {
+      fail<Error::Kind::kType>(graph_.name,
+                               ": & | and ~ are logical and not bitwise, so they take ",
+                               "no integers; compare those first, as in mask != 0");
+    }
+    type.is_integer = type.is_integer && !type.dtype && !is_comparison(op);
+    if (op == Op::kCast) {
+      type = {type.shape, operation.dtype, 0, false, operation.dtype == DType::kI32};
+    }
     // Tensor's constructor throws if the broadcast shape is so large that its element count could
     // overflow.
     if (std::ranges::all_of(type.shape, [](int64_t size) { return size >= 0; })) {
@@ -94,11 +108,25 @@ class Inference {
 
   NodeType argument(int index) const {
     NodeType type = arguments_[index];
-    if (type.dtype && !is_float(*type.dtype)) {
-      fail<Error::Kind::kType>(graph_.name, ": argument ", index, " must be f32, f16 or bf16, got ",
-                               *type.dtype);
+    if (type.dtype == DType::kF8E4M3) {
+      fail<Error::Kind::kType>(graph_.name, ": argument ", index, kArgumentDtypes, *type.dtype);
     }
-    if ((graph_.weak_arguments >> index & 1U) != 0) type.dtype.reset();
+    type.is_number = !type.dtype || (graph_.weak_arguments >> index & 1U) != 0;
+    type.is_integer = type.dtype && !is_float(*type.dtype) && type.dtype != DType::kU8;
+    if (type.is_number || !is_float(*type.dtype)) type.dtype.reset();
+    return type;
+  }
+
+  NodeType indices(const Operation& operation, const Dims& shape) const {
+    const NodeType type{shape, std::nullopt, axis_bits(operation, shape, shape.size())};
+    double count = 1;
+    for (int axis = 0; axis < shape.size(); ++axis) {
+      if ((type.reduced_axes >> axis & 1U) != 0 && shape[axis] >= 0) count *= double(shape[axis]);
+    }
+    if (count > kMaxIndices) {
+      fail(graph_.name, ": argmax chooses among at most ", kMaxIndices,
+           " elements, got more in the shape ", shape);
+    }
     return type;
   }
 
@@ -145,6 +173,7 @@ class Inference {
       }
       if (!joined || operation.keepdims) type.shape.push_back(joined ? 1 : input.shape[axis]);
     }
+    type.is_number = !adds && input.is_number;
     return type;
   }
 

@@ -38,9 +38,15 @@ struct NodeType {
   Dims shape;
   // Empty for a weakly typed value, which takes the dtype of whatever it is combined with.
   std::optional<DType> dtype;
-  // For a reduction or a kCount, a bit mask of the input axes that it covers.
+  // For a reduction, a kCount or a kIndex, a bit mask of the input axes that it covers.
   unsigned reduced_axes = 0;
+  bool is_number = false;   // It is made of scalars alone.
+  bool is_integer = false;  // It is computed from signed integers, and from no float tensor.
 };
+
+// The middle of the message that refuses an argument's dtype.
+inline constexpr const char* kArgumentDtypes =
+    " must be f32, f16, bf16, i8, u8, i32, i64 or bool, got ";
 
 // Returns the shape and dtype of every node. Throws if the arguments do not fit the formula.
 std::vector<NodeType> infer_types(const Graph& graph, const std::vector<FusedArgument>& arguments);

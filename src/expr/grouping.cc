@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <span>
 #include <utility>
 
 namespace trine {
@@ -11,6 +12,11 @@ namespace {
 // Each reduction holds registers and shared memory for the whole kernel, so their number is
 // limited.
 constexpr size_t kMaxGroupReductions = 32;
+// A value becomes a checkpoint when recomputing it would cross this many reductions. Softmax and
+// the norms, and their gradients, stay below that. A reduction along other axes than the one before
+// it counts for more, since it starts a new kernel.
+constexpr int kCheckpointLinks = 8;
+constexpr int kTurningLinks = 3;
 
 // Makes an empty group whose domain is `shape`, with the axes in the mask `reduced_axes` reduced.
 Group group_over(const Dims& shape, unsigned reduced_axes) {
@@ -59,7 +65,9 @@ class Grouper {
 
   Grouping run() && {
     const std::vector<bool> evaluated = evaluated_nodes(graph_);
+    const std::vector<bool> checkpoints = find_checkpoints(graph_, types_);
     for (int node = 0; node < std::ssize(types_); ++node) {
+      if (checkpoints[node]) grouping_.owners[node] = place(node, &Group::checkpoints, node);
       if (evaluated[node] && is_reduction(graph_.nodes[node].operation.op)) place_reduction(node);
     }
     // Larger results are placed first, because a smaller one that is written in place may overwrite
@@ -69,7 +77,7 @@ class Grouper {
     std::ranges::stable_sort(order, std::greater(), [&](int index) {
       return Tensor(nullptr, DType::kF32, types_[graph_.results[index]].shape).elements();
     });
-    for (const int index : order) place_result(index);
+    for (const int index : order) place(graph_.results[index], &Group::results, index);
     return std::move(grouping_);
   }
 
@@ -94,24 +102,26 @@ class Grouper {
     grouping_.owners[node] = id;
   }
 
-  void place_result(int index) {
-    const int node = graph_.results[index];
+  // Adds a value that must be stored to a list of some group, and returns that group's index.
+  int place(int node, std::vector<Group::Result> Group::* list, int index) {
     Group wanted = group_over(types_[node].shape, 0);
     for (auto id = static_cast<int>(grouping_.groups.size()) - 1; id >= 0; --id) {
       Group& group = grouping_.groups[id];
       for (const Span span : {group.whole(), group.kept()}) {
         if (part_of(group.domain, span).shape() == wanted.domain && fits(node, span, id)) {
-          group.results.push_back({index, span});
-          return;
+          (group.*list).push_back({index, span});
+          return id;
         }
       }
     }
-    wanted.results.push_back({index, wanted.whole()});
+    (wanted.*list).push_back({index, wanted.whole()});
     grouping_.groups.push_back(std::move(wanted));
+    return static_cast<int>(grouping_.groups.size()) - 1;
   }
 
   // Whether group `id` can evaluate the node. Each reduction that the node depends on must come
-  // from an earlier group, or from this one with one value for each of its rows.
+  // from an earlier group, or from this one with one value for each of its rows. Each
+  // checkpoint must come from an earlier group.
   bool fits(int root, Span root_span, int id) const {
     const Group& group = grouping_.groups[id];
     const bool may_use_own = root_span == group.kept() || affords_more_passes(group);
@@ -122,7 +132,9 @@ class Grouper {
       pending.pop_back();
       if (!seen.emplace(node, span).second) continue;
       if (const int owner = grouping_.owners[node]; owner >= 0) {
-        if (owner > id || (owner == id && (!may_use_own || span != group.kept()))) return false;
+        const bool is_at_hand =
+            may_use_own && span == group.kept() && is_reduction(graph_.nodes[node].operation.op);
+        if (owner > id || (owner == id && !is_at_hand)) return false;
         continue;
       }
       const auto& [operation, inputs] = graph_.nodes[node];
@@ -156,6 +168,55 @@ Span input_span(const Graph& graph, const std::vector<NodeType>& types, int node
     if (input_axis >= 0 && input_shape[input_axis] != 1) result |= lowest;
   }
   return result;
+}
+
+std::vector<bool> find_checkpoints(const Graph& graph, const std::vector<NodeType>& types) {
+  const auto count = static_cast<int>(types.size());
+  const std::vector<bool> evaluated = evaluated_nodes(graph);
+  const auto inputs_of = [&](int node) {
+    const Graph::Node& one = graph.nodes[node];
+    return std::span(one.inputs.data(), evaluated[node] ? arity_of(one.operation.op) : 0);
+  };
+  // The axes along which a node combines several elements, if any.
+  const auto direction_of = [&](int node) {
+    if (!evaluated[node] || !is_reduction(graph.nodes[node].operation.op)) return Span{0};
+    return group_over(types[inputs_of(node)[0]].shape, types[node].reduced_axes).reduced;
+  };
+  std::vector<bool> feeds_reduction(count);
+  for (int node = count - 1; node >= 0; --node) {
+    if (!feeds_reduction[node] && direction_of(node) == 0) continue;
+    for (const int input : inputs_of(node)) feeds_reduction[input] = true;
+  }
+
+  struct Depth {
+    int level = 0;       // The most reductions on any path to the node.
+    Span direction = 0;  // That of the last reduction on this path,
+    int weight = 0;      // and the links that it counts for.
+    int links = -1;      // On the longest path that recomputes the node, or -1 if it is stored.
+  };
+  std::vector<Depth> depths(count);
+  std::vector<bool> checkpoints(count);
+  for (int node = 0; node < count; ++node) {
+    const std::span inputs = inputs_of(node);
+    if (inputs.empty()) continue;
+    Depth& depth = depths[node];
+    depth = depths[*std::ranges::max_element(inputs, {}, [&](int id) { return depths[id].level; })];
+    if (const Span direction = direction_of(node); direction != 0) {
+      const bool turns = depth.level > 0 && direction != depth.direction;
+      depth = {depth.level + 1, direction, turns ? kTurningLinks : 1};
+      continue;
+    }
+    depth.links = 0;
+    for (const int input : inputs) {
+      const int added = depth.level > depths[input].level ? depth.weight : 0;
+      if (depths[input].links >= 0)
+        depth.links = std::max(depth.links, depths[input].links + added);
+    }
+    checkpoints[node] = depth.links >= kCheckpointLinks && feeds_reduction[node] &&
+                        !is_reduction(graph.nodes[node].operation.op);
+    if (checkpoints[node]) depth.links = -1;
+  }
+  return checkpoints;
 }
 
 Grouping group_nodes(const Graph& graph, const std::vector<NodeType>& types) {

@@ -1,5 +1,7 @@
-// The fusion decisions: which reductions and results share a kernel. Only the results of reductions
-// are stored for later kernels. Elementwise values are recomputed in each kernel that needs them.
+// The fusion decisions: which reductions and results share a kernel. The results of reductions are
+// stored for later kernels. Elementwise values are recomputed in each kernel that needs them, but
+// along a chain of reductions that would take quadratic time. So there, every few links, one is
+// stored as a checkpoint.
 //
 // Axes of size 1 are ignored throughout. A kernel's domain is its iteration space, as a shape
 // without such axes.
@@ -29,15 +31,19 @@ struct Group {
   Span reduced = 0;
   std::vector<int> reductions{};
   std::vector<Result> results{};
+  std::vector<Result> checkpoints{};  // The index of each is its node.
 };
 
 struct Grouping {
   // The groups are in execution order.
   std::vector<Group> groups;
-  // For each node that is a reduction over more than one element, the index of the group that
-  // computes it. It is -1 for every other node.
+  // For each node that is a reduction over more than one element, or a checkpoint, the index of
+  // the group that computes it. It is -1 for every other node.
   std::vector<int> owners;
 };
+
+// Marks the nodes that are stored as checkpoints.
+std::vector<bool> find_checkpoints(const Graph& graph, const std::vector<NodeType>& types);
 
 Grouping group_nodes(const Graph& graph, const std::vector<NodeType>& types);
 

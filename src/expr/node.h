@@ -17,6 +17,7 @@ inline constexpr int kMaxNodes = 4096;
 inline constexpr int kMaxDerivedNodes = 8 * kMaxNodes;  // The limit for a backward graph.
 inline constexpr int kMaxArguments = 64;
 inline constexpr int kMaxResults = 32;
+inline constexpr int64_t kMaxIndices = 1 << 24;  // f32 holds every integer up to this.
 
 // Shape-dependent ops, which let one backward graph serve calls of any shape. Each is a variant of
 // an Op that the back ends already know, named first below. All but kUnsqueeze take an extra input,
@@ -28,6 +29,7 @@ enum class Shaping {
   kBroadcast,  // kCast to f32 that also broadcasts against the model.
   kUnsqueeze,  // kCast to f32 that also inserts axes of size 1.
   kCount,      // kConstant whose value is the product of the model's sizes along `axes`.
+  kIndex,      // kConstant of the model's shape, that counts its elements along `axes`.
 };
 
 // A node's op and attributes: everything but its inputs.
@@ -43,7 +45,7 @@ struct Operation {
   // The constant is kept as bits, so that when nodes are compared NaN equals itself and -0 differs
   // from 0.
   uint32_t constant_bits = 0;
-  DType dtype = DType::kF32;
+  DType dtype = DType::kF32;  // For kCast. With kI32 it only marks the value as an index.
   std::vector<int> axes{};
   bool keepdims = false;
   Shaping shaping = Shaping::kNone;

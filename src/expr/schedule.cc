@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "core/arithmetic.h"
 #include "expr/grouping.h"
 
 namespace trine {
@@ -21,6 +22,8 @@ struct Access {
   bool is_store;
   std::array<int64_t, kMaxRank> strides;
 };
+
+bool is_half(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBF16; }
 
 // The state that all the kernels of a schedule share while they are lowered.
 struct Call {
@@ -41,13 +44,25 @@ struct Call {
     return static_cast<int>(numbers.size()) - 1;
   }
 
+  // The view of FusedOperand::kOffsets that holds the values of a Shaping::kIndex.
+  Tensor indices_for(int node) const {
+    const Dims& shape = types[node].shape;
+    Dims strides = shape;
+    int64_t count = 1;
+    for (int axis = shape.size() - 1; axis >= 0; --axis) {
+      const bool counts = (types[node].reduced_axes >> axis & 1U) != 0;
+      strides[axis] = counts ? std::exchange(count, count * shape[axis]) : 0;
+    }
+    return {nullptr, DType::kI32, shape, strides, {}};
+  }
+
   const Graph& graph;
   const std::vector<NodeType>& types;
   const std::vector<FusedArgument>& arguments;
   Grouping grouping;
   std::vector<float> numbers;
   std::vector<Tensor> buffers{};
-  std::map<int, int> temporaries{};  // Maps a reduction's node to its buffer.
+  std::map<int, int> temporaries{};  // Maps a stored node to its buffer.
 };
 
 // Lowers one fusion group to a FusedKernel.
@@ -60,6 +75,7 @@ class Lowering {
     for (const int node : group_.reductions) {
       if (call.temporaries.contains(node)) store(node, group_.kept(), call.temporary_for(node));
     }
+    for (const auto [node, span] : group_.checkpoints) store(node, span, call.temporary_for(node));
     order_axes();
   }
 
@@ -71,7 +87,10 @@ class Lowering {
   Span along_row() const { return group_.reduced != 0 ? group_.reduced : group_.whole(); }
 
   int add_access(int buffer, Span span, bool is_store) {
-    const Tensor& tensor = call_.buffers[buffer];
+    return add_access(buffer, call_.buffers[buffer], span, is_store);
+  }
+
+  int add_access(int buffer, const Tensor& tensor, Span span, bool is_store) {
     Access access{buffer, span, is_store, {}};
     for (int axis = 0; axis < tensor.rank(); ++axis) {
       if (tensor.size(axis) == 1) continue;
@@ -79,8 +98,9 @@ class Lowering {
       span &= span - 1;
     }
     accesses_.push_back(access);
-    kernel_.operands.push_back(
-        {buffer, tensor.dtype(), reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0});
+    const bool aligned =
+        buffer != FusedOperand::kOffsets && reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
+    kernel_.operands.push_back({buffer, tensor.dtype(), aligned});
     return static_cast<int>(accesses_.size()) - 1;
   }
 
@@ -95,42 +115,56 @@ class Lowering {
     if (const auto seen = lowered_.find({node, span}); seen != lowered_.end()) return seen->second;
     const auto& [operation, inputs] = call_.graph.nodes[node];
     const int owner = call_.grouping.owners[node];
-    const auto lower_input = [&](int i) {
-      return lower(call_.graph.nodes[node].inputs[i],
-                   input_span(call_.graph, call_.types, node, span, i));
-    };
-    // A reduction over one element, or a cast to f32, changes no value.
-    if (is_reduction(operation.op) ? owner < 0
-                                   : operation.op == Op::kCast && operation.dtype == DType::kF32) {
-      return lower_input(0);
-    }
+    const bool is_stored = owner >= 0 && owner != id_;
+    const bool changes_nothing = is_reduction(operation.op)
+                                     ? owner < 0
+                                     : operation.op == Op::kStopGradient ||
+                                           (operation.op == Op::kCast && !is_half(operation.dtype));
+    if (changes_nothing && !is_stored) return lower_input(node, span, 0);
 
     Instruction instruction{.op = operation.op,
                             .index = operation.argument,
                             .constant = std::bit_cast<float>(operation.constant_bits),
                             .dtype = operation.dtype,
                             .per_row = (span & along_row()) == 0};
-    if (owner == id_) {
+    if (owner == id_ && is_reduction(operation.op)) {
       instruction.inputs[0] = lower(inputs[0], group_.whole());
       instruction.phase = kernel_.code[instruction.inputs[0]].phase + 1;
       kernel_.passes = std::max(kernel_.passes, instruction.phase);
-    } else if (owner >= 0 ||
-               (operation.op == Op::kArgument &&
-                std::holds_alternative<Tensor>(call_.arguments[operation.argument]))) {
+    } else if (is_stored || (operation.op == Op::kArgument &&
+                             std::holds_alternative<Tensor>(call_.arguments[operation.argument]))) {
       instruction.op = Op::kLoad;
       instruction.index =
-          add_access(owner >= 0 ? call_.temporary_for(node) : operation.argument, span, false);
+          add_access(is_stored ? call_.temporary_for(node) : operation.argument, span, false);
     } else if (operation.shaping == Shaping::kCount) {
       instruction.op = Op::kArgument;
       instruction.index = call_.number_for(node);
+    } else if (operation.shaping == Shaping::kIndex) {
+      instruction.op = Op::kLoad;
+      instruction.index = add_access(FusedOperand::kOffsets, call_.indices_for(node), span, false);
     } else {
       for (int i = 0; i < arity_of(operation.op); ++i) {
-        instruction.inputs[i] = lower_input(i);
+        instruction.inputs[i] = lower_input(node, span, i);
         instruction.phase = std::max(instruction.phase, kernel_.code[instruction.inputs[i]].phase);
       }
     }
     kernel_.code.push_back(instruction);
     return lowered_[{node, span}] = static_cast<int>(kernel_.code.size()) - 1;
+  }
+
+  // As in NumPy and PyTorch, a number that is compared with f16 or bf16 is first rounded to that.
+  int lower_input(int node, Span span, int i) {
+    const auto& [operation, inputs] = call_.graph.nodes[node];
+    const int value = lower(inputs[i], input_span(call_.graph, call_.types, node, span, i));
+    if (!is_comparison(operation.op) || !call_.types[inputs[i]].is_number) return value;
+    const DType other = call_.types[inputs[1 - i]].dtype.value_or(DType::kF32);
+    if (!is_half(other)) return value;
+    Instruction rounded = kernel_.code[value];
+    rounded.op = Op::kCast;
+    rounded.inputs = {value};
+    rounded.dtype = other;
+    kernel_.code.push_back(rounded);
+    return static_cast<int>(kernel_.code.size()) - 1;
   }
 
   // Chooses the loop order. For locality it follows the strides of the operand that spans the most
@@ -198,6 +232,7 @@ Schedule make_schedule(const Graph& graph, const std::vector<NodeType>& types,
   const size_t first_temporary = call.buffers.size();
 
   Schedule schedule;
+  schedule.first_temporary = static_cast<int>(first_temporary);
   schedule.may_overwrite.resize(outputs.size());
   // The mask of arguments that later kernels read. Bits past the last argument start set, so that
   // they never appear in may_overwrite.
@@ -209,7 +244,7 @@ Schedule make_schedule(const Graph& graph, const std::vector<NodeType>& types,
     const auto read_here = [&](auto matters) {
       uint64_t read = 0;
       for (const Access& access : lowering.accesses()) {
-        if (access.buffer < graph.arguments && matters(access))
+        if (access.buffer >= 0 && access.buffer < graph.arguments && matters(access))
           read |= uint64_t{1} << access.buffer;
       }
       return read;
@@ -233,6 +268,40 @@ Schedule make_schedule(const Graph& graph, const std::vector<NodeType>& types,
     schedule.temporary_bytes.push_back(call.buffers[buffer].elements() * sizeof(float));
   }
   return schedule;
+}
+
+std::vector<size_t> place_temporaries(const Schedule& schedule, size_t alignment) {
+  const size_t count = schedule.temporary_bytes.size();
+  const auto for_each_use = [&](const auto& body) {
+    for (size_t kernel = 0; kernel < schedule.kernels.size(); ++kernel) {
+      for (const FusedOperand& operand : schedule.kernels[kernel].operands) {
+        if (operand.buffer >= schedule.first_temporary)
+          body(kernel, operand.buffer - schedule.first_temporary);
+      }
+    }
+  };
+  std::vector<size_t> last_use(count);
+  for_each_use([&](size_t kernel, int temporary) { last_use[temporary] = kernel; });
+
+  std::vector<size_t> offsets(count + 1);
+  std::vector<bool> is_placed(count);
+  std::multimap<size_t, int> live;  // The temporaries that hold memory, by their offsets.
+  const auto bytes = [&](int index) {
+    return round_up(schedule.temporary_bytes[index], alignment);
+  };
+  for_each_use([&](size_t kernel, int temporary) {
+    if (is_placed[temporary]) return;
+    std::erase_if(live, [&](const auto& other) { return last_use[other.second] < kernel; });
+    size_t& offset = offsets[temporary];
+    for (const auto& [begin, other] : live) {
+      if (offset + bytes(temporary) <= begin) break;
+      offset = std::max(offset, begin + bytes(other));
+    }
+    live.emplace(offset, temporary);
+    is_placed[temporary] = true;
+    offsets.back() = std::max(offsets.back(), offset + bytes(temporary));
+  });
+  return offsets;
 }
 
 }  // namespace trine

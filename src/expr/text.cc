@@ -23,10 +23,12 @@ constexpr Word kWords[] = {
     {"f32", Op::kCast},
     {"f16", Op::kCast, Shaping::kNone, DType::kF16},
     {"bf16", Op::kCast, Shaping::kNone, DType::kBF16},
+    {"i32", Op::kCast, Shaping::kNone, DType::kI32},
     {"sum_to", Op::kSum, Shaping::kSumTo},
     {"broadcast_to", Op::kCast, Shaping::kBroadcast},
     {"unsqueeze", Op::kCast, Shaping::kUnsqueeze},
     {"count", Op::kConstant, Shaping::kCount},
+    {"index", Op::kConstant, Shaping::kIndex},
 };
 
 const char* word_for(const Operation& operation) {

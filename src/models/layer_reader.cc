@@ -33,12 +33,12 @@ bool is_dense(const HostLinear& layer) { return std::holds_alternative<Array>(la
 
 }  // namespace
 
-HostLinear LayerReader::read_floats(const std::string& weight, const Array& floats, bool is_table) {
+HostLinear LayerReader::read_floats(const std::string& weight, const Array& floats, Search search) {
   // The search could take hours over a matrix that would not fit even at two bits a weight.
-  if (static_cast<size_t>(floats.view.elements()) / 4 > available_) {
+  if (search == Search::kNone || static_cast<size_t>(floats.view.elements()) / 4 > available_) {
     return HostLinear::dense(floats);
   }
-  HostLinear layer = HostLinear::smallest(floats, is_table);
+  HostLinear layer = HostLinear::smallest(floats, search == Search::kPlainTrits);
   if (is_dense(layer) && looks_ternary(floats.view) && near_misses_++ < kMostExplanations) {
     explanations_ += concat(explanations_.empty() ? "" : "\n", checkpoint_.label(weight),
                             " is mostly ternary, but ",
@@ -48,11 +48,11 @@ HostLinear LayerReader::read_floats(const std::string& weight, const Array& floa
   return layer;
 }
 
-PlannedLayer LayerReader::plan(const std::string& weight, const Dims& shape, bool is_table) {
+PlannedLayer LayerReader::plan(const std::string& weight, const Dims& shape, Search search) {
   const StoredTensor& stored = checkpoint_.take_weight(weight, shape);
   std::optional<StoredCodes> codes = stored.codes;
   HostLinear planned = codes ? HostLinear{.matrix = CodeMatrix(), .stored = stored.array}
-                             : read_floats(weight, stored.array, is_table);
+                             : read_floats(weight, stored.array, search);
   if (!is_dense(planned)) {
     planned.activations = stored.activations;
   } else if (quantize_ != Quantize::kNone) {

@@ -24,12 +24,16 @@ class LayerReader {
   LayerReader(Checkpoint& checkpoint, Quantize quantize, size_t available)
       : checkpoint_(checkpoint), quantize_(quantize), available_(available) {}
 
-  PlannedLayer plan(const std::string& weight, const Dims& shape, bool is_table);
+  // What a matrix of floats may become if it turns out to be ternary. A table of embeddings and an
+  // expert have no input of their own to scale.
+  enum class Search { kAnyTrits, kPlainTrits, kNone };
+
+  PlannedLayer plan(const std::string& weight, const Dims& shape, Search search);
   // A line for each of the first few matrices that are mostly ternary, but not ternary enough.
   std::string warnings() const;
 
  private:
-  HostLinear read_floats(const std::string& weight, const Array& floats, bool is_table);
+  HostLinear read_floats(const std::string& weight, const Array& floats, Search search);
 
   Checkpoint& checkpoint_;
   Quantize quantize_;

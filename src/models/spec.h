@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/params.h"
+#include "core/expert_params.h"
 #include "models/quantization.h"
 
 namespace trine {
@@ -39,6 +39,17 @@ struct ProjectionSpec {
   std::vector<LinearSpec> layers;
 };
 
+// A mixture of experts. Each has the layer's gate_up and down, whose modules are then named within
+// the expert. A token takes the `chosen` experts to which the router gives the largest logits, and
+// their results are weighted by the softmax of the logits.
+struct ExpertsSpec {
+  std::string router;  // Its module, a linear layer with no bias.
+  std::string prefix;  // An expert's modules start with this, its number and a dot.
+  int64_t count = 1;
+  int64_t chosen = 1;
+  bool normalised = false;  // Whether the softmax is over the chosen experts alone.
+};
+
 //   hidden += attention_out(attention(qkv(hidden)))
 //   hidden += down(gate(gate_up(hidden)))
 struct LayerSpec {
@@ -49,9 +60,15 @@ struct LayerSpec {
   std::optional<NormSpec> q_norm{}, k_norm{};
   // The keys that a query sees, its own included, in a layer with a sliding window.
   std::optional<int64_t> window{};
+  std::optional<ExpertsSpec> experts{};
 };
 
 struct ModelSpec {
+  // The bytes of one token's keys and values, over all layers.
+  size_t token_bytes(DType cache_dtype) const {
+    return layers.size() * 2 * kv_heads * dim * size_of(cache_dtype);
+  }
+
   std::string architecture;
   int64_t vocab = 0;
   int64_t hidden = 0;

@@ -27,11 +27,11 @@ void read_sizes(const JsonObject& config, const DecoderDefaults& defaults, Model
   }
 }
 
-void refuse_other_layers(const JsonObject& config) {
+void refuse_other_layers(const JsonObject& config, const DecoderDefaults& defaults) {
   if (!config.flag("is_causal", true)) config.fail("attention that is not causal is not supported");
   for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
-    if (config.non_negative(key) > 1) {
-      config.fail("mixtures of experts (", key, ") are not supported");
+    if (!defaults.has_experts && config.non_negative(key) > 1) {
+      config.fail("mixtures of experts (", key, ") are not supported in this architecture");
     }
   }
 }
@@ -79,7 +79,7 @@ ModelSpec standard_decoder(const JsonObject& config, const DecoderDefaults& defa
                            const std::optional<SlidingWindow>& window) {
   ModelSpec spec;
   read_sizes(config, defaults, spec);
-  refuse_other_layers(config);
+  refuse_other_layers(config, defaults);
   const int64_t layers = config.count("num_hidden_layers", kMaxLayers);
   const int64_t inner = config.count("intermediate_size", kMaxLayerWidth);
   const int64_t q_width = spec.heads * spec.dim;
@@ -123,6 +123,15 @@ SlidingWindow qwen_window(const JsonObject& config) {
       std::min<double>(config.non_negative("max_window_layers", 28), kMaxLayers);
   return {config.flag("use_sliding_window", false) ? window_keys(config) : std::nullopt,
           static_cast<int64_t>(first_layer)};
+}
+
+void add_qwen3_attention(const JsonObject& config, ModelSpec& spec) {
+  for (LayerSpec& layer : spec.layers) {
+    layer.qkv.set_bias(config.flag("attention_bias", false));
+    layer.attention_out.set_bias(config.flag("attention_bias", false));
+    layer.q_norm = extra_norm(layer, "self_attn.q_norm");
+    layer.k_norm = extra_norm(layer, "self_attn.k_norm");
+  }
 }
 
 NormSpec extra_norm(const LayerSpec& layer, const char* module) {

@@ -23,6 +23,7 @@ struct DecoderDefaults {
   int64_t max_positions = 2048;
   std::optional<int64_t> kv_heads{};  // By default, as many as there are heads.
   std::optional<int64_t> dim{};       // By default, hidden_size / num_attention_heads.
+  bool has_experts = false;  // Unless the architecture adds them, a config with any is refused.
 };
 
 // The result has no biases. Without `window`, a config that asks for a sliding window is refused.
@@ -33,6 +34,9 @@ ModelSpec standard_decoder(const JsonObject& config, const DecoderDefaults& defa
 std::optional<int64_t> window_keys(const JsonObject& config);
 // Qwen's window, which use_sliding_window turns on for the layers from max_window_layers up.
 SlidingWindow qwen_window(const JsonObject& config);
+
+// Qwen3 normalises each head of q and k, and attention_bias gives all four projections a bias.
+void add_qwen3_attention(const JsonObject& config, ModelSpec& spec);
 
 // A further norm in a layer, with the same epsilon as its others.
 NormSpec extra_norm(const LayerSpec& layer, const char* module);

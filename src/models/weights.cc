@@ -12,6 +12,7 @@
 #include <new>
 #include <string>
 #include <utility>
+#include <variant>
 
 #include "core/fail.h"
 #include "core/floats.h"
@@ -22,6 +23,8 @@
 namespace trine {
 namespace {
 
+using Search = LayerReader::Search;
+
 std::string describe_bytes(size_t bytes) {
   return concat(bytes, " bytes (", std::fixed, std::setprecision(1),
                 static_cast<double>(bytes) / 1e9, " GB)");
@@ -30,6 +33,12 @@ std::string describe_bytes(size_t bytes) {
 bool is_ternary_floats(const HostLinear& layer) {
   const auto* codes = std::get_if<CodeMatrix>(&layer.matrix);
   return codes != nullptr && codes->bits == 2 && is_float(layer.stored.view.dtype());
+}
+
+// The bits of a code, or 0 for floats.
+int bits_of(const PlannedLayer& planned) {
+  const auto* codes = std::get_if<CodeMatrix>(&planned.layer.matrix);
+  return codes != nullptr ? codes->bits : 0;
 }
 
 class Loader {
@@ -72,8 +81,9 @@ class Loader {
 
  private:
   struct Unplaced {
-    LinearWeight* destination;
+    std::variant<LinearWeight*, StackedWeight*> destination;
     std::vector<PlannedLayer> layers;
+    int64_t experts = 1;  // Among which a stack's layers are divided, in order.
   };
 
   void report(size_t done) const {
@@ -100,11 +110,13 @@ class Loader {
   void expect_room_for_trits() {
     size_t least = 0;
     for (const LayerSpec& layer : spec_.layers) {
-      for (const auto* projection :
-           {&layer.qkv, &layer.attention_out, &layer.gate_up, &layer.down}) {
-        for (const LinearSpec& linear : projection->layers)
-          least += linear.rows * projection->columns / 4;
-      }
+      const int64_t experts = layer.experts.value_or(ExpertsSpec()).count;
+      const auto count = [&](const ProjectionSpec& projection, int64_t copies) {
+        for (const LinearSpec& linear : projection.layers)
+          least += copies * linear.rows * projection.columns / 4;
+      };
+      for (const auto* projection : {&layer.qkv, &layer.attention_out}) count(*projection, 1);
+      for (const auto* projection : {&layer.gate_up, &layer.down}) count(*projection, experts);
     }
     if (least > available_) needed_ = std::max(needed_, least);
     expect_room();
@@ -118,22 +130,30 @@ class Loader {
       placed_bytes_ += layer.stored.bytes().size();
       layers.push_back(std::move(layer));
     }
+    if (StackedWeight** stack = std::get_if<StackedWeight*>(&weight.destination)) {
+      **stack = StackedWeight::place(placement_, std::move(layers), weight.experts);
+      weights_.size += (*stack)->size();
+    } else {
+      join(std::move(layers), *std::get<LinearWeight*>(weight.destination));
+    }
+    // The last report is for the end of the load.
+    report(std::min(placed_bytes_, checkpoint_.total_bytes() - 1));
+  }
+
+  void join(std::vector<HostLinear> layers, LinearWeight& destination) {
     // An untied head of floats is placed after the embedding.
-    if (weight.destination == &weights_.embedding || weight.destination == &weights_.head.weight) {
+    if (&destination == &weights_.embedding || &destination == &weights_.head.weight) {
       const auto* floats = std::get_if<Array>(&layers.front().matrix);
       if (floats != nullptr) head_source_ = *floats;
     }
-    *weight.destination = LinearWeight::join(placement_, std::move(layers));
-    weights_.size += weight.destination->size();
-    // The last report is for the end of the load.
-    report(std::min(placed_bytes_, checkpoint_.total_bytes() - 1));
+    destination = LinearWeight::join(placement_, std::move(layers));
+    weights_.size += destination.size();
   }
 
   // The screen is only an aid, so it takes a small part of what the weights and the cache that the
   // options ask for will leave.
   bool has_room_for_screen() const {
-    const auto token_bytes = static_cast<double>(spec_.layers.size() * 2 * spec_.kv_heads *
-                                                 spec_.dim * size_of(placement_.dtype));
+    const auto token_bytes = static_cast<double>(spec_.token_bytes(cache_dtype(options_)));
     const double cache = options_.cache_bytes
                              ? static_cast<double>(*options_.cache_bytes)
                              : static_cast<double>(options_.max_context.value_or(0)) * token_bytes;
@@ -161,7 +181,7 @@ class Loader {
     if (const Quantization* quantization = quantization_of(linear)) {
       return {read_bitnet_layer(checkpoint_, *quantization, linear, weight, columns)};
     }
-    PlannedLayer planned = reader_.plan(weight, {linear.rows, columns}, /*is_table=*/false);
+    PlannedLayer planned = reader_.plan(weight, {linear.rows, columns}, Search::kAnyTrits);
     if (linear.has_bias) {
       planned.layer.bias = checkpoint_.copy_floats(linear.module + ".bias", {linear.rows});
     }
@@ -185,11 +205,44 @@ class Loader {
     add({&projection.weight, std::move(layers)});
   }
 
+  // A stack has one format, so its matrices become ternary only if they all do.
+  void read_stack(const ExpertsSpec& experts, const ProjectionSpec& spec, StackedWeight& stack) {
+    std::vector<PlannedLayer> layers;
+    for (const Search search : {Search::kPlainTrits, Search::kNone}) {
+      layers.clear();
+      for (int64_t expert = 0; expert < experts.count; ++expert) {
+        for (const LinearSpec& linear : spec.layers) {
+          layers.push_back(
+              reader_.plan(concat(experts.prefix, expert, ".", linear.module, ".weight"),
+                           {linear.rows, spec.columns}, search));
+        }
+      }
+      if (std::ranges::count(layers, bits_of(layers.front()), bits_of) == std::ssize(layers)) {
+        return add({&stack, std::move(layers), experts.count});
+      }
+    }
+    fail("the experts ", experts.prefix, "* must all have one format");
+  }
+
+  void read_experts(const LayerSpec& layer, const ExpertsSpec& spec, Experts& experts) {
+    experts.norm = read_norm(layer.gate_up.norm, spec_.hidden).value_or(Norm());
+    // The router stays in floats, since a rounding there changes which experts a token takes.
+    const Array router =
+        checkpoint_.take_floats(spec.router + ".weight", {spec.count, spec_.hidden});
+    add({&experts.router, {{HostLinear::dense(router)}}});
+    read_stack(spec, layer.gate_up, experts.gate_up);
+    read_stack(spec, layer.down, experts.down);
+  }
+
   void read_layer(const LayerSpec& spec, Layer& layer) {
     read_projection(spec.qkv, layer.qkv);
     read_projection(spec.attention_out, layer.attention_out);
-    read_projection(spec.gate_up, layer.gate_up);
-    read_projection(spec.down, layer.down);
+    if (spec.experts) {
+      read_experts(spec, *spec.experts, layer.experts.emplace());
+    } else {
+      read_projection(spec.gate_up, layer.gate_up);
+      read_projection(spec.down, layer.down);
+    }
     layer.q_norm = read_norm(spec.q_norm, spec_.dim);
     layer.k_norm = read_norm(spec.k_norm, spec_.dim);
   }
@@ -197,7 +250,7 @@ class Loader {
   void read_embedding() {
     const Dims shape{spec_.vocab, spec_.hidden};
     add({&weights_.embedding,
-         {reader_.plan(spec_.embedding + ".weight", shape, /*is_table=*/true)}});
+         {reader_.plan(spec_.embedding + ".weight", shape, Search::kPlainTrits)}});
     expect_room();
   }
 

@@ -7,6 +7,7 @@
 #include "models/spec.h"
 #include "ops/linear_weight.h"
 #include "ops/screen.h"
+#include "ops/stacked_weight.h"
 #include "trine/model.h"
 
 namespace trine {
@@ -21,9 +22,16 @@ struct Projection {
   LinearWeight weight;
 };
 
+struct Experts {
+  Norm norm;
+  LinearWeight router;
+  StackedWeight gate_up, down;
+};
+
 struct Layer {
   Projection qkv, attention_out, gate_up, down;
   std::optional<Norm> q_norm, k_norm;
+  std::optional<Experts> experts;  // These replace gate_up and down, which are then empty.
 };
 
 struct Weights {
@@ -35,6 +43,10 @@ struct Weights {
   WeightSize size;
   std::string warnings;  // As in ModelInfo.
 };
+
+inline DType cache_dtype(const ModelOptions& options) {
+  return options.dtype.value_or(DType::kBF16);
+}
 
 // `dtype` is the type of the activations. The pages of the file leave the resident set as soon as
 // their weights are packed or uploaded.

@@ -6,6 +6,7 @@
 #include "ops/cache_checks.h"
 #include "ops/decoder_ops.h"
 #include "runtime/backend.h"
+#include "runtime/training_kernels.h"
 
 namespace trine {
 namespace {
@@ -48,7 +49,8 @@ void set_softmax(OpCheck& check, const Options& options, int64_t heads, Attentio
   }
 }
 
-// What the two ops share, once q, k, v and the indices are declared and their shapes match.
+// What the ops share, once q, k, v and the indices are declared and their shapes match. It does not
+// declare out and the LSE, which the backward pass reads and the others write.
 template <class Options>
 AttentionParams common_params(OpCheck& check, const Tensor& q, const Tensor& k, const Tensor& v,
                               const Tensor& out, const Options& options) {
@@ -62,11 +64,9 @@ AttentionParams common_params(OpCheck& check, const Tensor& q, const Tensor& k, 
   set_softmax(check, options, heads, params);
   checked_length(check, "queries times heads", q.elements() / params.dim);
   check.shape("out", out, q.shape(), "the shape of q");
-  check.float_output("out", out);
   if (options.lse) {
     check.shape("lse", *options.lse, Dims(std::span(q.shape().begin(), q.shape().end() - 1)),
                 "the shape of q without its last axis");
-    check.typed_output("lse", *options.lse, DType::kF32);
     params.lse = head_values_of(*options.lse);
   }
 
@@ -84,10 +84,19 @@ AttentionParams common_params(OpCheck& check, const Tensor& q, const Tensor& k, 
   return params;
 }
 
-void launch(const Launcher& to, OpCheck& check, AttentionParams params, int64_t seqs,
-            Scratch scratch) {
+void declare_results(OpCheck& check, const Tensor& out, const std::optional<Tensor>& lse) {
+  check.float_output("out", out);
+  if (lse) check.typed_output("lse", *lse, DType::kF32);
+}
+
+void set_sequences(const OpCheck& check, int64_t seqs, AttentionParams& params) {
   params.seqs = checked_length(check, "the number of sequences", seqs);
   checked_length(check, "sequences times heads", seqs * params.kv_heads * params.group);
+}
+
+void launch(const Launcher& to, OpCheck& check, AttentionParams params, int64_t seqs,
+            Scratch scratch) {
+  set_sequences(check, seqs, params);
   const AttentionKernels& kernels = Backend::of(to.context()).attention();
   const size_t needed = kernels.attention_scratch(params.dim, params.batch_invariant);
   to.launch({params, check.scratch(scratch, needed)});
@@ -128,6 +137,18 @@ int64_t check_batched(const OpCheck& check, const Tensor& q, const Tensor& k) {
   return q.size(0);
 }
 
+// Declares the inputs of unpaged attention, and returns the number of sequences.
+int64_t check_unpaged(OpCheck& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                      const AttentionOptions& options) {
+  check.floats("q", q);
+  check.floats("k", k);
+  check.typed("v", v, k.dtype());
+  const int64_t seqs = options.q_starts || options.kv_starts ? check_packed(check, q, k, options)
+                                                             : check_batched(check, q, k);
+  check.shape("v", v, k.shape(), "the shape of k");
+  return seqs;
+}
+
 void run_paged(const Launcher& to, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
                const Tensor& page_table, const Tensor& seq_lens, const Tensor& out, Scratch scratch,
                const PagedAttentionOptions& options, bool settled) {
@@ -156,6 +177,7 @@ void run_paged(const Launcher& to, const Tensor& q, const Tensor& k_cache, const
   const HeadScales v_scale = checked_scales(check, "v_scale", options.v_scale, k_cache);
 
   AttentionParams params = common_params(check, q, k_cache, v_cache, out, options);
+  declare_results(check, out, options.lse);
   if (out.elements() == 0) return;
   params.paged = true;
   params.settled_indices = settled;
@@ -194,17 +216,57 @@ void settled_paged_attention(const Launcher& to, const Tensor& q, const Tensor& 
 void attention(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
                const Tensor& out, Scratch scratch, const AttentionOptions& options) {
   OpCheck check("attention", context.device());
-  check.floats("q", q);
-  check.floats("k", k);
-  check.typed("v", v, k.dtype());
-  const int64_t seqs = options.q_starts || options.kv_starts ? check_packed(check, q, k, options)
-                                                             : check_batched(check, q, k);
-  check.shape("v", v, k.shape(), "the shape of k");
-
+  const int64_t seqs = check_unpaged(check, q, k, v, options);
   AttentionParams params = common_params(check, q, k, v, out, options);
+  declare_results(check, out, options.lse);
   if (out.elements() == 0) return;
   if (options.kv_starts) params.kv_starts = indices_of(*options.kv_starts);
   launch(context, check, params, seqs, scratch);
+}
+
+void attention_backward(const Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const Tensor& out, const AttentionGradients& gradients, Scratch scratch,
+                        const AttentionOptions& options) {
+  OpCheck check("attention_backward", context.device());
+  const int64_t seqs = check_unpaged(check, q, k, v, options);
+  if (!options.lse) check.fail("lse is required: ask the forward call for it");
+  AttentionBackwardParams params;
+  params.forward = common_params(check, q, k, v, out, options);
+  if (options.kv_starts) params.forward.kv_starts = indices_of(*options.kv_starts);
+  check.floats("out", out);
+  check.typed("lse", *options.lse, DType::kF32);
+  check.floats("the gradient of out", gradients.out);
+  check.shape("the gradient of out", gradients.out, q.shape(), "the shape of q");
+  params.out_gradient = heads_of(gradients.out);
+  if (gradients.lse) {
+    check.typed("the gradient of lse", *gradients.lse, DType::kF32);
+    check.shape("the gradient of lse", *gradients.lse, options.lse->shape(), "the shape of lse");
+    params.lse_gradient = head_values_of(*gradients.lse);
+  }
+  const auto output = [&](const char* name, const Tensor& gradient, const Tensor& of) {
+    check.shape(name, gradient, of.shape(), "shaped like that tensor");
+    check.float_output(name, gradient);
+    return of.rank() == 1 ? head_values_of(gradient) : heads_of(gradient);
+  };
+  params.q_gradient = output("the gradient of q", gradients.q, q);
+  params.k_gradient = output("the gradient of k", gradients.k, k);
+  params.v_gradient = output("the gradient of v", gradients.v, v);
+  if (gradients.sinks) {
+    if (!options.sinks) check.fail("the gradient of sinks is asked for, but there are no sinks");
+    params.sinks_gradient = output("the gradient of sinks", *gradients.sinks, *options.sinks);
+  }
+  set_sequences(check, seqs, params.forward);
+  BackwardKernels& kernels = Backend::of(context).backward();
+  const size_t needed = kernels.attention_backward_scratch(params.rows(), params.forward.dim);
+  kernels.attention_backward(params, check.scratch(scratch, needed));
+}
+
+size_t attention_backward_scratch(const Context& context, const Tensor& q) {
+  const OpCheck check("attention_backward", context.device());
+  const int dim = checked_dim(check, q);
+  const int rows = checked_length(check, "queries times heads", q.elements() / dim);
+  return with_alignment_slack(
+      Backend::of(context).backward().attention_backward_scratch(rows, dim));
 }
 
 size_t attention_scratch(const Context& context, const Tensor& q, const AttentionOptions& options) {

@@ -1,5 +1,6 @@
-// The private ops of a decoder. Each takes a Launcher, so it can run at once or join a StepPlan.
-// Float arguments may each have their own type and any strides, unless an op says otherwise.
+// The ops of a decoder, as the engine calls them. Each takes a Launcher, so it can run at once or
+// join a StepPlan. Float arguments may each have their own type and any strides, unless an op says
+// otherwise.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,7 @@
 #include "core/check.h"
 #include "runtime/step_plan.h"
 #include "trine/attention.h"
-#include "trine/linear.h"
+#include "trine/decoder.h"
 
 namespace trine {
 
@@ -62,9 +63,9 @@ void embedding(const Launcher& to, const Tensor& table, const Tensor& ids, const
 void embedding(const Launcher& to, const detail::PackedWeight& table, const Tensor& ids,
                const Tensor& out);
 
-// out = x / sqrt(mean(x^2) + epsilon) * weight, along each row of [count, width].
-void rms_norm(const Launcher& to, const Tensor& x, const Tensor& weight, float epsilon,
-              const Tensor& out);
+// The public rms_norm.
+void rms_norm(const Launcher& to, const Tensor& x, const Tensor& weight, const Tensor& out,
+              const RmsNormOptions& options);
 
 // sum [count, width] += addend, which has the same shape or is one row [width].
 void accumulate(const Launcher& to, const Tensor& addend, const Tensor& sum);
@@ -84,11 +85,11 @@ void rope_angles(const Launcher& to, const Tensor& positions, const Tensor& freq
 // Applies RoPE and writes the KV cache. qkv is [tokens, heads + 2 * kv_heads, dim]. Each head of q
 // and k is normalised, if there is a norm, and then rotated, pairing channel i with i + dim / 2.
 // q stays in place, and k and v go into a float cache as by cache_write. Afterwards the k in qkv is
-// unspecified.
+// unspecified. The last argument is as in RopeParams.
 void rope_and_cache(const Launcher& to, const Tensor& angles, const Tensor& qkv,
                     const Tensor& k_cache, const Tensor& v_cache, const Tensor& slots,
                     const std::optional<RmsNorm>& q_norm = {},
-                    const std::optional<RmsNorm>& k_norm = {});
+                    const std::optional<RmsNorm>& k_norm = {}, bool rows_read_each_other = false);
 
 // paged_attention for indices that the host uploaded. Since no op writes them, the kernel may read
 // them while the ops before it are still running (programmatic dependent launch).
@@ -98,10 +99,11 @@ void settled_paged_attention(const Launcher& to, const Tensor& q, const Tensor& 
                              const PagedAttentionOptions& options);
 
 // Draws int32 tokens [count] from logits [count, vocab]. `rows` lies on the device, and says how to
-// draw each. Greedy decoding takes the first of equal logits, and top-k and top-p keep every token
-// that ties at their threshold.
+// draw each. Of equal logits, greedy decoding, top-k and top-p all prefer the lowest token. A row
+// that has nothing to draw gives -1, or with the dense int32 `failures` [count], some token and a
+// DrawFailure there.
 void sample(const Launcher& to, const Tensor& logits, std::span<const SampleRow> rows,
-            const Tensor& tokens, Scratch scratch);
+            const Tensor& tokens, Scratch scratch, const std::optional<Tensor>& failures = {});
 size_t sample_scratch(const Tensor& logits);
 
 }  // namespace trine

@@ -33,4 +33,18 @@ void embedding(const Launcher& to, const PackedWeight& table, const Tensor& ids,
   to.launch({PackedEmbeddingParams{table.panels, rows_of(out), indices_of(ids)}});
 }
 
+void embedding(const Context& context, const TernaryWeight& weight, const Tensor& ids,
+               const Tensor& out) {
+  embedding(Launcher(context), PackedWeight::of(weight), ids, out);
+}
+
+void embedding(const Context& context, const IntWeight& weight, const Tensor& ids,
+               const Tensor& out) {
+  embedding(Launcher(context), PackedWeight::of(weight), ids, out);
+}
+
+void embedding(const Context& context, const Tensor& weight, const Tensor& ids, const Tensor& out) {
+  embedding(Launcher(context), weight, ids, out);
+}
+
 }  // namespace trine

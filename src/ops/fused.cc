@@ -1,7 +1,11 @@
 #include <algorithm>
+#include <set>
 #include <sstream>
 
 #include "core/check.h"
+#include "core/stack_arena.h"
+#include "expr/column_sums.h"
+#include "expr/grouping.h"
 #include "ops/fused_function.h"
 #include "runtime/backend.h"
 
@@ -21,14 +25,42 @@ std::vector<std::string> numbered(const char* before, int count, const char* aft
   return names;
 }
 
-void append_layout(const Tensor& tensor, std::vector<int64_t>& key) {
+void append_layout(const Tensor& tensor, std::pmr::vector<int64_t>& key) {
   const bool aligned = reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
   key.push_back(static_cast<int>(tensor.dtype()) * 32 + tensor.rank() * 2 + int{aligned});
-  key.insert(key.end(), tensor.shape().begin(), tensor.shape().end());
-  key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    key.push_back(tensor.size(axis));
+    key.push_back(tensor.stride(axis));
+  }
 }
 
 size_t aligned_size(size_t bytes) { return round_up(bytes, kScratchAlignment); }
+
+// The bound must also cover smaller tensors, which may be fused differently. It therefore assumes
+// that every reduction needs a temporary, and that no two share memory.
+size_t temporaries_bound(const Graph& graph, const std::vector<NodeType>& types, Device device) {
+  const auto bytes_of = [&](size_t node) {
+    return Tensor(nullptr, DType::kF32, types[node].shape).elements() * sizeof(float);
+  };
+  size_t bytes = 0;
+  size_t largest = 0;
+  size_t partial_sums = 0;
+  std::set<std::pair<int, unsigned>> directions;
+  for (size_t node = 0; node < types.size(); ++node) {
+    const auto& [operation, inputs] = graph.nodes[node];
+    largest = std::max(largest, bytes_of(node));
+    if (!is_reduction(operation.op)) continue;
+    bytes += aligned_size(bytes_of(node));
+    directions.emplace(types[inputs[0]].shape.size(), types[node].reduced_axes);
+    if (operation.op == Op::kSum && types[node].shape.size() > 0) {
+      partial_sums +=
+          aligned_size(std::min(bytes_of(inputs[0]) / kRowsPerPartialSum, kMostPartialBytes));
+    }
+  }
+  if (device.is_cuda() && directions.size() > 1) bytes += partial_sums;
+  const std::vector<bool> checkpoints = find_checkpoints(graph, types);
+  return bytes + std::ranges::count(checkpoints, true) * aligned_size(largest);
+}
 
 }  // namespace
 
@@ -43,7 +75,7 @@ const char* detail::output_name(int index) {
 }
 
 size_t FusedPlan::scratch_bytes() const {
-  return with_alignment_slack(temporary_bytes + working_bytes);
+  return with_alignment_slack(offsets.back() + working_bytes);
 }
 
 Fused FusedFunction::wrap(Graph graph) {
@@ -65,8 +97,11 @@ FusedPlan FusedFunction::make_plan(const Context& context,
   }
 
   FusedPlan plan{make_schedule(graph_, types, arguments, outputs)};
-  for (const size_t bytes : plan.schedule.temporary_bytes)
-    plan.temporary_bytes += aligned_size(bytes);
+  for (const int node : graph_.results) plan.is_index.push_back(types[node].dtype == DType::kI32);
+  merge_column_sums(plan.schedule, [&](const FusedKernel& kernel) {
+    return Backend::of(context).expr().partial_rows(kernel);
+  });
+  plan.offsets = place_temporaries(plan.schedule, kScratchAlignment);
   for (const FusedKernel& kernel : plan.schedule.kernels) {
     plan.programs.push_back(Backend::of(context).expr().prepare_fused(kernel));
     plan.working_bytes = std::max(plan.working_bytes, plan.programs.back()->scratch_bytes());
@@ -77,7 +112,8 @@ FusedPlan FusedFunction::make_plan(const Context& context,
 std::shared_ptr<const FusedPlan> FusedFunction::plan(const Context& context,
                                                      const std::vector<FusedArgument>& arguments,
                                                      const std::vector<Tensor>& outputs) const {
-  std::vector<int64_t> key;
+  StackArena arena;
+  std::pmr::vector<int64_t> key(&arena);
   key.reserve(64);
   key.push_back(Backend::of(context).expr().variant());
   key.push_back(std::ssize(arguments));
@@ -94,7 +130,7 @@ std::shared_ptr<const FusedPlan> FusedFunction::plan(const Context& context,
   if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
   if (plans_.size() >= kMaxPlans) plans_.clear();
   auto made = std::make_shared<const FusedPlan>(make_plan(context, arguments, outputs));
-  return plans_[std::move(key)] = std::move(made);
+  return plans_[key] = std::move(made);
 }
 
 void FusedFunction::run(const Context& context, const FusedPlan& plan,
@@ -102,12 +138,15 @@ void FusedFunction::run(const Context& context, const FusedPlan& plan,
                         const std::vector<Tensor>& outputs, Scratch scratch) const {
   static_assert(kMaxArguments + kMaxResults <= OpCheck::kMaxTensors);
   OpCheck check(graph_.name.c_str(), context.device());
-  std::vector<void*> pointers(arguments.size());
-  pointers.reserve(arguments.size() + outputs.size() + plan.schedule.temporary_bytes.size());
-  std::vector<float> numbers = plan.schedule.numbers;
+  StackArena arena;
+  std::pmr::vector<void*> pointers(&arena);
+  pointers.reserve(arguments.size() + outputs.size() + plan.offsets.size());
+  pointers.resize(arguments.size());
+  std::pmr::vector<float> numbers(plan.schedule.numbers.begin(), plan.schedule.numbers.end(),
+                                  &arena);
   for (int i = 0; i < graph_.arguments; ++i) {
     if (const auto* tensor = std::get_if<Tensor>(&arguments[i])) {
-      check.floats(argument_name(i), *tensor);
+      check.typed(argument_name(i), *tensor, tensor->dtype());  // The plan has accepted it.
       pointers[i] = tensor->data();
     } else {
       check.number();
@@ -115,15 +154,18 @@ void FusedFunction::run(const Context& context, const FusedPlan& plan,
     }
   }
   for (int i = 0; i < std::ssize(outputs); ++i) {
-    check.float_output(output_name(i), outputs[i], plan.schedule.may_overwrite[i]);
+    if (plan.is_index[i]) {
+      check.typed_output(output_name(i), outputs[i], DType::kI32);
+    } else {
+      check.float_output(output_name(i), outputs[i], plan.schedule.may_overwrite[i]);
+    }
     pointers.push_back(outputs[i].data());
   }
-  std::byte* memory = check.scratch(scratch, plan.temporary_bytes + plan.working_bytes);
-  for (const size_t bytes : plan.schedule.temporary_bytes) {
-    pointers.push_back(std::exchange(memory, memory + aligned_size(bytes)));
-  }
+  std::byte* memory = check.scratch(scratch, plan.offsets.back() + plan.working_bytes);
+  for (const size_t offset : plan.offsets) pointers.push_back(memory + offset);
+  const FusedBuffers buffers{pointers.data(), numbers.data(), memory + plan.offsets.back()};
   for (const auto& program : plan.programs) {
-    Backend::of(context).expr().run_fused(*program, {pointers.data(), numbers.data(), memory});
+    Backend::of(context).expr().run_fused(*program, buffers);
   }
 }
 
@@ -139,19 +181,12 @@ std::vector<Tensor> Fused::results(const std::vector<FusedArgument>& arguments) 
   return forms;
 }
 
-// The size must also cover smaller tensors, which may be fused differently. It therefore assumes
-// that every reduction needs a temporary.
 size_t Fused::scratch(const Context& context, const std::vector<FusedArgument>& arguments) const {
   const Graph& graph = function_->graph();
   const std::vector<NodeType> types = infer_types(graph, arguments);
-  size_t bytes = 0;
-  int reductions = 0;
-  for (size_t node = 0; node < types.size(); ++node) {
-    if (!is_reduction(graph.nodes[node].operation.op)) continue;
-    bytes +=
-        aligned_size(Tensor(nullptr, DType::kF32, types[node].shape).elements() * sizeof(float));
-    ++reductions;
-  }
+  const auto reductions = static_cast<int>(std::ranges::count_if(
+      graph.nodes, [](const Graph::Node& node) { return is_reduction(node.operation.op); }));
+  size_t bytes = temporaries_bound(graph, types, context.device());
   // A node becomes at most one per-row and one per-element instruction, except in rare cases, which
   // the actual plan below covers for these shapes.
   bytes +=

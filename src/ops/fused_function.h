@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <memory_resource>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -22,8 +23,9 @@ struct FusedPlan {
 
   Schedule schedule;
   std::vector<std::unique_ptr<FusedProgram>> programs{};
+  std::vector<bool> is_index{};  // For each result, whether it is int32.
   // Scratch holds the temporaries, followed by a workspace that the kernels use in turn.
-  size_t temporary_bytes = 0;
+  std::vector<size_t> offsets{};  // Of each temporary, and last of the workspace.
   size_t working_bytes = 0;
 };
 
@@ -48,7 +50,7 @@ class FusedFunction {
 
   Graph graph_;
   mutable std::mutex mutex_;
-  mutable std::map<std::vector<int64_t>, std::shared_ptr<const FusedPlan>> plans_;
+  mutable std::map<std::pmr::vector<int64_t>, std::shared_ptr<const FusedPlan>> plans_;
 };
 
 // The names of tensors in error messages, such as "argument 3" and "out[1]".

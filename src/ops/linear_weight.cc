@@ -142,13 +142,13 @@ void LinearWeight::multiply(const Launcher& to, const Tensor& x, const Tensor& o
     input = buffers.gated;
   }
   if (fusion.norm) {
-    rms_norm(to, input, fusion.norm->weight, fusion.norm->epsilon, buffers.normed);
+    rms_norm(to, input, fusion.norm->weight, buffers.normed, {fusion.norm->epsilon});
     input = buffers.normed;
   }
   const Tensor& product = fusion.accumulate ? buffers.product : out;
   int64_t column = 0;
   for (const Block& block : blocks_) {
-    if (block.norm) rms_norm(to, input, block.norm->view, block.epsilon, buffers.prepared);
+    if (block.norm) rms_norm(to, input, block.norm->view, buffers.prepared, {block.epsilon});
     if (block.input_scales) scale_columns(to, input, block.input_scales->view, buffers.prepared);
     block.matrix->multiply(to, block.norm || block.input_scales ? buffers.prepared : input,
                            view_of(block.bias), product.slice(1, column, column + block.rows),

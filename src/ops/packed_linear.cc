@@ -1,5 +1,6 @@
 // The linear layer on ternary and integer weights.
 #include "core/check.h"
+#include "core/overlap.h"
 #include "ops/decoder_ops.h"
 #include "ops/linear_checks.h"
 #include "ops/packed_weight.h"
@@ -93,9 +94,7 @@ bool try_fused_linear(const Launcher& to, const Tensor& x, const Tensor& weight,
   check.floats("weight", weight);
   check.rank("weight", weight, 2, "[N, K]");
   const int64_t columns = weight.size(1);
-  if (weight.dtype() == DType::kF32 || columns == 0 || weight.stride(1) != 1 ||
-      weight.stride(0) != columns)
-    return false;
+  if (weight.dtype() == DType::kF32 || columns == 0 || !is_dense(weight)) return false;
   const WeightPanels rows{.data = static_cast<const uint8_t*>(weight.data()),
                           .rows = weight.size(0),
                           .columns = columns,

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "ops/decoder_ops.h"
 
 namespace trine {
@@ -10,17 +12,37 @@ NormParams checked_norm(OpCheck& check, const char* name, const std::optional<Rm
   return {floats_of(norm->weight), norm->epsilon};
 }
 
-void rms_norm(const Launcher& to, const Tensor& x, const Tensor& weight, float epsilon,
-              const Tensor& out) {
+void rms_norm(const Launcher& to, const Tensor& x, const Tensor& weight, const Tensor& out,
+              const RmsNormOptions& options) {
+  constexpr const char* kAxes = "[..., width]";
+  constexpr uint64_t kXOrResidual = 0b101;
+  const auto& [eps, residual, sum] = options;
   OpCheck check("rms_norm", to.device());
   check.floats("x", x);
   check.floats("weight", weight);
-  check.rank("x", x, 2, kRowAxes);
-  check.shape("weight", weight, {x.size(1)}, "[width]");
-  check.shape("out", out, x.shape(), kRowAxes);
-  check.float_output("out", out);
+  if (x.rank() == 0) check.fail("x must be ", kAxes, ", got a scalar");
+  check.shape("weight", weight, {x.size(x.rank() - 1)}, "[width]");
+  if (!std::isfinite(eps) || eps < 0) check.fail("eps must be finite and at least 0, got ", eps);
+  if (residual.has_value() != sum.has_value()) check.fail("a residual and its sum go together");
+  RmsNormParams params{rows_of(x), {}, floats_of(weight), eps};
+  if (residual && sum) {
+    check.floats("residual", *residual);
+    check.shape("residual", *residual, x.shape(), kAxes);
+    check.shape("sum", *sum, x.shape(), kAxes);
+    check.float_output("sum", *sum, kXOrResidual);
+    params.residual = rows_of(*residual);
+    params.sum = rows_of(*sum);
+  }
+  check.shape("out", out, x.shape(), kAxes);
+  check.float_output("out", out, kXOrResidual);
   if (out.elements() == 0) return;
-  to.launch({RmsNormParams{rows_of(x), rows_of(out), floats_of(weight), epsilon}});
+  params.out = rows_of(out);
+  to.launch({params});
+}
+
+void rms_norm(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& out,
+              const RmsNormOptions& options) {
+  rms_norm(Launcher(context), x, weight, out, options);
 }
 
 }  // namespace trine

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/overlap.h"
 #include "ops/packing.h"
 #include "quant/screen_codes.h"
 #include "runtime/backend.h"
@@ -22,11 +23,6 @@ Array upload_structs(const Context& context, const std::vector<T>& values) {
 // Scratch starts with a ScreenInput for each row, and then the rows' codes.
 size_t input_bytes(int64_t rows, int64_t width) {
   return round_up(rows * (sizeof(ScreenInput) + width * sizeof(float)), kScratchAlignment);
-}
-
-bool is_dense(const Tensor& matrix) {
-  return (matrix.size(1) == 1 || matrix.stride(1) == 1) &&
-         (matrix.size(0) == 1 || matrix.stride(0) == matrix.size(1));
 }
 
 // Whether the kernels take a matrix of this shape and alignment.

@@ -7,12 +7,15 @@
 #include <memory>
 #include <string>
 
+#include "runtime/expert_kernels.h"
 #include "runtime/kernels.h"
 #include "runtime/readback.h"
 #include "trine/context.h"
 
 namespace trine {
 
+class BackwardKernels;
+class RoundedLinearKernels;
 struct MeasureParams;
 struct PackParams;
 struct StepPlan;
@@ -56,16 +59,20 @@ class Backend {
   virtual void synchronize() = 0;
   // See record() in array.h, and the other two in step_plan.h.
   virtual std::function<void()> record(const std::function<void()>& ops) = 0;
-  virtual std::function<void()> compile(StepPlan plan);
+  virtual std::function<void()> compile(StepPlan plan) = 0;
   virtual bool has_given_up() { return false; }
 
   virtual DeviceMemory& memory() = 0;
   virtual AttentionKernels& attention() = 0;
   virtual LinearKernels& linear() = 0;
   virtual DecoderKernels& decoder() = 0;
+  virtual ExpertKernels& experts() = 0;
   virtual ExprKernels& expr() = 0;
+  virtual BackwardKernels& backward() = 0;
   // Null on the CPU, where the host packs with the panel codec.
   virtual PackingKernels* packing() { return nullptr; }
+  // Null on the CPU, where the ordinary ops serve, because waiting for a result costs nothing.
+  virtual RoundedLinearKernels* rounded_linear() { return nullptr; }
 };
 
 }  // namespace detail

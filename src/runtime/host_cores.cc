@@ -1,5 +1,7 @@
 #include "runtime/host_cores.h"
 
+#include <dlfcn.h>
+#include <pthread.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -13,15 +15,45 @@
 
 namespace trine {
 
-std::vector<int> allowed_cpus() {
-  constexpr int kMostCpus = 8192;  // Linux's own limit, which is more than one cpu_set_t holds.
-  std::array<cpu_set_t, kMostCpus / CPU_SETSIZE> mask{};
+namespace {
+
+constexpr int kMostCpus = 8192;  // Linux's own limit, which is more than one cpu_set_t holds.
+using CpuMask = std::array<cpu_set_t, kMostCpus / CPU_SETSIZE>;
+
+// trine links no OpenMP library, but PyTorch or the program may have loaded one.
+template <class Function>
+Function* openmp_function(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+CpuMask allowed_mask() {
+  CpuMask mask{};
   sched_getaffinity(getpid(), sizeof(mask), mask.data());
+  const auto binds = openmp_function<int()>("omp_get_proc_bind");
+  const auto places = openmp_function<int()>("omp_get_num_places");
+  if (places == nullptr || binds() == 0) return mask;
+  for (int place = 0; place < places(); ++place) {
+    std::vector<int> cpus(openmp_function<int(int)>("omp_get_place_num_procs")(place));
+    openmp_function<void(int, int*)>("omp_get_place_proc_ids")(place, cpus.data());
+    for (const int cpu : cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
+  }
+  return mask;
+}
+
+}  // namespace
+
+std::vector<int> allowed_cpus() {
+  const CpuMask mask = allowed_mask();
   std::vector<int> cpus;
   for (int cpu = 0; cpu < kMostCpus; ++cpu) {
     if (CPU_ISSET_S(cpu, sizeof(mask), mask.data())) cpus.push_back(cpu);
   }
   return cpus;
+}
+
+void allow_cpus(std::thread& thread) {
+  const CpuMask mask = allowed_mask();
+  pthread_setaffinity_np(thread.native_handle(), sizeof(mask), mask.data());
 }
 
 int usable_cores(const std::vector<int>& cpus, const char* root) {

@@ -7,10 +7,12 @@
 #include <memory>
 
 #include "core/decoder_params.h"
-#include "core/fused_kernel.h"
 #include "core/screen_params.h"
 
 namespace trine {
+
+struct AdjustParams;
+struct LogprobParams;
 
 class AttentionKernels {
  public:
@@ -55,12 +57,20 @@ class DecoderKernels {
   virtual void gated_activation(const GatedParams& params) = 0;
   virtual void rope_angles(const RopeAnglesParams& params) = 0;
   virtual void rope(const RopeParams& params) = 0;
+  virtual void rotate(const RotateParams& params) = 0;
   virtual void screen_input(const ScreenInputParams& params) = 0;
   virtual size_t rescore_scratch(const Rows& x) const = 0;
   virtual void rescore(const RescoreParams& params, std::byte* scratch) = 0;
+  virtual void fill_sample_rows(const SampleRowsParams& params) = 0;
   // On the CPU, scratch holds one f32 for each logit.
   virtual void sample(const SampleParams& params, float* scratch) = 0;
+  virtual void adjust_logits(const AdjustParams& params) = 0;
+  virtual void log_probabilities(const LogprobParams& params) = 0;
 };
+
+struct FusedKernel;
+struct FusedBuffers;
+class FusedProgram;
 
 // Fused expressions. A kernel is prepared once, and then run on any buffers of the same layout.
 class ExprKernels {
@@ -71,6 +81,8 @@ class ExprKernels {
   virtual int64_t variant() const = 0;
   // Enough for any program with at most these numbers of instructions and reductions.
   virtual size_t fused_scratch(int instructions, int reductions) const = 0;
+  // The FusedKernel::partial_rows for a kernel that sums its rows, or 0 if it cannot run here.
+  virtual int64_t partial_rows(const FusedKernel& kernel) const = 0;
   virtual std::unique_ptr<FusedProgram> prepare_fused(const FusedKernel& kernel) const = 0;
   virtual void run_fused(const FusedProgram& program, const FusedBuffers& buffers) = 0;
 };

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdlib>
 #include <utility>
+#include <vector>
 
 #include "runtime/host_cores.h"
 #include "runtime/shared_loop.h"
@@ -58,13 +59,21 @@ class Lease {
 void run_borrowed(OpenMpRegion region, int threads, int64_t count, const TaskRef& body) {
   struct Shared {
     SharedLoop loop;
+    std::vector<std::atomic<bool>> is_seated;
     int sharers = 0;
-    std::atomic<int> arrived = 0;
-  } shared{SharedLoop(threads)};
+  } shared{SharedLoop(threads), std::vector<std::atomic<bool>>(threads)};
   shared.sharers = shared.loop.start(threads, count, body);
   const auto join = [](void* data) {
-    auto& [loop, sharers, arrived] = *static_cast<Shared*>(data);
-    if (const int thread = arrived++; thread < sharers) loop.work(thread, /*yields=*/false);
+    auto& [loop, is_seated, sharers] = *static_cast<Shared*>(data);
+    // A thread returns to the share that it had last, whose data its cache may still hold.
+    thread_local int seat = 0;
+    for (int tries = 0; tries < sharers; ++tries, ++seat) {
+      seat %= sharers;
+      if (!is_seated[seat].exchange(true)) {
+        loop.work(seat, /*yields=*/false);
+        return;
+      }
+    }
   };
   // The team keeps its owner's size, because OpenMP restarts threads whenever that changes.
   region(join, &shared, /*threads=*/0, /*flags=*/0);
@@ -90,6 +99,7 @@ int threads_for(int threads, int64_t operations) {
 }
 
 void parallel_for(int threads, int64_t count, TaskRef body) {
+  threads = std::min(threads, loop_options.most_threads);
   if (threads <= 1 || count <= 1 || SharedLoop::is_in_task()) {
     for (int64_t task = 0; task < count; ++task) body(task, 0);
   } else if (loop_options.borrowed != nullptr && !forked) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace trine {
 
@@ -46,11 +47,13 @@ using OpenMpRegion = void (*)(void (*function)(void*), void* data, unsigned thre
                               unsigned flags);
 
 struct LoopOptions {
-  // Threads that have run out of tasks prefetch the start of their share of this.
-  Upcoming upcoming{};
+  // Threads that have run out of tasks prefetch their shares of these, in order.
+  std::span<const Upcoming> upcoming{};
   // If set, loops run on another library's OpenMP threads. Those spin for milliseconds after each
   // of its ops, so threads of our own would have to fight them for the cores.
   OpenMpRegion borrowed = nullptr;
+  // Limits work that has no context to take a count from, such as packing a model's weights.
+  int most_threads = kMaxThreads;
 };
 
 // Sets the options of the loops that this thread starts while the object lives.

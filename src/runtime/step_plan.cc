@@ -17,6 +17,11 @@ void run(Backend& backend, const Stage& stage) {
           [&](const PackedLinearParams& params) {
             backend.linear().packed_linear(params, scratch);
           },
+          [&](const GroupedLinearParams& params) {
+            backend.experts().grouped_linear(params, scratch);
+          },
+          [&](const RouteParams& params) { backend.experts().route(params); },
+          [&](const MixParams& params) { backend.experts().mix(params); },
           [&](const RmsNormParams& params) { backend.decoder().rms_norm(params); },
           [&](const CombineParams& params) { backend.decoder().combine(params); },
           [&](const GatedParams& params) { backend.decoder().gated_activation(params); },
@@ -36,10 +41,6 @@ void run(Backend& backend, const StepPlan& plan) {
 }
 
 void run(const Context& context, const StepPlan& plan) { run(Backend::of(context), plan); }
-
-std::function<void()> Backend::compile(StepPlan plan) {
-  return [this, plan = std::move(plan)] { run(*this, plan); };
-}
 
 std::function<void()> compile(const Context& context, StepPlan plan) {
   return Backend::of(context).compile(std::move(plan));

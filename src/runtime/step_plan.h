@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/decoder_params.h"
+#include "core/expert_params.h"
 #include "core/screen_params.h"
 #include "trine/context.h"
 
@@ -17,7 +18,8 @@ namespace trine {
 struct Stage {
   std::variant<EmbeddingParams, PackedEmbeddingParams, JoinedDenseParams, PackedLinearParams,
                RmsNormParams, CombineParams, GatedParams, RopeAnglesParams, RopeParams,
-               AttentionParams, ScreenInputParams, RescoreParams, SampleParams>
+               AttentionParams, ScreenInputParams, RescoreParams, SampleParams, GroupedLinearParams,
+               RouteParams, MixParams>
       params;
   std::byte* scratch = nullptr;
 };

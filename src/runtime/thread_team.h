@@ -1,6 +1,6 @@
 // Worker threads that help one caller at a time with its loops (shared_loop.h).
 //
-// A thread with nothing to do first prefetches for the next loop, then spins, and then sleeps. The
+// A thread with nothing to do first prefetches for the next loops, then spins, and then sleeps. The
 // spin is longer than the gaps within a step of the engine, so the team stays awake through a step,
 // and a loop costs it no system call. A spinning thread keeps offering its core to others.
 #pragma once
@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/prefetcher.h"
 #include "runtime/shared_loop.h"
 
 namespace trine {
@@ -20,32 +21,27 @@ class ThreadTeam {
 
   // The most threads of a loop, the caller included.
   int capacity() const { return static_cast<int>(seats_.size()); }
-  void run(int threads, int64_t count, const TaskRef& body, const Upcoming& upcoming);
+  void run(int threads, int64_t count, const TaskRef& body, std::span<const Upcoming> upcoming);
 
  private:
   // Where one thread waits. Seat 0 is the caller's.
   struct alignas(kUnsharedBytes) Seat {
-    template <class Condition>
-    void wait_until(const Condition& is_ready);
     void wake();
-    // Prefetches a little more of the range, or returns false if there is no more.
-    bool prefetch();
 
     std::atomic<uint32_t> asleep = 0;  // A futex.
-    // The addresses to prefetch. A prefetch cannot fault, so they may be out of date.
-    std::atomic<uintptr_t> ahead = 0;
-    std::atomic<uintptr_t> ahead_end = 0;
-    uintptr_t prefetched = 0;  // How far the seat's own thread has got.
+    // The caller reads the futex in every loop, and the seat's own thread keeps writing this.
+    alignas(kUnsharedBytes) Prefetcher prefetcher;
   };
 
+  template <class Condition>
+  void wait_until(int thread, const Condition& is_ready);
   void hire(int threads);
-  void aim(int threads, const Upcoming& upcoming);
   [[noreturn]] void serve(int thread);
 
   SharedLoop loop_;
+  Forecast forecast_;
   std::vector<Seat> seats_;
   int hired_ = 1;
-  const void* aimed_at_ = nullptr;
 };
 
 }  // namespace trine

@@ -35,6 +35,11 @@ def model_kind(gpu, request, tmp_path_factory):
     return model_kinds.write(request.param, tmp_path_factory.mktemp(request.param))
 
 
+@pytest.fixture(params=["0", "1"], ids=["in-turn", "overlapped"])
+def _overlap(request, monkeypatch):
+    monkeypatch.setenv("TRINE_OVERLAP", request.param)
+
+
 @pytest.fixture
 def compiling(monkeypatch):
     """Lets torch.compile work, with nothing left over from another test."""

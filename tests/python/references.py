@@ -1,4 +1,4 @@
-"""Attention and integer weights in float64, and how results are compared with it."""
+"""Attention and quantised layers in float64, and how results are compared with it."""
 
 import torch
 import trine
@@ -22,6 +22,19 @@ def random_int_weight(device, bits, columns, scale_shape, offsets):
     w = trine.IntWeight.from_codes(codes, scale, bits=bits, offset=offset if offsets else None)
     scale, offset = (one.double().view(rows, -1, 1) for one in (scale, offset * offsets))
     return w, (codes.view(rows, scale.shape[1], -1) * scale + offset).view(rows, columns)
+
+
+def straight_through(x, weight, bias=None):
+    """BitNet's layer for training. Its roundings are decided in f32, and the rest is float64."""
+    peak = x.detach().float().abs().amax(-1, keepdim=True).clamp(min=1e-5)
+    factor = (127 / peak.double()).float()
+    scale = weight.detach().double().abs().mean().float().clamp(min=1e-5)
+    codes = (x.detach().float() * factor).round()
+    trits = (weight.detach().float() / scale).round().clamp(-1, 1)
+    x, weight = x.double(), weight.double()
+    x = x + (codes.double() / factor - x).detach()
+    weight = weight + (trits.double() * scale - weight).detach()
+    return torch.nn.functional.linear(x, weight, None if bias is None else bias.double())
 
 
 def attend(q, k, v, *, causal, scale=None, window=None, softcap=None, sinks=None):

@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 HUB_MODEL = re.compile(r'Model\.load\(\s*"(\w[\w.-]*/[\w.-]+)"')
+SERVING = re.compile(r"^(?:from|import) (openai|trine\.serve)\b", re.MULTILINE)
 
 
 def examples(page):
@@ -30,4 +31,6 @@ def test_examples(page):
     for source in examples(page):
         if (model := HUB_MODEL.search(source)) and os.environ.get("HF_HUB_OFFLINE") == "1":
             pytest.skip(f"HF_HUB_OFFLINE is set, and the rest of {page.name} needs {model[1]}")
+        for module in SERVING.findall(source):
+            pytest.importorskip(module)
         exec(compile(source, str(page), "exec"), namespace)

@@ -44,12 +44,24 @@ def test_every_public_name_has_a_docstring(value):
 @pytest.mark.parametrize("module", [trine, trine.torch, trine.transformers])
 def test_no_other_name_looks_public(module):
     names = {name for name in dir(module) if not name.startswith("_")}
-    assert names - {"torch", "transformers"} == {*module.__all__}
+    assert names - {"serve", "torch", "transformers"} == {*module.__all__}
 
 
 @pytest.mark.parametrize(
     "name",
-    ["attention", "cache_write", "linear", "merge_attention", "paged_attention", "ternary_linear"],
+    [
+        "attention",
+        "cache_write",
+        "embedding",
+        "grouped_linear",
+        "linear",
+        "merge_attention",
+        "paged_attention",
+        "rms_norm",
+        "rope",
+        "sample",
+        "ternary_linear",
+    ],
 )
 def test_an_op_states_its_shapes(name):
     assert "`[" in getattr(trine, name).__doc__

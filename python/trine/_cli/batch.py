@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from trine._engine.job import Job, poll_in_order
+from trine._engine.job import Job, poll_together
 from trine._engine.model import Model, Prompt
+from trine._engine.options import samples_in
 from trine._engine.request import Completion
 from trine._text.untrusted import brief, quote
 
@@ -23,8 +24,9 @@ def record_of(prompt: Any, completion: Completion) -> dict[str, Any]:
         "token_ids": completion.token_ids,
         "finish_reason": completion.finish_reason,
     }
-    if completion.reasoning is not None:
-        record["reasoning"] = completion.reasoning
+    for name in ("reasoning", "logprobs", "top_logprobs", "prompt_logprobs", "error"):
+        if (value := getattr(completion, name)) is not None:
+            record[name] = value
     if completion.tool_calls:
         record["tool_calls"] = list(map(vars, completion.tool_calls))
     return record
@@ -74,22 +76,25 @@ def _parse(line: str) -> tuple[Any, dict[str, Any]]:
 def run(
     model: Model, file: TextIO, defaults: dict[str, Any], as_prompt: Callable[[str], Prompt]
 ) -> Iterator[dict[str, Any]]:
-    """Yields each line's record as it finishes. It reads only enough ahead to fill the batch."""
+    """Yields each line's records as it finishes. It reads only enough ahead to fill the batch."""
     running: dict[Job, tuple[int, Any]] = {}
 
     def advance() -> Iterator[dict[str, Any]]:
-        poll_in_order(running)
-        for job in list(running):
-            if (completion := job.requests[0].completion) is not None:
-                number, prompt = running.pop(job)
-                yield {"line": number, **record_of(prompt, completion)}
+        with_news = poll_together(list(running))
+        for job in [job for job in running if job in with_news and job.has_ended]:
+            number, prompt = running.pop(job)
+            for sample, completion in enumerate(job.completions()):
+                which = {"sample": sample} if len(job.requests) > 1 else {}
+                yield {"line": number, **which, **record_of(prompt, completion)}
 
     for index, (number, line) in enumerate(_lines(file)):
-        seed = {} if defaults["seed"] is None else {"seed": defaults["seed"] + index}
+        seed = defaults["seed"]
+        if seed is not None:
+            seed += index * samples_in(defaults)
         try:
             given, options = _parse(line)
             prompt = as_prompt(given) if isinstance(given, str) else given
-            running[model._start([prompt], defaults | seed | options)] = number, given
+            running[model._start([prompt], defaults | {"seed": seed} | options)] = number, given
         except (OverflowError, TypeError, ValueError) as error:
             yield {"line": number, "error": str(error)}
         while len(running) > model._info["max_batch"]:

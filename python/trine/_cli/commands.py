@@ -1,14 +1,11 @@
 """The trine command. Text goes to stdout; progress, speed and errors go to stderr."""
 
 import bisect
-import contextlib
 import dataclasses
-import io
 import json
 import os
 import sys
 import time
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,92 +16,55 @@ import typer
 import trine
 from trine import _core
 from trine._cli import batch as batch_jobs
-from trine._cli import kernel_bench, measure
+from trine._cli import kernel_bench, measure, parameters
+from trine._cli.parameters import (
+    LOAD_OPTIONS,
+    BatchInvariant,
+    CacheBytes,
+    ChatTemplate,
+    Device,
+    Draft,
+    DType,
+    FrequencyPenalty,
+    Grammar,
+    Json,
+    JsonSchema,
+    LogitBias,
+    MaxBatch,
+    MaxTokens,
+    MinP,
+    ModelName,
+    OptionalModel,
+    PresencePenalty,
+    Quantize,
+    Regex,
+    RepetitionPenalty,
+    Revision,
+    Sanitize,
+    ScreenHead,
+    Seed,
+    SplitReasoning,
+    Stop,
+    StopTokenIds,
+    Temperature,
+    TemplateArgs,
+    Threads,
+    TopK,
+    TopP,
+)
 from trine._cli.streams import decoded, guard_streams, read_line
 from trine._engine.model import Model, Prompt
 from trine._ops.device import CPU, device_index
 from trine._streams import is_terminal
 from trine._text.chat import ChatOptions
 from trine._text.long_text import TooLongError
-from trine._text.untrusted import printable, read_text
+from trine._text.untrusted import printable
 
 app = typer.Typer(
-    help="Run BitNet, Llama, Mistral, Qwen2 and Qwen3 models on trine's kernels.",
+    help="Run BitNet, Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE models on trine's kernels.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-
-def _text(argument: str) -> str:
-    try:
-        return decoded(argument, "it")
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
-def _template_in(path: str) -> str:
-    try:
-        return read_text(Path(path))
-    except (OSError, ValueError) as error:
-        raise typer.BadParameter(str(error)) from None
-
-
-def _json_object(argument: str) -> dict[str, Any]:
-    with contextlib.suppress(RecursionError, ValueError):
-        if isinstance(value := json.loads(_text(argument)), dict):
-            return value
-    raise typer.BadParameter('it must be a JSON object, such as {"enable_thinking": false}')
-
-
-_MODEL_HELP = "A folder, a .gguf file, or owner/repo or owner/repo:name on the Hugging Face hub."
-ModelName = Annotated[str, typer.Argument(help=_MODEL_HELP)]
-OptionalModel = Annotated[str | None, typer.Argument(help=_MODEL_HELP)]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-DType = Annotated[str, typer.Option(help="auto, f32, bf16 or f16.")]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
-CacheBytes = Annotated[int | None, typer.Option(help="The size of the KV cache, in bytes.")]
-Quantize = Annotated[str | None, typer.Option(help="Round dense weights to int8 or int4.")]
-MaxBatch = Annotated[int | None, typer.Option(help="The most requests in one step.")]
-Threads = Annotated[int | None, typer.Option(help="The CPU threads that run the model.")]
-ScreenHead = Annotated[bool, typer.Option(help="Find likely tokens with a 4-bit copy of the head.")]
-BatchInvariant = Annotated[
-    bool, typer.Option(help="Keep a request's tokens independent of its batch on the GPU.")
-]
-_LOAD_OPTIONS = (
-    "device",
-    "dtype",
-    "revision",
-    "cache_bytes",
-    "quantize",
-    "max_batch",
-    "threads",
-    "screen_head",
-    "batch_invariant",
-)
-# The engine reads these options from a command's parameters, by their names.
-MaxTokens = Annotated[int, typer.Option(help="The maximum number of new tokens.")]
-Temperature = Annotated[float, typer.Option(help="The sampling temperature; 0 is greedy.")]
-TopK = Annotated[int, typer.Option(help="Sample from this many top tokens; 0 keeps all.")]
-TopP = Annotated[float, typer.Option(help="Sample from top tokens with this total probability.")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-Stop = Annotated[
-    list[str] | None,
-    typer.Option(parser=_text, metavar="<str>", help="A string that ends the text. Repeatable."),
-]
-ChatTemplate = Annotated[
-    str | None,
-    typer.Option(parser=_template_in, metavar="<path>", help="A file with another chat template."),
-]
-TemplateArgs = Annotated[
-    dict[str, Any] | None,
-    typer.Option(parser=_json_object, metavar="<json>", help="More variables for the template."),
-]
-SplitReasoning = Annotated[bool, typer.Option(help="Keep the model's reasoning out of the text.")]
-Sanitize = Annotated[
-    bool | None,
-    typer.Option(help="Read control tokens in messages as text. By default the model decides."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, one record a line.")]
 
 
 def _show(text: str) -> None:
@@ -125,16 +85,11 @@ def _show_facts(facts: dict[str, Any], as_json: bool = False) -> None:
         _show(f"{name.replace('_', ' '):<{width}}{value:{style}}\n")
 
 
-def _read_text(path: Path) -> str:
-    """Reads a text file, and normalises its byte-order mark, line endings and accents (NFC)."""
-    data = path.read_bytes()
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().strip()
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not Unicode text; save it as UTF-8 ({error})") from error
-    if not text:
-        raise ValueError(f"{path} holds no text")
-    return unicodedata.normalize("NFC", text)
+def _acceptance(model: Model) -> str:
+    load = model._native.load()
+    if not load["guessed"]:
+        return ""
+    return f"; {load['accepted'] / load['guessed']:.0%} of {load['guessed']} guesses accepted"
 
 
 def _stream(model: Model, prompt: Prompt, options: dict[str, Any], shown: list[str]) -> None:
@@ -152,14 +107,14 @@ def _stream(model: Model, prompt: Prompt, options: dict[str, Any], shown: list[s
     report += f": first after {first_token - started:.2f} s"
     if len(tokens) > 1:
         report += f", then {(len(tokens) - 1) / (time.perf_counter() - first_token):.1f} tokens/s"
-    print(report, file=sys.stderr)
+    print(report + _acceptance(model), file=sys.stderr)
 
 
 def _load(context: typer.Context) -> Model:
     """Loads the command's model, with those options of `Model.load` that the command has."""
     given = context.params
     return Model.load(
-        given["model"], **{name: given[name] for name in _LOAD_OPTIONS if name in given}
+        given["model"], **{name: given[name] for name in LOAD_OPTIONS if name in given}
     )
 
 
@@ -175,7 +130,9 @@ def generate(
     model: ModelName,
     prompt: Annotated[
         str | None,
-        typer.Argument(parser=_text, help="The text to continue, or to answer in a chat."),
+        typer.Argument(
+            parser=parameters.text, help="The text to continue, or to answer in a chat."
+        ),
     ] = None,
     file: Annotated[
         Path | None,
@@ -188,6 +145,20 @@ def generate(
     top_p: TopP = 1.0,
     seed: Seed = None,
     stop: Stop = None,
+    min_p: MinP = 0.0,
+    repetition_penalty: RepetitionPenalty = 1.0,
+    presence_penalty: PresencePenalty = 0.0,
+    frequency_penalty: FrequencyPenalty = 0.0,
+    logit_bias: LogitBias = None,
+    stop_token_ids: StopTokenIds = None,
+    json_schema: JsonSchema = None,
+    regex: Regex = None,
+    grammar: Grammar = None,
+    n: Annotated[int, typer.Option("--n", "-n", help="The number of samples of each prompt.")] = 1,
+    logprobs: Annotated[
+        int | None, typer.Option(help="Record log-probabilities, with so many alternatives.")
+    ] = None,
+    prompt_logprobs: Annotated[int | None, typer.Option(help="The same for the prompt.")] = None,
     chat_template: ChatTemplate = None,
     template_args: TemplateArgs = None,
     split_reasoning: SplitReasoning = False,
@@ -204,32 +175,39 @@ def generate(
     threads: Threads = None,
     screen_head: ScreenHead = True,
     batch_invariant: BatchInvariant = False,
+    draft: Draft = None,
 ) -> None:
     """Continue a prompt, or each line of a file."""
     if (prompt is None) == (file is None):
         raise ValueError("generate takes either a PROMPT or --file")
     if file is not None and file.suffix.lower() == ".jsonl":
         return _run_batch_job(context, file)
+    if not as_json and (logprobs, prompt_logprobs) != (None, None):
+        raise ValueError("--logprobs and --prompt-logprobs need --json")
     texts = [] if prompt is None else [prompt]
     if file is not None:
-        texts = [line.strip() for line in _read_text(file).split("\n") if line.strip()]
+        texts = [
+            line.strip() for line in parameters.read_user_text(file).split("\n") if line.strip()
+        ]
     loaded = _load(context)
     prompts = list(map(_prompt_maker(loaded, context.params), texts))
-    if file is None and not as_json:
+    if file is None and not as_json and n == 1:
         return _stream(loaded, prompts[0], context.params, [])
 
     started = time.perf_counter()
     with loaded._start(prompts, context.params) as job:
         for index, completion in enumerate(job.completions()):
             if as_json:
-                _show(json.dumps(batch_jobs.record_of(texts[index], completion)) + "\n")
+                _show(json.dumps(batch_jobs.record_of(texts[index // n], completion)) + "\n")
             else:
                 _show(("\n" if index else "") + f"{completion.text}\n")
     _show_rate(loaded, sum(len(request.token_ids) for request in job.requests), started)
+    for request in job.requests:
+        request.check()
 
 
 def _has_template(loaded: Model, options: dict[str, Any], command: str) -> bool:
-    own = loaded._needed_tokenizer(command).chat_template
+    own = loaded._preparer.needed_tokenizer(command).chat_template
     return own is not None or options["chat_template"] is not None
 
 
@@ -241,7 +219,8 @@ def _prompt_maker(loaded: Model, options: dict[str, Any]) -> Callable[[str], Pro
 
 def _show_rate(loaded: Model, tokens: int, started: float) -> None:
     rate = tokens / (time.perf_counter() - started)
-    print(f"{tokens} tokens on {loaded._info['device']}: {rate:.1f} tokens/s", file=sys.stderr)
+    report = f"{tokens} tokens on {loaded._info['device']}: {rate:.1f} tokens/s"
+    print(report + _acceptance(loaded), file=sys.stderr)
 
 
 def _run_batch_job(context: typer.Context, path: Path) -> None:
@@ -249,17 +228,17 @@ def _run_batch_job(context: typer.Context, path: Path) -> None:
         loaded = _load(context)
         as_prompt = _prompt_maker(loaded, context.params)
         loaded._start([], context.params).close()  # A bad flag is not the fault of every line.
-        started, lines, failures, tokens = time.perf_counter(), 0, 0, 0
+        started, records, failures, tokens = time.perf_counter(), 0, 0, 0
         for record in batch_jobs.run(loaded, file, context.params, as_prompt):
             _show(json.dumps(record) + "\n")
-            lines += 1
+            records += 1
             failures += "error" in record
             tokens += len(record.get("token_ids", ()))
-    if not lines:
+    if not records:
         raise ValueError(f"{path} holds no text")
     _show_rate(loaded, tokens, started)
     if failures:
-        _show_error(f"warning: {failures} of {lines} lines failed; see their records")
+        _show_error(f"warning: {failures} of {records} requests failed; see their records")
 
 
 def _recent(
@@ -275,7 +254,7 @@ def _recent(
 
     def fits(exchanges: int) -> bool:
         try:
-            loaded._encode(without(exchanges), ChatOptions.among(options), room)
+            loaded._preparer.encode(without(exchanges), ChatOptions.among(options), room)
         except TooLongError:
             return False
         return True
@@ -310,7 +289,8 @@ def chat(
     context: typer.Context,
     model: ModelName,
     system: Annotated[
-        str | None, typer.Option(parser=_text, metavar="<str>", help="The system message.")
+        str | None,
+        typer.Option(parser=parameters.text, metavar="<str>", help="The system message."),
     ] = None,
     max_tokens: MaxTokens = 1024,
     temperature: Temperature = 0.0,
@@ -318,6 +298,15 @@ def chat(
     top_p: TopP = 1.0,
     seed: Seed = None,
     stop: Stop = None,
+    min_p: MinP = 0.0,
+    repetition_penalty: RepetitionPenalty = 1.0,
+    presence_penalty: PresencePenalty = 0.0,
+    frequency_penalty: FrequencyPenalty = 0.0,
+    logit_bias: LogitBias = None,
+    stop_token_ids: StopTokenIds = None,
+    json_schema: JsonSchema = None,
+    regex: Regex = None,
+    grammar: Grammar = None,
     chat_template: ChatTemplate = None,
     template_args: TemplateArgs = None,
     split_reasoning: SplitReasoning = False,
@@ -331,6 +320,7 @@ def chat(
     threads: Threads = None,
     screen_head: ScreenHead = True,
     batch_invariant: BatchInvariant = False,
+    draft: Draft = None,
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-C cuts an answer short, and Ctrl-D leaves."""
     loaded = _load(context)
@@ -355,6 +345,37 @@ def chat(
 
 
 @app.command()
+def serve(
+    context: typer.Context,
+    model: ModelName,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="TRINE_API_KEY", help="The key that clients must send.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(help="A site whose pages may call the API. Repeatable.")
+    ] = None,
+    device: Device = "auto",
+    dtype: DType = "auto",
+    revision: Revision = None,
+    cache_bytes: CacheBytes = None,
+    quantize: Quantize = None,
+    max_batch: MaxBatch = None,
+    threads: Threads = None,
+    screen_head: ScreenHead = True,
+    batch_invariant: BatchInvariant = False,
+    draft: Draft = None,
+) -> None:
+    """Serve a model over OpenAI's API, with a page to try it."""
+    try:
+        from trine._serve.run import run
+    except ModuleNotFoundError as error:
+        raise RuntimeError(f"serving needs the extra trine[serve]: {error}") from None
+    run(lambda: _load(context), model, host, port, api_key, cors_origin or [])
+
+
+@app.command()
 def perplexity(
     context: typer.Context,
     model: ModelName,
@@ -375,9 +396,10 @@ def perplexity(
     threads: Threads = None,
     screen_head: ScreenHead = True,
     batch_invariant: BatchInvariant = False,
+    draft: Draft = None,
 ) -> None:
     """Measure a model's perplexity on a text, with a sliding window."""
-    text = _read_text(file)
+    text = parameters.read_user_text(file)
     loaded = _load(context)
     _show_facts(measure.perplexity(loaded, text, window, stride), as_json)
 
@@ -417,11 +439,12 @@ def bench(
     threads: Threads = None,
     screen_head: ScreenHead = True,
     batch_invariant: BatchInvariant = False,
+    draft: Draft = None,
 ) -> None:
     """Time each kernel against this machine's peak rates, or a model's prefill and decode."""
     if model is None:
         _refuse_given(context, "batch", "prompt_tokens", "new_tokens")
-        _refuse_given(context, *(name for name in _LOAD_OPTIONS if name != "device"))
+        _refuse_given(context, *(name for name in LOAD_OPTIONS if name != "device"))
         return _bench_kernels(device, repeats, as_json, plot)
     if plot is not None:
         raise ValueError("--plot is for the kernels; leave out MODEL")
@@ -442,10 +465,11 @@ def info(
     threads: Threads = None,
     screen_head: ScreenHead = True,
     batch_invariant: BatchInvariant = False,
+    draft: Draft = None,
 ) -> None:
     """Show the devices and NVIDIA libraries that trine can use, or the facts of a model."""
     if model is None:
-        _refuse_given(context, *_LOAD_OPTIONS)
+        _refuse_given(context, *LOAD_OPTIONS)
         facts = {"trine": trine.__version__, "cpu": _core.describe(CPU)}
         facts["gpu"] = "; ".join(_core.describe_gpus())
         facts |= _core.describe_libraries()

@@ -20,7 +20,7 @@ def perplexity(model: Model, text: str, window: int | None, stride: int | None) 
     stride = window // 2 if stride is None else stride
     if not 1 <= stride <= window:
         raise ValueError(f"--stride must be from 1 to the window of {window}, got {stride}")
-    tokenizer = model._needed_tokenizer("trine perplexity")
+    tokenizer = model._preparer.needed_tokenizer("trine perplexity")
     ids = tokenizer.encode_compactly(text)
     if len(ids) < 2:
         raise ValueError(f"perplexity needs a text of at least 2 tokens, got {len(ids)}")
@@ -49,6 +49,8 @@ def perplexity(model: Model, text: str, window: int | None, stride: int | None) 
             new = row[seen if start else 0 :]
             total += new.sum(dtype=np.float64)
             count += len(new)
+    if np.isnan(total):
+        raise RuntimeError("the model's logits are NaN or infinite; with f16, try --dtype bf16")
     return {
         "perplexity": float(np.exp(-total / count)),
         "tokens": len(ids),

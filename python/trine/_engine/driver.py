@@ -10,7 +10,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 
-from trine._engine.job import Job
+from trine._engine.job import Job, poll_together
 
 
 class Watch:
@@ -76,21 +76,23 @@ class Driver:
 
 
 def _advance(watches: list[Watch]) -> set[Watch]:
-    """Runs about one step, as `poll_in_order` does, and returns the watches that have ended."""
+    """Runs at most one step, and returns the watches that have ended."""
     ended = set()
     woken = defaultdict(list)
-    is_admitted = True
+    try:
+        with_news = poll_together([watch.job for watch in watches])
+    except Exception as error:  # It is raised in the tasks that wait for the jobs.
+        with_news = set()
+        for watch in watches:
+            watch.error = error
+            watch.job.close()
     for watch in watches:
         job = watch.job
-        try:
-            if is_admitted and not job.has_ended:
-                is_admitted = job.poll()
-        except Exception as error:  # It is raised in the task that waits for the job.
-            watch.error = error
-            job.close()
         if job.has_ended:
             ended.add(watch)
-        if watch in ended or (watch.wants_text and job.requests[0].has_text):
+        if watch in ended or (
+            watch.wants_text and job in with_news and any(each.has_text for each in job.requests)
+        ):
             woken[watch.loop].append(watch)
     for loop, its_watches in woken.items():
         try:

@@ -1,48 +1,22 @@
 """Requests in the native engine, and the polling that brings their tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trine import _core
+from trine._engine.constraints import Constraint, Grammar
 from trine._engine.request import Completion, Request
 
 
 @dataclass
 class Group:
-    """Prompts that share their sampling options, ready to be queued."""
+    """Prompts that share their options, ready to be queued. Each has `n` requests."""
 
     prompts: list[list[int]]
     options: dict[str, Any]
+    grammar: Grammar | None
     requests: list[Request]
-
-
-class _Queued:
-    def __init__(self, model: _core.Model, group: Group) -> None:
-        self.native = model.start(group.prompts, group.options)
-        self.unfinished = len(group.requests)
-        self._requests = group.requests
-
-    def poll(self) -> bool:
-        events = self.native.poll()
-        for index, token, finish in events:
-            request = self._requests[index]
-            if request.completion is None:
-                request.advance(token, finish)
-                if request.completion is not None:
-                    self.unfinished -= 1
-                    if finish is None:  # It met a stop string.
-                        self.native.cancel(index)
-        return bool(events)
-
-
-def poll_in_order(jobs: Iterable["Job | _Queued"]) -> bool:
-    """Polls jobs, oldest first, at the cost of about one step. Returns whether all had tokens.
-
-    A poll runs a step only if its job has no tokens to take, so the first job's step serves the
-    others. Requests are admitted in order, so once a job gets nothing the rest are waiting too.
-    """
-    return all(job.poll() for job in jobs)
 
 
 class Job:
@@ -50,10 +24,14 @@ class Job:
 
     def __init__(self, model: _core.Model, groups: Sequence[Group]) -> None:
         self.requests = [request for group in groups for request in group.requests]
-        self._live: list[_Queued] = []
+        self._model = model
+        self._native = model.start()
+        self._unfinished = len(self.requests)
         self._is_closed = False
         try:
-            self._live.extend(_Queued(model, group) for group in groups)
+            for group in groups:
+                mask = group.grammar.first_mask if group.grammar else None
+                model.add(self._native, group.prompts, group.options, mask)
         except BaseException:
             self.close()
             raise
@@ -67,29 +45,65 @@ class Job:
     def close(self) -> None:
         """Cancels the unfinished requests. Any thread may call it."""
         self._is_closed = True
-        for queued in self._live:
-            queued.native.close()
+        self._native.close()
 
     @property
     def has_ended(self) -> bool:
-        return self._is_closed or not any(queued.unfinished for queued in self._live)
+        return self._is_closed or not self._unfinished
 
     def poll(self) -> bool:
-        """Takes the tokens that other steps have produced, or else runs one. See poll_in_order."""
-        if len(self._live) == 1:
-            return self._live[0].poll()
-        self._live = [queued for queued in self._live if queued.unfinished]
-        return poll_in_order(self._live)
+        """Takes the tokens that other steps have produced, or else runs one."""
+        return bool(poll_together([self]))
 
     def completions(self) -> Iterator[Completion]:
         for request in self.requests:
             while request.completion is None:
+                if self._is_closed:
+                    raise RuntimeError("the request was cancelled")
                 self.poll()
             yield request.completion
 
     def pieces(self) -> Iterator[str]:
         """Yields the new text of the job's only request after each step. It is often empty."""
         (request,) = self.requests
-        while request.completion is None:
+        while not self.has_ended:
             self.poll()
             yield request.take_text()
+        request.check()
+
+    def _end(self, index: int) -> None:
+        """The engine does not know if a request has met a stop string, or its grammar's end."""
+        self._native.cancel(index)
+        self._unfinished -= 1
+
+
+def poll_together(jobs: Sequence[Job]) -> set[Job]:
+    """Polls jobs of one model at the cost of at most one step, and returns those that had news."""
+    events = jobs[0]._model.poll([job._native for job in jobs])
+    unmasked = []
+    for place, index, token, finish, cached_tokens, details in events:
+        job = jobs[place]
+        request = job.requests[index]
+        if request.completion is not None:
+            continue
+        request.cached_tokens = cached_tokens
+        request.advance(token, finish, details)
+        if request.completion is not None:
+            job._end(index)
+        elif token is not None and request.constraint is not None:
+            unmasked.append((job, index, request.constraint))
+    if unmasked:
+        _give_masks(unmasked)
+    return {jobs[event[0]] for event in events}
+
+
+def _give_masks(unmasked: list[tuple[Job, int, Constraint]]) -> None:
+    """On the GPU, the layers of the next step are running meanwhile."""
+    masker = unmasked[0][2].grammar.masker
+    masks = masker.masks([constraint.matcher for _, _, constraint in unmasked])
+    for (job, index, constraint), mask in zip(unmasked, masks, strict=True):
+        if error := constraint.error():
+            job.requests[index].advance(None, "error", (None, [], error))
+            job._end(index)
+        else:
+            job._native.allow(index, mask)

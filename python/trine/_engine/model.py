@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import operator
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from itertools import islice
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -19,39 +17,33 @@ from numpy.typing import NDArray
 from trine import _core
 from trine._engine.driver import Driver, Watch
 from trine._engine.hub import find_model
-from trine._engine.job import Group, Job
-from trine._engine.options import Each, options_of_each, read_sampling_defaults
-from trine._engine.request import Completion, Request
+from trine._engine.job import Job
+from trine._engine.options import (
+    Each,
+    integer,
+    read_sampling_defaults,
+)
+from trine._engine.preparer import Preparer, listed
+from trine._engine.request import Completion
 from trine._engine.streams import AsyncStream, Stream
+from trine._ops.decoder import DTYPES
 from trine._ops.device import device_index
 from trine._progress import loading_bar
 from trine._streams import is_writable
-from trine._text.answer import AnswerSplitter
-from trine._text.chat import ChatOptions, encode_chat
+from trine._text.chat import ChatOptions
 from trine._text.folder_tokenizer import folder_tokenizer
 from trine._text.gguf_tokenizer import gguf_tokenizer
-from trine._text.long_text import TooLongError
-from trine._text.stops import Stops
 from trine._text.tokenizer import NoTokenizerError, Tokenizer
 from trine._text.untrusted import brief
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Tools: TypeAlias = Sequence[Mapping[str, Any]]
+ToolChoice: TypeAlias = str | Mapping[str, Any]
 _Value = TypeVar("_Value")
 PerPrompt: TypeAlias = _Value | Each[_Value]
 
-_DTYPES = {"auto": None, "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_DTYPES = {"auto": None, **DTYPES}
 _QUANTIZE = {None: _core.Quantize.none, "int8": _core.Quantize.int8, "int4": _core.Quantize.int4}
-
-
-def _integer(name: str, value: Any, *, least: int = 0, most: int = 2**63 - 1) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {brief(value)}") from None
-    if not least <= number <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, got {number}")
-    return number
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -70,14 +62,8 @@ def _read_tokenizer(path: Path, gguf_metadata: Mapping[str, Any] | None) -> Toke
         return str(reason)
 
 
-def _listed(kind: str, prompts: Iterable[Any]) -> list[Any]:
-    if isinstance(prompts, str | bytes):
-        raise TypeError(f"{kind}s must be a list of {kind}s, got a string; write [{kind}]")
-    return list(prompts)
-
-
 class Model:
-    """A BitNet, Llama, Mistral, Qwen2 or Qwen3 model.
+    """A BitNet, Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model.
 
     Threads may share one, and their requests are batched together.
     """
@@ -91,7 +77,7 @@ class Model:
         if not isinstance(native, _core.Model):
             raise TypeError("make a Model with Model.load")
         self._native = native
-        self._tokenizer = tokenizer
+        self._preparer = Preparer(native, tokenizer)
         self._info = native.info()
         self._sampling_defaults = sampling_defaults or {}
         self._driver = Driver()
@@ -111,6 +97,7 @@ class Model:
         threads: int | None = None,
         screen_head: bool = True,
         batch_invariant: bool = False,
+        draft: str | None = None,
     ) -> Model:
         """Loads safetensors or GGUF, from disk or from the Hugging Face hub.
 
@@ -130,20 +117,23 @@ class Model:
                 tokens that it shows can be drawn.
             batch_invariant: Make a request's tokens independent of the other requests on the GPU
                 too, as they always are on the CPU.
+            draft: "lookup" turns on speculative decoding, with guesses from the text so far.
         """
         if dtype not in _DTYPES:
             raise ValueError(f'dtype must be "auto", "f32", "bf16" or "f16", got {dtype!r}')
         if quantize not in _QUANTIZE:
             raise ValueError(f'quantize must be "int8", "int4" or None, got {quantize!r}')
+        if draft not in (None, "lookup"):
+            raise ValueError(f'draft must be "lookup" or None, got {brief(draft)}')
         index = None if device == "auto" else device_index(device)
         if max_context is not None:
-            max_context = _integer("max_context", max_context, least=1)
+            max_context = integer("max_context", max_context, least=1)
         if cache_bytes is not None:
-            cache_bytes = _integer("cache_bytes", cache_bytes)
+            cache_bytes = integer("cache_bytes", cache_bytes)
         if max_batch is not None:
-            max_batch = _integer("max_batch", max_batch, least=1, most=4096)
+            max_batch = integer("max_batch", max_batch, least=1, most=4096)
         if threads is not None:
-            threads = _integer("threads", threads, least=1, most=4096)
+            threads = integer("threads", threads, least=1, most=4096)
         screen_head = _flag("screen_head", screen_head)
         batch_invariant = _flag("batch_invariant", batch_invariant)
         path = find_model(folder_or_hub_id, revision)
@@ -161,6 +151,7 @@ class Model:
                 threads or 0,
                 screen_head,
                 batch_invariant,
+                draft is not None,
                 [] if isinstance(tokenizer, str) else tokenizer.stop_tokens,
                 progress,
             )
@@ -185,16 +176,16 @@ class Model:
         sanitize_control_tokens: bool | None = None,
     ) -> list[int]:
         """The token ids that `generate` makes of a prompt. They need not fit the context."""
-        return self._encode(prompt, ChatOptions.among(locals()), None)
+        return self._preparer.encode(prompt, ChatOptions.among(locals()), None)
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         """The text of the tokens, with any special ones spelled out."""
-        tokenizer = self._needed_tokenizer("detokenize")
-        return tokenizer.decode(self._token_ids(token_ids, None), special_tokens=True)
+        tokenizer = self._preparer.needed_tokenizer("detokenize")
+        return tokenizer.decode(self._preparer.token_ids(token_ids, None), special_tokens=True)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token, `[len, vocab]`, through the same kernels as generation."""
-        ids = self._token_ids(token_ids, self._info["max_context"])
+        ids = self._preparer.token_ids(token_ids, self._info["max_context"])
         out = np.empty((len(ids), self._info["vocab"]), np.float32)
         self._native.logits(ids, out)
         return out
@@ -205,8 +196,8 @@ class Model:
         Args:
             sequences: A list. Each is a string, a list of chat messages or a list of token ids.
         """
-        sequences = _listed("sequence", sequences)
-        encoded = self._encode_all(
+        sequences = listed("sequence", sequences)
+        encoded = self._preparer.encode_all(
             "sequence", sequences, [ChatOptions()] * len(sequences), reply=False
         )
         return [np.array(row, np.float32) for row in self._native.score(encoded)]
@@ -222,8 +213,20 @@ class Model:
         seed: PerPrompt[int | None] = None,
         stop: PerPrompt[str | Iterable[str]] = (),
         ignore_eos: PerPrompt[bool] = False,
+        min_p: PerPrompt[float] = 0.0,
+        repetition_penalty: PerPrompt[float] = 1.0,
+        presence_penalty: PerPrompt[float] = 0.0,
+        frequency_penalty: PerPrompt[float] = 0.0,
+        logit_bias: PerPrompt[Mapping[int, float] | None] = None,
+        stop_token_ids: PerPrompt[Collection[int] | None] = None,
+        n: PerPrompt[int] = 1,
+        logprobs: PerPrompt[int | None] = None,
+        prompt_logprobs: PerPrompt[int | None] = None,
+        json_schema: PerPrompt[dict[str, Any] | str | None] = None,
+        regex: PerPrompt[str | None] = None,
+        grammar: PerPrompt[str | None] = None,
         tools: PerPrompt[Tools | None] = None,
-        tool_choice: PerPrompt[str | None] = None,
+        tool_choice: PerPrompt[ToolChoice | None] = None,
         chat_template: PerPrompt[str | None] = None,
         template_args: PerPrompt[Mapping[str, Any] | None] = None,
         continue_final_message: PerPrompt[bool] = False,
@@ -238,12 +241,23 @@ class Model:
             prompts: A list. Each is a string, a list of chat messages or a list of token ids.
             temperature: 0 always takes the likeliest token.
             top_k, top_p: Keep only the likeliest tokens; 0 and 1.0 keep all.
-            seed: Prompt i draws with `seed + i`.
+            seed: Result j draws with `seed + j`.
             stop: Strings that end the text, and are left out of it.
             ignore_eos: Go on past the model's stop tokens.
+            min_p: Keep only the tokens with at least this share of the likeliest's probability.
+            repetition_penalty: Above 1, it weakens the tokens of the prompt and of the answer.
+            presence_penalty, frequency_penalty: These are taken from the logit of a token that the
+                answer holds: the first once, and the second for each time.
+            logit_bias: Numbers to add to the logits of some tokens.
+            stop_token_ids: More tokens that end the answer, even with `ignore_eos`.
+            n: The number of samples. Result `prompt * n + i` is a prompt's sample i.
+            logprobs, prompt_logprobs: Ask for the log-probabilities of the new tokens, or of the
+                prompt's, each with so many alternatives, from 0 to 20.
+            json_schema, regex, grammar: What the answer must match. A grammar is Lark or GBNF.
             tools: The JSON schemas of functions that a chat may call. Calls are taken out of the
                 text, and into `tool_calls`.
-            tool_choice: "auto", or "none" to look for no calls.
+            tool_choice: "auto"; "none" to look for no calls; "required" to force one or more; or
+                `{"type": "function", "function": {"name": name}}` to force one of that tool.
             chat_template: A Jinja template to use in place of the model's.
             template_args: More variables for the template, such as `enable_thinking`.
             continue_final_message: Go on with the chat's last message, and start no new one.
@@ -265,8 +279,20 @@ class Model:
         seed: PerPrompt[int | None] = None,
         stop: PerPrompt[str | Iterable[str]] = (),
         ignore_eos: PerPrompt[bool] = False,
+        min_p: PerPrompt[float] = 0.0,
+        repetition_penalty: PerPrompt[float] = 1.0,
+        presence_penalty: PerPrompt[float] = 0.0,
+        frequency_penalty: PerPrompt[float] = 0.0,
+        logit_bias: PerPrompt[Mapping[int, float] | None] = None,
+        stop_token_ids: PerPrompt[Collection[int] | None] = None,
+        n: PerPrompt[int] = 1,
+        logprobs: PerPrompt[int | None] = None,
+        prompt_logprobs: PerPrompt[int | None] = None,
+        json_schema: PerPrompt[dict[str, Any] | str | None] = None,
+        regex: PerPrompt[str | None] = None,
+        grammar: PerPrompt[str | None] = None,
         tools: PerPrompt[Tools | None] = None,
-        tool_choice: PerPrompt[str | None] = None,
+        tool_choice: PerPrompt[ToolChoice | None] = None,
         chat_template: PerPrompt[str | None] = None,
         template_args: PerPrompt[Mapping[str, Any] | None] = None,
         continue_final_message: PerPrompt[bool] = False,
@@ -290,8 +316,19 @@ class Model:
         seed: int | None = None,
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        stop_token_ids: Collection[int] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        json_schema: dict[str, Any] | str | None = None,
+        regex: str | None = None,
+        grammar: str | None = None,
         tools: Tools | None = None,
-        tool_choice: str | None = None,
+        tool_choice: ToolChoice | None = None,
         chat_template: str | None = None,
         template_args: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
@@ -302,7 +339,7 @@ class Model:
 
         The iterator has `close()`, which cancels the request, and `completion` once it has ended.
         """
-        self._needed_tokenizer("stream")
+        self._preparer.needed_tokenizer("stream")
         return Stream(self._start([prompt], locals()))
 
     def astream(
@@ -316,8 +353,19 @@ class Model:
         seed: int | None = None,
         stop: str | Iterable[str] = (),
         ignore_eos: bool = False,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        stop_token_ids: Collection[int] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        json_schema: dict[str, Any] | str | None = None,
+        regex: str | None = None,
+        grammar: str | None = None,
         tools: Tools | None = None,
-        tool_choice: str | None = None,
+        tool_choice: ToolChoice | None = None,
         chat_template: str | None = None,
         template_args: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
@@ -325,108 +373,18 @@ class Model:
         sanitize_control_tokens: bool | None = None,
     ) -> AsyncStream:
         """The same as `stream`, for `async for`. The request starts at the first read."""
-        self._needed_tokenizer("astream")
+        self._preparer.needed_tokenizer("astream")
         start = functools.partial(self._watch, [prompt], dict(locals()), wants_text=True)
         return AsyncStream(start)
 
     def _start(self, prompts: Iterable[Prompt], options: Mapping[str, Any]) -> Job:
         """Queues the prompts. `options` holds those of `generate` by name, and may hold others."""
-        return Job(self._native, self._prepare(prompts, options))
+        return Job(self._native, self._preparer.prepare(prompts, options))
 
     async def _watch(
         self, prompts: Iterable[Prompt], options: Mapping[str, Any], *, wants_text: bool
     ) -> Watch:
         # Templates and tokenizers would block the loop. Nothing is queued until they are done, so
         # a task that is cancelled meanwhile leaves nothing behind.
-        groups = await asyncio.to_thread(self._prepare, prompts, options)
+        groups = await asyncio.to_thread(self._preparer.prepare, prompts, options)
         return self._driver.watch(Job(self._native, groups), wants_text=wants_text)
-
-    def _prepare(self, prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[Group]:
-        """Reads the options that concern text. The native module reads and checks the rest."""
-        prompts = _listed("prompt", prompts)
-        if isinstance(options.get("stop"), Iterator):  # Several groups may read it.
-            options = {**options, "stop": list(options["stop"])}
-        own = options_of_each(options, len(prompts))
-        if own is None:
-            chat = ChatOptions.among(options)
-            encoded = self._encode_all("prompt", prompts, [chat] * len(prompts), reply=True)
-            return [self._group(encoded, options, chat)]
-        chats = list(map(ChatOptions.among, own))
-        encoded = self._encode_all("prompt", prompts, chats, reply=True)
-        return list(map(self._group, ([ids] for ids in encoded), own, chats))
-
-    def _group(
-        self, prompts: list[list[int]], options: Mapping[str, Any], chat: ChatOptions
-    ) -> Group:
-        given = () if options.get("stop") is None else options["stop"]
-        stop = (
-            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        )
-        if not all(isinstance(text, str) and text for text in stop):
-            raise ValueError(f"stop must hold strings that are not empty, got {brief(stop)}")
-        stops = Stops(stop, self._needed_tokenizer("stop").special) if stop else None
-        tokenizer = None if isinstance(self._tokenizer, str) else self._tokenizer
-        requests = []
-        for ids in prompts:
-            splitter = None
-            if chat.finds_calls or chat.split_reasoning:
-                splitter = AnswerSplitter(self._needed_tokenizer("split_reasoning"), ids, chat)
-            requests.append(Request(ids, tokenizer, stops, splitter))
-        return Group(prompts, dict(options), requests)
-
-    def _needed_tokenizer(self, what: str) -> Tokenizer:
-        if isinstance(self._tokenizer, str):
-            raise ValueError(f"{what} needs a tokenizer, and {self._tokenizer}")
-        return self._tokenizer
-
-    def _encode_all(
-        self, kind: str, prompts: list[Any], options: Sequence[ChatOptions], *, reply: bool
-    ) -> list[list[int]]:
-        encoded = []
-        for number, (prompt, its) in enumerate(zip(prompts, options, strict=True), 1):
-            try:
-                encoded.append(self._encode(prompt, its, self._info["max_context"], reply))
-            except TooLongError as error:
-                which = f"{kind} {number} of {len(prompts)}: " if len(prompts) > 1 else ""
-                raise ValueError(f"{which}{error}") from None
-        return encoded
-
-    def _encode(
-        self, prompt: Any, options: ChatOptions, context: int | None, reply: bool = True
-    ) -> list[int]:
-        if isinstance(prompt, str):
-            options.check_for_plain_prompt()
-            ids = self._needed_tokenizer("a text prompt").encode(prompt, context=context)
-        elif isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
-            raise TypeError(
-                "a prompt must be a string, a list of chat messages or a list of token ids, "
-                f"got {brief(prompt)}; generate and score take a list of prompts"
-            )
-        else:
-            items = (
-                prompt
-                if isinstance(prompt, Sized)
-                else list(islice(prompt, context and context + 1))
-            )
-            if not (len(items) and all(isinstance(item, Mapping) for item in items)):
-                options.check_for_plain_prompt()
-                return self._token_ids(items, context)
-            tokenizer = self._needed_tokenizer("a chat")
-            ids = encode_chat(tokenizer, list(items), options, reply=reply, context=context)
-        if context is not None and len(ids) > context:
-            raise TooLongError(f"{len(ids)} tokens do not fit the context of {context}")
-        return ids
-
-    def _token_ids(self, tokens: Iterable[Any], context: int | None) -> list[int]:
-        try:
-            ids = list(map(operator.index, islice(tokens, context and context + 1)))
-        except TypeError as error:
-            raise TypeError(f"token ids must be a list of integers: {error}") from None
-        if context is not None and len(ids) > context:
-            count = len(tokens) if isinstance(tokens, Sized) else len(ids)
-            raise TooLongError(f"{count} tokens do not fit the context of {context}")
-        vocab = self._info["vocab"]
-        for token in ids:
-            if not 0 <= token < vocab:
-                raise ValueError(f"token ids must be from 0 to {vocab - 1}, got {token}")
-        return ids

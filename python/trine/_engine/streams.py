@@ -25,11 +25,12 @@ class Stream(Iterator[str]):
             self.completion = self._job.requests[0].completion
             raise
         except BaseException:
+            self.completion = self._job.requests[0].completion
             self.close()
             raise
 
     def close(self) -> None:
-        """Cancels the request."""
+        """Cancels the request. Any thread may call it."""
         self._pieces = filter(None, ())
         self._job.close()
 
@@ -81,6 +82,9 @@ class AsyncStream(AsyncIterator[str]):
             if has_ended:
                 watch.check()
                 self.completion = request.completion
+                request.check()
+                if self.completion is None:
+                    raise RuntimeError("the task that started this stream was cancelled")
                 break
             await watch.wait()
         raise StopAsyncIteration

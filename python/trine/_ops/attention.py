@@ -110,7 +110,7 @@ def attention(
 ) -> Array:
     """Attention over contiguous keys and values, using memory linear in the sequence length.
 
-    The result has the shape of `q`.
+    The result has the shape of `q`. PyTorch can differentiate it in `q`, `k`, `v` and `sinks`.
 
     Args:
         q: `[batch, queries, heads, dim]`. Head `h` reads KV head `h // (heads // kv_heads)`.

@@ -14,6 +14,7 @@ import numpy as np
 
 from trine import _core
 from trine._ops.device import CPU
+from trine._ops.routing import tracing_test
 
 Array: TypeAlias = Any
 """Any array that supports DLPack, such as those of NumPy, PyTorch, CuPy and JAX."""
@@ -52,18 +53,19 @@ class Framework:
         self.immutable = package == "jax.dlpack"
         self.export: Callable[[Array], object] | None = _dlpack
         self.has_c_exchange = False  # Whether DLPack's C interface may stand in for `export`.
+        self.current_stream: Callable[[int], int | None] = lambda device: None
         self.mark_written: Callable[[tuple[Array, ...]], None] | None = None
         self.is_negated: Callable[[Array], bool] | None = None
         # For a library that runs on OpenMP threads, returns how many. CPU ops then borrow them.
         self.thread_count: Callable[[], int] | None = None
+        # For a library that can trace calls and record gradients, these return whether it does now.
+        self.is_tracing: Callable[[], object] | None = None
+        self.is_grad_enabled: Callable[[], bool] | None = None
 
     def export_to(self, array: Array, stream: int) -> object:
         """Exports a DLPack capsule, and makes `stream` wait until the array's data is ready."""
         on_gpu = array.__dlpack_device__()[0] in _DLPACK_ON_GPU
         return _dlpack(array, (stream or _DLPACK_DEFAULT_STREAM) if on_gpu else None)
-
-    def current_stream(self, device: int) -> int | None:
-        return None
 
     def empty(self, shape: list[int], dtype: str, device: int) -> Array:
         return _core.Buffer(shape, dtype, device)
@@ -94,15 +96,15 @@ class _PyTorch(Framework):
         # is not needed because our kernels run on PyTorch's current stream.
         self.export = torch.utils.dlpack.to_dlpack
         self.has_c_exchange = True
+        if torch.cuda._is_compiled():
+            self.current_stream = torch._C._cuda_getCurrentRawStream
         # Raising a tensor's version makes a backward pass that needs its old contents fail.
         self.mark_written = torch._C._increment_version
         # A view such as z.conj().imag is negated lazily, and DLPack would lose its sign.
         self.is_negated = torch.Tensor.is_neg
         self.thread_count = torch.get_num_threads
-
-    def current_stream(self, device: int) -> int:
-        stream: int = self.torch._C._cuda_getCurrentRawStream(device)
-        return stream
+        self.is_tracing = tracing_test()
+        self.is_grad_enabled = torch.is_grad_enabled
 
     def empty(self, shape: list[int], dtype: str, device: int) -> Array:
         place = self.cpu if device == CPU else device
@@ -117,9 +119,7 @@ class _CuPy(Framework):
         super().__init__("cupy")
         self.cupy = cupy
         self.export = functools.partial(_dlpack, stream=-1)  # -1 asks for no synchronisation.
-
-    def current_stream(self, device: int) -> int:
-        return int(self.cupy.cuda.get_current_stream(device).ptr)
+        self.current_stream = lambda device: cupy.cuda.get_current_stream(device).ptr
 
     def empty(self, shape: list[int], dtype: str, device: int) -> Array:
         with self.cupy.cuda.Device(device):

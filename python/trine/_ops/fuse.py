@@ -41,6 +41,8 @@ class FusedFunction:
         self._plain_count = len(parameters) if positional else None
         # The key is the number of arguments, with the names of any keyword-only ones.
         self._traces: dict[object, Trace] = {}
+        # A call tries this before `__call__`, once the body is traced. See `_core.add_shortcut`.
+        self._shortcut: Callable[[tuple[Any, ...], Any], Any] = lambda args, out: None
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if in_dynamo := torch_is_loaded():
@@ -49,21 +51,13 @@ class FusedFunction:
             in_dynamo = torch.compiler.is_dynamo_compiling()
         plain = not kwargs and len(args) == self._plain_count
         values, names = (args, ()) if plain else self._bind(args, kwargs)
-        if not in_dynamo:
-            trace = self._traces.get(len(values)) if plain else None
-            try:
-                native, several, _ = trace or self._trace(len(values), names)
-                results = native.run_unless(needs_torch_op, values, out, several)
-                if results is not None:
-                    return results
-            except TypeError:
-                # A call from another fused function has traced arguments, which the native module
-                # refuses. Checking for them only after that keeps small calls fast.
-                if not _any_traced(values):
-                    raise
         if _any_traced(values):
             return self._function(*args, **kwargs)
-        if in_dynamo and not torch_ops().fused_accepts(values):
+        if not in_dynamo:
+            native, several, _ = self._trace(len(values), names)
+            if not needs_torch_op(*values, *(out if isinstance(out, tuple | list) else [out])):
+                return native.run(values, out, several)
+        elif not torch_ops().fused_accepts(values):
             return torch_ops().call_outside_graph(self, *args, out=out, **kwargs)
         formula, several = _formula_of(self._key, len(values), names)
         return torch_ops().fused(self._name, formula, values, out, several)
@@ -100,7 +94,12 @@ class FusedFunction:
             results = [expression_of(result) for result in (returned if several else [returned])]
             native = _core.Fused(self._name, count, results)
             self._traces[key] = native, several, native.text()
+            if key == self._plain_count:
+                self._shortcut = functools.partial(native.try_run, several)
         return self._traces[key]
+
+
+_core.add_shortcut(FusedFunction)
 
 
 @assume_constant_result
@@ -118,10 +117,11 @@ def _any_traced(values: tuple[Any, ...]) -> bool:
 def fuse(function: Callable[..., Any]) -> FusedFunction:
     """Makes a function of elementwise steps and reductions run in as few kernels as it needs.
 
-    Call the result with float arrays and Python numbers, and optionally `out=`. NumPy's rules for
-    broadcasting and NaN hold. The body may use `+ - * / **`, `abs`, comparisons, trine's `exp`,
-    `log`, `sqrt`, `rsqrt`, `tanh`, `sigmoid`, `erf`, `maximum`, `minimum` and `where`, and the
-    methods `astype`, `sum`, `mean`, `max` and `min`. PyTorch can differentiate and compile it.
+    Call the result with arrays and Python numbers, and optionally `out=`. NumPy's rules for
+    broadcasting and NaN hold. The body may use `+ - * / **`, `& | ~`, `abs`, comparisons, trine's
+    elementwise functions such as `exp`, `round`, `clamp` and `where`, or those of NumPy and
+    PyTorch, and the methods `astype`, `sum`, `mean`, `max`, `min` and `argmax`. PyTorch can
+    differentiate and compile it.
     """
     return FusedFunction(function)
 

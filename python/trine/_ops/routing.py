@@ -7,6 +7,7 @@ asks `needs_torch_op`, and if so calls its counterpart in `torch_ops()`.
 torch.compile traces this file, so keep to constructs that PyTorch 2.11's Dynamo supports.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -29,18 +30,27 @@ def torch_is_loaded() -> bool:
     return "torch" in sys.modules
 
 
+@functools.cache
+def tracing_test() -> Callable[[], object]:
+    """Makes a function that says whether PyTorch is tracing, outside Dynamo.
+
+    Small calls ask it each time, and looking up its parts would take longer than running them.
+    """
+    import torch
+
+    dispatch_modes = torch._C._len_torch_dispatch_stack  # make_fx, torch.export and others
+    is_jit_tracing = torch._C._is_tracing
+    forward = torch.autograd.forward_ad  # Forward mode ignores requires_grad.
+    return lambda: dispatch_modes() or is_jit_tracing() or forward._current_level >= 0
+
+
 def needs_torch_op(*values: object) -> bool:
     """Whether PyTorch must see a call, because it is tracing tensors or needs their gradient."""
     if not torch_is_loaded():
         return False
     import torch
 
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()  # make_fx, fake tensors and other dispatch modes
-        or torch._C._is_tracing()  # torch.jit.trace
-        or torch.autograd.forward_ad._current_level >= 0  # Forward mode ignores requires_grad.
-    ):
+    if torch.compiler.is_compiling() or tracing_test()():
         return any(isinstance(value, torch.Tensor) for value in values)
     if torch.is_grad_enabled():
         for value in values:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from numbers import Real
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -19,6 +20,21 @@ _Self = TypeVar("_Self", bound="PackedWeight")
 
 def _scale_argument(scale: float | Array) -> float | Array:
     return float(scale) if isinstance(scale, Real) else scale
+
+
+def _warn_of_gradients(op: str, **arrays: object) -> None:
+    """A packed weight is a constant, so a gradient cannot reach what it was made from."""
+    torch = sys.modules.get("torch")
+    for name, array in arrays.items():
+        if torch is None or not isinstance(array, torch.Tensor):
+            continue
+        has_tangent = torch.autograd.forward_ad.unpack_dual(array).tangent is not None
+        if has_tangent or (array.requires_grad and torch.is_grad_enabled()):
+            warnings.warn(
+                f"{op}: {name} requires a gradient, but a packed weight passes none back. To train "
+                f"ternary weights, use trine.torch.BitLinear; otherwise pass {name}.detach()",
+                stacklevel=3,
+            )
 
 
 def _squeeze(codes: NDArray[np.int8], bits: int) -> NDArray[np.uint8]:
@@ -137,6 +153,7 @@ class TernaryWeight(PackedWeight):
     @classmethod
     def from_trits(cls, trits: Array, scale: float | Array = 1.0) -> TernaryWeight:
         """Makes a weight from an int8 `[N, K]` array of -1, 0 and 1."""
+        _warn_of_gradients("TernaryWeight.from_trits", scale=scale)
         return cls(_core.from_trits(trits, _scale_argument(scale)))
 
     @classmethod
@@ -145,16 +162,19 @@ class TernaryWeight(PackedWeight):
 
         Its shape is `[N, K / 4]` for "row2", and `[N / 4, K]` for "hf", which transformers uses.
         """
+        _warn_of_gradients("TernaryWeight.from_packed", scale=scale)
         return cls(_core.from_packed(data, str(format), _scale_argument(scale)))
 
     @classmethod
     def from_dense(cls, matrix: Array) -> TernaryWeight:
         """Packs floats `[N, K]` that are already ternary. Others raise ValueError."""
+        _warn_of_gradients("TernaryWeight.from_dense", matrix=matrix)
         return cls(_core.from_dense(matrix))
 
     @classmethod
     def quantize(cls, matrix: Array) -> TernaryWeight:
         """Rounds floats `[N, K]` by BitNet's absmean rule: the scale is their mean magnitude."""
+        _warn_of_gradients("TernaryWeight.quantize", matrix=matrix)
         return cls(_core.quantize(matrix))
 
     def trits(self) -> NDArray[np.int8]:
@@ -189,6 +209,7 @@ class IntWeight(PackedWeight):
 
         `scale` holds floats, `[N]` or `[N, K / group]`, and `offset` has the same shape.
         """
+        _warn_of_gradients("IntWeight.from_codes", scale=scale, offset=offset)
         return cls(_core.from_codes(codes, scale, bits, offset))
 
     @classmethod
@@ -197,6 +218,7 @@ class IntWeight(PackedWeight):
 
         With `group=None`, each row has one scale. The weight has no offsets.
         """
+        _warn_of_gradients("IntWeight.quantize", matrix=matrix)
         return cls(_core.quantize_to_integers(matrix, bits, group))
 
     def codes(self) -> NDArray[np.int8]:

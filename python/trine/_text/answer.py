@@ -7,27 +7,26 @@ from collections.abc import Callable
 from types import SimpleNamespace
 
 from trine._text import tool_calls
-from trine._text.chat import ChatOptions
+from trine._text.chat import REASONING_ENDS, ChatOptions
 from trine._text.messages import tools_for_template
 from trine._text.stops import Scanner
 from trine._text.tokenizer import Tokenizer
 
-_REASONING_ENDS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 # An opened block of reasoning is looked for in so many of a prompt's last tokens.
 _PROMPT_ENDING = 16
 
 
-def _open_reasoning(tokenizer: Tokenizer, prompt: list[int], options: ChatOptions) -> str | None:
+def open_reasoning(tokenizer: Tokenizer, prompt: list[int], options: ChatOptions) -> str | None:
     """The tag that will end the reasoning, if the prompt has begun some."""
     if not options.continue_final_message:
         ending = tokenizer.decode(prompt[-_PROMPT_ENDING:], special_tokens=True).rstrip()
-        return next((end for tag, end in _REASONING_ENDS.items() if ending.endswith(tag)), None)
+        return next((end for tag, end in REASONING_ENDS.items() if ending.endswith(tag)), None)
     # The unfinished message is what follows the last special token, other than these tags.
-    tags = {*_REASONING_ENDS, *_REASONING_ENDS.values()}
+    tags = {*REASONING_ENDS, *REASONING_ENDS.values()}
     bounds = {index for name, index in tokenizer.special.items() if name not in tags}
     start = max((place for place, token in enumerate(prompt) if token in bounds), default=0)
     text = tokenizer.decode(prompt[start:], special_tokens=True)
-    opened = (end for tag, end in _REASONING_ENDS.items() if text.rfind(tag) > text.rfind(end))
+    opened = (end for tag, end in REASONING_ENDS.items() if text.rfind(tag) > text.rfind(end))
     return next(opened, None)
 
 
@@ -38,7 +37,8 @@ class AnswerSplitter:
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], options: ChatOptions) -> None:
-        self.reasoning: str | None = None
+        self.thoughts: list[str] = []
+        """The pieces of the reasoning so far, without the white space around it."""
         self.tool_calls: list[SimpleNamespace] = []
         self._splits_reasoning = options.split_reasoning
         self._names = tools_for_template(options.tools)[1] if options.finds_calls else []
@@ -48,13 +48,17 @@ class AnswerSplitter:
         self._scanner = Scanner([])
         self._state: Callable[[str, bool], str] = self._at_start
         self._end_tag = ""
-        if end_tag := _open_reasoning(tokenizer, prompt, options):
+        if end_tag := open_reasoning(tokenizer, prompt, options):
             self._begin_reasoning(end_tag)
-        markers = [*_REASONING_ENDS, *_REASONING_ENDS.values()] if options.split_reasoning else []
+        markers = [*REASONING_ENDS, *REASONING_ENDS.values()] if options.split_reasoning else []
         markers += tool_calls.MARKERS if self._opener else ()
         special = tokenizer.special
         self.spelled = {special[marker]: marker for marker in markers if marker in special}
         """The special tokens that it needs to see, though an answer's text leaves those out."""
+
+    @property
+    def reasoning(self) -> str | None:
+        return "".join(self.thoughts) or None
 
     def push(self, text: str, last: bool) -> str:
         return self._state(text, last)
@@ -71,7 +75,7 @@ class AnswerSplitter:
         text = self._take_held() + text
         words = text.lstrip()
         self._space.append(text[: len(text) - len(words)])
-        for tag, end_tag in _REASONING_ENDS.items():
+        for tag, end_tag in REASONING_ENDS.items():
             if words.startswith(tag):
                 self._begin_reasoning(end_tag)
                 opening = self._take_space() + tag
@@ -89,16 +93,20 @@ class AnswerSplitter:
     def _in_reasoning(self, text: str, last: bool) -> str:
         shown, rest = self._scanner.push(text, last)
         if self._splits_reasoning:
-            self._held.append(shown)
+            self._think(shown)
             shown = ""
-            if last or rest is not None:
-                self.reasoning = self._take_held().strip() or None
         elif rest is not None:
             shown += self._end_tag
         if rest is None:
             return shown
-        self._state = self._before_text
+        self._state, self._held = self._before_text, []
         return shown + self.push(rest[len(self._end_tag) :], last)
+
+    def _think(self, text: str) -> None:
+        if words := text.rstrip():
+            thought = self._take_held() + words
+            self.thoughts.append(thought if self.thoughts else thought.lstrip())
+        self._held.append(text[len(words) :])
 
     def _before_text(self, text: str, last: bool) -> str:
         words = text.lstrip()

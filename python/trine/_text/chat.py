@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from trine._text.long_text import TooLongError, check_characters
-from trine._text.messages import message_for_template, tools_for_template, without_none
+from trine._text.messages import forced_tool, message_for_template, tools_for_template, without_none
 from trine._text.quoting import Quoting, new_mark
 from trine._text.template import render
 from trine._text.tokenizer import Tokenizer
 from trine._text.untrusted import brief
 
+REASONING_ENDS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+_REASONING_TAGS = frozenset([*REASONING_ENDS, *REASONING_ENDS.values()])
 _MAX_DEPTH = 100
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
@@ -36,15 +38,25 @@ class ChatOptions:
     continue_final_message: bool = False
     split_reasoning: bool = False
     sanitize_control_tokens: bool | None = None
+    forces_call: bool = False
+    forced_tool: str | None = None
+    allows_many_calls: bool = True  # Only the server can turn it off.
+
+    @property
+    def splits_answer(self) -> bool:
+        return self.finds_calls or self.split_reasoning
 
     @classmethod
     def among(cls, options: Mapping[str, Any]) -> "ChatOptions":
         tools, choice = options.get("tools") or None, options.get("tool_choice")
-        if choice not in (None, "auto", "none"):
+        forces_call = choice not in (None, "auto", "none")
+        if forces_call and choice != "required" and not isinstance(choice, Mapping):
             raise ValueError(
-                f'tool_choice must be "auto" or "none", got {brief(choice)}; '
-                "trine cannot force a model to call a tool"
+                'tool_choice must be "auto", "none", "required" or '
+                f'{{"type": "function", "function": {{"name": ...}}}}, got {brief(choice)}'
             )
+        if forces_call and tools is None:
+            raise ValueError("tool_choice forces a call, but there are no tools")
         if not isinstance(template := options.get("chat_template"), str | None):
             raise TypeError(f"chat_template must be a template's text, got {brief(template)}")
         return cls(
@@ -55,6 +67,9 @@ class ChatOptions:
             bool(_flag(options, "continue_final_message")),
             bool(_flag(options, "split_reasoning")),
             _flag(options, "sanitize_control_tokens"),
+            forces_call,
+            forced_tool(choice, tools) if isinstance(choice, Mapping) else None,
+            not isinstance(choice, Mapping) and options.get("parallel_tool_calls", True),
         )
 
     def check_for_plain_prompt(self) -> None:
@@ -94,7 +109,13 @@ def encode_chat(
     quoting = None
     if tokenizer.sanitizes if sanitizes is None else sanitizes:
         quoting = Quoting(tokenizer.control_tokens(template))
+        shown = given.pop("messages")
         given = quoting.marked(given)
+        # An assistant's tags of reasoning cannot pose as another role, and templates parse them.
+        given["messages"] = [
+            quoting.marked(one, _REASONING_TAGS if one.get("role") == "assistant" else frozenset())
+            for one in shown
+        ]
     variables = {**tokenizer.named, "tools": None, "documents": None, **given}
     if options.continue_final_message:
         text = _render_unfinished(template, variables)

@@ -37,6 +37,19 @@ def tools_for_template(tools: Any) -> tuple[list[dict[str, Any]], list[str]]:
     return [tool for tool, _ in pairs], [function["name"] for _, function in pairs]
 
 
+def functions_in(tools: Any) -> list[dict[str, Any]]:
+    """The part of each tool that has its name and its parameters."""
+    return [_with_function("a tool", tool)[1] for tool in _listed("tools", tools)]
+
+
+def forced_tool(choice: Any, tools: Any) -> str:
+    """The name of the tool that a `tool_choice` names."""
+    name: str = _with_function("tool_choice", choice)[1]["name"]
+    if name not in (function["name"] for function in functions_in(tools)):
+        raise ValueError(f"tool_choice names {brief(name)}, which is not among the tools")
+    return name
+
+
 def _call_for_template(given: Any) -> dict[str, Any]:
     if isinstance(given, SimpleNamespace):  # It is from a Completion.
         function = {"name": given.name, "arguments": given.arguments}

@@ -26,13 +26,17 @@ class Quoting:
         self._tokens = control_tokens
         self._mark = new_mark()
 
-    def marked(self, value: Any) -> Any:
+    def marked(self, value: Any, spared: frozenset[str] = frozenset()) -> Any:
         """A copy of JSON-like data, with marks around the control tokens in its strings."""
         if isinstance(value, str):
-            return _any_of(self._tokens).sub(rf"{self._mark}\g<0>{self._mark}", value)
+            return _any_of(self._tokens - spared if spared else self._tokens).sub(
+                rf"{self._mark}\g<0>{self._mark}", value
+            )
         if isinstance(value, Mapping):
-            return {self.marked(key): self.marked(item) for key, item in value.items()}
-        return list(map(self.marked, value)) if isinstance(value, list | tuple) else value
+            return {self.marked(key): self.marked(item, spared) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.marked(item, spared) for item in value]
+        return value
 
     def pieces(self, text: str) -> Iterator[tuple[str, bool]]:
         """Cuts rendered text at the marks. Yields each piece, and whether it is a quoted token."""

@@ -45,8 +45,16 @@ class Tokenizer:
         self.sanitizes = sanitizes
         self.token_bytes = TokenBytes(backend)
         added = backend.get_added_tokens_decoder()
-        self._added = {token.content: index for index, token in added.items()}
+        self.added = {token.content: index for index, token in added.items()}
         self.special = {token.content: index for index, token in added.items() if token.special}
+
+    @property
+    def size(self) -> int:
+        """One more than the highest token id."""
+        return int(max(self._backend.get_vocab().values())) + 1
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def encode(
         self, text: str, *, special_tokens: bool = True, context: int | None = None
@@ -85,7 +93,7 @@ class Tokenizer:
     def control_tokens(self, template: str) -> frozenset[str]:
         """The special tokens, and those other added tokens that give a chat its structure."""
         listed = self._chat_control_tokens
-        others = self._added.keys() - self.special.keys()
+        others = self.added.keys() - self.special.keys()
         if listed is None:
             listed = [name for name in others if name.strip() and name in template]
         return frozenset(self.special.keys() | others.intersection(listed))
@@ -102,7 +110,7 @@ class Tokenizer:
     def spell_out(self, control_token: str) -> list[int]:
         """Encodes a control token's text as ordinary text."""
         ids = self._plain.encode_continuation(control_token, None)
-        if self._added[control_token] in ids:
+        if self.added[control_token] in ids:
             raise ValueError(f"the tokenizer has no way to write {control_token!r} as plain text")
         return ids
 

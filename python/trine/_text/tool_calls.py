@@ -1,9 +1,10 @@
-"""Reading the tool calls that a model has written, in the format of its chat template."""
+"""The formats of tool calls: how to read one that a model has written, and how to force one."""
 
 import json
 import re
 import secrets
 import string
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -26,6 +27,40 @@ _JSON = json.JSONDecoder(parse_constant=_refuse)
 def opener_in(template: str) -> str | None:
     """The text that starts a call. With None, as in Llama 3, a call is a whole answer of JSON."""
     return next((opener for opener in (_HERMES, _MISTRAL) if opener in template), None)
+
+
+def lark_rule(
+    template: str, arguments: Mapping[str, str], marker: Callable[[str], str], *, many: bool
+) -> str:
+    """What a forced call matches, in Lark.
+
+    Args:
+        arguments: For each tool's name, the rule of its arguments.
+        marker: Gives the rule of a tag.
+        many: Allow more calls after the first, where the format can hold them.
+    """
+
+    def text(literal: str) -> str:
+        return json.dumps(literal, ensure_ascii=False)
+
+    def objects(key: str) -> str:
+        heads = {name: text(f'{{"name": {text(name)}, "{key}": ') for name in arguments}
+        return f'({" | ".join(f"{heads[name]} {rule}" for name, rule in arguments.items())}) "}}"'
+
+    def repeated(call: str, separator: str) -> str:
+        return f"{call} ({separator} {call})*" if many else call
+
+    opener = opener_in(template)
+    if opener == _HERMES:
+        call = f'{marker(_HERMES)} "\\n" {objects("arguments")} "\\n" {marker(_HERMES_END)}'
+        return repeated(call, '"\\n"')
+    if opener == _MISTRAL and "[ARGS]" in template:
+        calls = (f"{text(name)} {marker('[ARGS]')} {rule}" for name, rule in arguments.items())
+        return repeated(f"{marker(_MISTRAL)} ({' | '.join(calls)})", "")
+    if opener == _MISTRAL:
+        calls_in_list = repeated(objects("arguments"), '", "')
+        return f'{marker(_MISTRAL)} " "? "[" {calls_in_list} "]"'
+    return objects("parameters")
 
 
 def _call(value: Any) -> SimpleNamespace:

@@ -101,6 +101,53 @@ def _attention(
     return results
 
 
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tensor]:
+    """The last argument is the sinks, if there are any."""
+    return [one.new_empty(one.shape) for one in (q, k, v, arguments[-1]) if one is not None]
+
+
+@torch.library.custom_op("trine::attention_backward", mutates_args=())
+def _attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor | None,
+    kv_starts: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    of_out: Tensor,
+    of_lse: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> list[Tensor]:
+    softmax = causal, scale, window, softcap, sinks, False
+    if lse.shape != q.shape[:-1]:  # The forward pass was traced at a time when it needed no LSE.
+        lse, of_lse = _core.attention(q, k, v, q_starts, kv_starts, softmax, True, None)[1], None
+    # The gradient of a sum is one broadcast number, which only the GPU's slowest kernel takes.
+    if 0 in of_out.stride() or of_out.stride(-1) != 1:
+        of_out = of_out.contiguous()
+    results = _empty_gradients(q, k, v, sinks)
+    gradients = of_out, *results[:3], of_lse, None if sinks is None else results[3]
+    _core.attention_backward(q, (k, v, out, lse, q_starts, kv_starts), softmax, gradients)
+    return results
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.softmax = inputs[5:9]
+    ctx.save_for_backward(*inputs[:5], *output, inputs[9])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, of_out: Tensor | None, of_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    *tensors, sinks = ctx.saved_tensors
+    of_out = torch.zeros_like(tensors[5]) if of_out is None else of_out
+    results = _attention_backward(*tensors, of_out, of_lse, *ctx.softmax, sinks)
+    return *results[:3], *[None] * 6, None if sinks is None else results[3], *[None] * 3
+
+
 @torch.library.custom_op("trine::merge_attention", mutates_args=())
 def _merge_attention(
     outs: Sequence[Tensor], lses: Sequence[Tensor], dtype: torch.dtype
@@ -111,8 +158,10 @@ def _merge_attention(
 _paged_attention.register_fake(_empty_results)
 _attention.register_fake(_empty_results)
 _merge_attention.register_fake(lambda outs, lses, dtype: _empty_results(outs[0], True, dtype))
+_attention_backward.register_fake(_empty_gradients)
+_attention.register_autograd(_backward, setup_context=_setup)
+refuse_gradients(_attention_backward, "the gradient of attention")
 refuse_gradients(_paged_attention, "paged_attention")
-refuse_gradients(_attention, "attention")
 refuse_gradients(_merge_attention, "merge_attention")
 
 
@@ -128,15 +177,25 @@ def cache_write(
     _cache_write(k, v, k_cache, v_cache, slots, *_split(*scales))
 
 
+def _check_numbers(op: str, softmax: tuple[Any, ...]) -> None:
+    """An op would take a tensor for a number, and so drop its gradient."""
+    for name, value in ("scale", softmax[1]), ("softcap", softmax[3]):
+        if isinstance(value, Tensor):
+            raise TypeError(f"{op}: {name} must be a number or None, got Tensor")
+
+
 def paged_attention(*arguments: Any) -> Any:
     *tensors, k_scale, v_scale, softmax, lse, out = arguments
+    _check_numbers("paged_attention", softmax)
     inputs = *tensors, *_split(k_scale, v_scale), *softmax, lse
     return call_op("paged_attention", _paged_attention, *inputs, out=out, pair=lse)
 
 
 def attention(*arguments: Any) -> Any:
     *tensors, softmax, lse, out = arguments
-    return call_op("attention", _attention, *tensors, *softmax, lse, out=out, pair=lse)
+    _check_numbers("attention", softmax)
+    needs_lse = lse or wants_gradient(tensors_in("attention", *tensors, *softmax))
+    return call_op("attention", _attention, *tensors, *softmax, needs_lse, out=out, pair=lse)
 
 
 def merge_attention(outs: Any, lses: Any, out: Any) -> Any:

@@ -74,8 +74,7 @@ def call_op(name: str, op: Any, first: Any, *others: Any, out: Any, pair: bool =
 @torch.library.custom_op("trine::refuse_gradient", mutates_args=())
 def _refuse_gradient(gradient: Tensor, op: str) -> Tensor:
     raise RuntimeError(
-        f"{op} has no backward. Detach its arguments, or train with another attention: in "
-        'transformers, model.set_attn_implementation("sdpa")'
+        f"{op} has no backward. Detach its arguments; only trine.attention can be trained through"
     )
 
 
@@ -95,7 +94,7 @@ def refuse_gradients(op: Any, name: str) -> None:
         ctx.forms = [form(value) for value in inputs]
 
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
-        refused = _refuse_gradient(sum(one.sum() for one in gradients), name)
+        refused = _refuse_gradient(sum(one.sum() for one in tensors_in(name, *gradients)), name)
 
         def gradient_of(form: Any) -> Any:
             if isinstance(form, list):

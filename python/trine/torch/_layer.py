@@ -1,6 +1,7 @@
 """The ternary layer as a module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,19 @@ from trine._ops.weights import TernaryWeight
 from trine.torch._linear import borrow, linear
 
 State = dict[str, Tensor]
+_SCALE_SHAPE = slice(6, None)  # Where it stands in a weight's layout.
 
 
 def _zero_weight(rows: int, columns: int) -> TernaryWeight:
     return TernaryWeight.from_trits(np.broadcast_to(np.int8(0), (rows, columns)))
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    """Casts a layer's input as autocast does that of `nn.Linear`."""
+    if not isinstance(x, Tensor) or x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return x
+    is_cast = x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
 
 
 class TernaryLinear(torch.nn.Linear):
@@ -42,8 +52,8 @@ class TernaryLinear(torch.nn.Linear):
         activations: Activations = "float",
     ) -> None:
         zeros = torch.zeros(out_features, device=device, dtype=dtype)
-        weight = _zero_weight(out_features, in_features)
-        self._build(weight, zeros if bias else None, activations, zeros.device)
+        self._build((out_features, in_features), zeros if bias else None, activations, zeros.device)
+        self._hold(None, zeros.device)
 
     @classmethod
     def from_weight(
@@ -61,17 +71,19 @@ class TernaryLinear(torch.nn.Linear):
         if not isinstance(bias, Tensor | None):
             raise TypeError(f"TernaryLinear: bias must be a tensor, got {type(bias).__name__}")
         layer = cls.__new__(cls)
-        layer._build(weight, bias, activations, weight.device)
+        layer._build(weight.shape, bias, activations, weight.device)
+        layer._hold(weight, torch.device(weight.device))
         return layer
 
     def _build(
-        self, weight: TernaryWeight, bias: Tensor | None, activations: Activations, device: object
+        self, shape: Sequence[int], bias: Tensor | None, activations: Activations, device: object
     ) -> None:
+        """Sets up all but the weight, which `_hold` must then be given."""
         # The layer is an nn.Linear so that adapter libraries such as PEFT find it. We skip that
         # class's constructor, which would allocate a float weight.
         torch.nn.Module.__init__(self)
         is_int8("TernaryLinear", activations)
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = shape
         self.activations = activations
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(
@@ -80,13 +92,20 @@ class TernaryLinear(torch.nn.Linear):
         if bias is not None:
             bias = torch.nn.Parameter(bias.detach().to(device, copy=True))
         self.register_parameter("bias", bias)
-        self._hold(weight, torch.device(device))
 
-    def _hold(self, weight: TernaryWeight, device: torch.device) -> None:
-        """Copies the weight's tiles into a buffer. It holds bytes, so `.half()` leaves it alone."""
-        if device.type != "meta":
-            weight = weight.to(device)
-        tiles, self._layout = weight._torch_tiles()
+    def _hold(self, weight: TernaryWeight | None, device: torch.device) -> None:
+        """Copies the weight's tiles into a buffer. It holds bytes, so `.half()` leaves it alone.
+
+        None stands for zeros, which are never made on the meta device or among fake tensors.
+        """
+        shape = self.out_features, self.in_features
+        if weight is None and (device.type == "meta" or torch._guards.detect_fake_mode()):
+            tiles = torch.empty(shape[0] * shape[1] // 4, dtype=torch.uint8, device=device)
+            self._layout = list(shape)
+        else:
+            weight = weight or _zero_weight(*shape)
+            weight = weight if device.type == "meta" else weight.to(device)
+            tiles, self._layout = weight._torch_tiles()
         old = self._buffers.get("_tiles")
         with torch.inference_mode(False):  # Autograd cannot save an inference tensor.
             if old is not None and (old.device, old.shape) == (tiles.device, tiles.shape):
@@ -100,7 +119,7 @@ class TernaryLinear(torch.nn.Linear):
 
     def _borrowed(self) -> TernaryWeight:
         if self._tiles.is_meta:
-            return _zero_weight(self.out_features, self.in_features)
+            raise ValueError("TernaryLinear: the weight is on meta, and holds no data")
         return TernaryWeight(borrow(self._tiles, self._layout))
 
     @property
@@ -109,7 +128,8 @@ class TernaryLinear(torch.nn.Linear):
         return self._tiles
 
     def forward(self, x: Tensor) -> Tensor:
-        """Maps `[..., K]` to `[..., N]`, in the dtype of `x`."""
+        """Maps `[..., K]` to `[..., N]`, in the dtype of `x` or else that of autocast."""
+        x = autocast_input(x)
         tiled, bias, int8 = (self._tiles, self._layout), self.bias, self.activations == "int8"
         if needs_torch_op(x, bias) or tiled[0].is_meta:
             return linear("ternary_linear", x, tiled, bias, int8)
@@ -125,7 +145,7 @@ class TernaryLinear(torch.nn.Linear):
         """Implements `.to()` and `.cuda()`. A move repacks the tiles in the new device's layout."""
         device = convert(self._tiles[:0]).device
         if device != self._tiles.device:
-            self._hold(self._borrowed(), device)
+            self._hold(None if self._tiles.is_meta else self._borrowed(), device)
         tiles, self._tiles = self._tiles, None  # This hides them from `convert`.
         try:
             return super()._apply(convert, recurse)
@@ -135,6 +155,9 @@ class TernaryLinear(torch.nn.Linear):
     # A layer is saved and pickled in a device-independent packing, and not as its tiles.
 
     def _export(self) -> State:
+        if self._tiles.is_meta:
+            packed = self.out_features, (self.in_features + 3) // 4
+            return self._empty_state(packed, self._layout[_SCALE_SHAPE])
         weight = self._borrowed()
         padded = weight
         if spare := -self.in_features % 4:
@@ -142,6 +165,13 @@ class TernaryLinear(torch.nn.Linear):
         return {
             "weight": torch.from_numpy(padded.to_packed("row2")),
             "weight_scale": torch.from_numpy(weight.scale()),
+        }
+
+    @staticmethod
+    def _empty_state(packed: Sequence[int], scale: Sequence[int]) -> State:
+        return {
+            "weight": torch.empty(packed, dtype=torch.uint8, device="meta"),
+            "weight_scale": torch.empty(scale, dtype=torch.float32, device="meta"),
         }
 
     def _import(self, packed: Tensor, scale: Tensor) -> TernaryWeight:
@@ -165,18 +195,30 @@ class TernaryLinear(torch.nn.Linear):
     def _load_from_state_dict(self, state: State, prefix: str, *arguments: Any) -> None:
         *_, missing, _, errors = arguments
         names = [prefix + "weight", prefix + "weight_scale"]
-        found = [state[name].cpu() for name in names if name in state]
+        found = [state[name].detach() for name in names if name in state]
         missing.extend(name for name in names if name not in state)
         try:
             if len(found) == 1:
                 raise ValueError("weight and weight_scale must come together")
             if found:
-                device = (state[names[0]] if self._tiles.is_meta else self._tiles).device
-                self._hold(self._import(*found), device)
+                # A layer on meta goes to the state's device. A packed weight is saved on the CPU,
+                # so the bias decides if there is one.
+                like = state.get(prefix + "bias", found[0]) if self._tiles.is_meta else self._tiles
+                self._load(found, like.device, self._import)
         except (TypeError, ValueError) as error:
             errors.append(f"cannot load {names[0]}: {error}")
         rest = {name: value for name, value in state.items() if name not in names}
         super()._load_from_state_dict(rest, prefix, *arguments)
+
+    def _load(
+        self, stored: Sequence[Tensor], device: torch.device, read: Callable[..., TernaryWeight]
+    ) -> None:
+        if not stored[0].is_meta:
+            self._hold(read(*(value.cpu() for value in stored)), device)
+        elif device.type == "meta":
+            self._hold(None, device)
+        else:
+            raise ValueError("it is on meta, and holds no data")
 
     def __getstate__(self) -> dict[str, Any]:
         # torch.load moves the empty tensor to its map_location, which tells us the device to use.
@@ -185,6 +227,6 @@ class TernaryLinear(torch.nn.Linear):
         return {**super().__getstate__(), "_buffers": buffers, "_portable": portable}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        portable = [value.cpu() for value in state.pop("_portable").values()]
+        portable = list(state.pop("_portable").values())
         super().__setstate__(state)
-        self._hold(TernaryLinear._import(self, *portable), self._tiles.device)
+        self._load(portable, self._tiles.device, partial(TernaryLinear._import, self))

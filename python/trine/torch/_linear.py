@@ -8,6 +8,8 @@ starts with N and K. Tiles are uint8 on the CPU and int8 on a GPU. A dense weigh
 from collections.abc import Sequence
 from typing import Any
 
+from torch.utils.flop_counter import register_flop_formula
+
 import torch
 from torch import Tensor
 from trine import _core
@@ -85,6 +87,12 @@ _linear.register_autograd(_backward, setup_context=_setup)
 _dequantize.register_fake(_empty_matrix)
 
 
+@register_flop_formula(torch.ops.trine.linear)
+def _operations(x: torch.Size, *others: Any, out_shape: torch.Size, **results: Any) -> int:
+    count: int = 2 * x[-1] * out_shape.numel()
+    return count
+
+
 def linear(
     op: str,
     x: Tensor,
@@ -96,4 +104,8 @@ def linear(
     """`weight` is a tensor and its layout, and `op` is the name that errors give."""
     if not isinstance(weight[0], Tensor):
         refuse_type(op, weight[0])
+    # On the meta device no kernel runs, and so none would check this.
+    columns = weight[0].shape[-1:] if weight[1] is None else weight[1][1:2]
+    if isinstance(x, Tensor) and x.is_meta and list(x.shape[-1:]) != list(columns):
+        raise ValueError(f"{op}: x must be [..., K] with K = {columns[0]}, got {list(x.shape)}")
     return call_op(op, _linear, x, *weight, bias, int8, op, out=out)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from trine._ops.attention import attention, paged_attention
+from trine.torch._calls import wants_gradient
 from trine.transformers._masks import USE_SDPA, Visible
 
 # These options would change the result, so they are refused. Models also pass on many options that
@@ -69,18 +70,34 @@ def _as_pages(states: Tensor) -> Tensor:
     return states.contiguous().view(-1, dim).unfold(0, pages, tokens).permute(2, 0, 1).unsqueeze(1)
 
 
+def _packed(key: Tensor, value: Tensor, listed: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+    """Returns k, v and kv_starts of a packed batch. The unused keys are its padding."""
+    tokens = listed.shape[1]
+    unused = torch.arange(tokens, device=key.device) >= lengths[:, None]
+    order = unused.flatten().byte().argsort(stable=True)
+    rows, positions = order // tokens, listed.flatten()[order]
+    starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    return key[rows, :, positions], value[rows, :, positions], starts
+
+
 def _attend_to_listed(
     q: Tensor, key: Tensor, value: Tensor, visible: Visible, softmax: dict[str, Any]
 ) -> Tensor:
     batch, queries = q.shape[:2]
     rows = torch.arange(batch, device=q.device)[:, None]
-    table = torch.add(visible.keys, rows, alpha=key.shape[1] * key.shape[2])
-    if queries > 1:
+    trains = wants_gradient([one for one in (q, key, value, softmax["sinks"]) if one is not None])
+    if queries > 1 or trains:
         softmax = softmax | {"q_starts": torch.arange(batch + 1, device=q.device) * queries}
     if visible.query_order is not None:
         q = q[rows, visible.query_order]
-    cache = _as_pages(key), _as_pages(value), table, visible.lengths
-    out = paged_attention(q.flatten(0, 1), *cache, **softmax).unflatten(0, (batch, queries))
+    if trains:  # Paged attention has no backward pass, so the keys in use are copied together.
+        *packed, kv_starts = _packed(key, value, visible.keys, visible.lengths)
+        out = attention(q.flatten(0, 1), *packed, kv_starts=kv_starts, **softmax)
+    else:
+        table = torch.add(visible.keys, rows, alpha=key.shape[1] * key.shape[2])
+        cache = _as_pages(key), _as_pages(value), table, visible.lengths
+        out = paged_attention(q.flatten(0, 1), *cache, **softmax)
+    out = out.unflatten(0, (batch, queries))
     if visible.query_order is None:
         return out
     return torch.empty_like(out).index_put((rows, visible.query_order), out)

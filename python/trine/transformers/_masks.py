@@ -15,6 +15,10 @@ from transformers import masking_utils
 
 USE_SDPA = 'use model.set_attn_implementation("sdpa")'
 _NOT_A_TENSOR = f"this model computes with its mask, and trine's attention makes none; {USE_SDPA}"
+_OTHER_MASK = (
+    "trine's attention takes padding with a causal, sliding-window or full mask, and this is "
+    f"another kind, such as packed sequences or a window over gaps; {USE_SDPA}"
+)
 
 
 @dataclass
@@ -76,6 +80,12 @@ def visible_keys(
         sizes = batch_size, q_length, kv_length, q_offset, kv_offset
         mask = masking_utils.sdpa_mask(*sizes, mask_function, real, device=device, **options)[:, 0]
         used = _keys_of(mask, real_queries, window)
+        # A compiled model with no cache always comes here, since it cannot rule out packed
+        # sequences. With no padding, every key is then in use.
+        whole = attention_mask is None and ends_align and q_length == kv_length
+        if whole and torch.compiler.is_compiling():
+            torch._assert_async(used.all(), _OTHER_MASK)
+            return Visible(causal, window)
 
     # If no row has padding, the unpaged kernel can run. Finding that out reads the mask on the
     # host, so we skip it when compiling, and in a static cache's decode steps, whose shapes must
@@ -103,12 +113,8 @@ def _keys_of(mask: Tensor, real_queries: Tensor, window: int | None) -> Tensor:
     if window is not None:
         ours &= rank < first + window
     same = (ours == mask).all()
-    message = (
-        "trine's attention takes padding with a causal, sliding-window or full mask, and this is "
-        f"another kind, such as packed sequences or a window over gaps; {USE_SDPA}"
-    )
     if torch.compiler.is_compiling():
-        torch._assert_async(same, message)
+        torch._assert_async(same, _OTHER_MASK)
     elif not same:
-        raise ValueError(message)
+        raise ValueError(_OTHER_MASK)
     return used

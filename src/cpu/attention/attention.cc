@@ -106,15 +106,29 @@ void for_each_singly(int threads, int64_t count, const Body& body) {
   parallel_for(threads, count, [&](int64_t, int thread) { body(next++, thread); });
 }
 
+// The choice must not depend on the number of queries, or decode and prefill would differ in bits.
+SegmentKernels choose_segment_kernels(const Cpu& cpu, const AttentionParams& params) {
+  const bool suits_unit =
+      params.k.dtype == DType::kBF16 && params.k.step == 1 && params.v.step == 1;
+  return cpu.target.bf16 != nullptr && suits_unit ? matrix_segment_kernels(cpu)
+                                                  : segment_kernels(cpu);
+}
+
+int64_t workspace_floats(const Cpu& cpu, int dim) {
+  return std::max(AttentionWorkspace(nullptr, dim).floats,
+                  cpu.target.bf16 != nullptr ? MatrixWorkspace(nullptr, dim).floats : 0);
+}
+
 class Runner {
  public:
   Runner(const Cpu& cpu, const AttentionParams& params, int threads, float* scratch)
-      : params_(params),
-        segment_(segment_kernels(cpu)),
+      : cpu_(cpu),
+        params_(params),
+        segment_(choose_segment_kernels(cpu, params)),
         state_(state_kernels(cpu)),
         threads_(threads),
         scratch_(scratch),
-        workspace_floats_(AttentionWorkspace(nullptr, params.dim).floats),
+        workspace_floats_(workspace_floats(cpu, params.dim)),
         states_{scratch + threads * workspace_floats_, row_stride(params.dim)} {}
 
   // Runs each job on a single thread, which merges the segments as it goes.
@@ -122,13 +136,13 @@ class Runner {
     for_each_singly(threads_, std::ssize(jobs), [&](int64_t index, int thread) {
       const AttentionTile& tile = jobs[index].tile;
       const Range segments = jobs[index].segments;
-      const AttentionWorkspace work = workspace(thread);
+      float* work = workspace(thread);
       const SoftmaxState total = states_.from(thread * kStateRowsPerThread);
       const SoftmaxState next = total.from(kTileRows);
       segment_.load_queries(params_, tile, work);
-      segment_.attend(params_, tile, segments.begin, work, total);
+      segment_.attend(cpu_, params_, tile, segments.begin, work, total);
       for (int segment = segments.begin + 1; segment < segments.end; ++segment) {
-        segment_.attend(params_, tile, segment, work, next);
+        segment_.attend(cpu_, params_, tile, segment, work, next);
         for (int head = 0; head < tile.kv_heads; ++head) {
           state_.merge(params_, tile, head, next, total);
         }
@@ -191,9 +205,9 @@ class Runner {
   void run(const Wave& wave) const {
     for_each_singly(threads_, std::ssize(wave.parts), [&](int64_t index, int thread) {
       const auto& [tile, segment, row] = wave.parts[index];
-      const AttentionWorkspace work = workspace(thread);
+      float* work = workspace(thread);
       segment_.load_queries(params_, *tile, work);
-      segment_.attend(params_, *tile, segment, work, states_.from(row));
+      segment_.attend(cpu_, params_, *tile, segment, work, states_.from(row));
     });
     parallel_for(threads_, std::ssize(wave.folds), [&](int64_t index, int) {
       const auto& [tile, head, rows, last] = wave.folds[index];
@@ -205,10 +219,9 @@ class Runner {
     });
   }
 
-  AttentionWorkspace workspace(int thread) const {
-    return {scratch_ + thread * workspace_floats_, params_.dim};
-  }
+  float* workspace(int thread) const { return scratch_ + thread * workspace_floats_; }
 
+  const Cpu& cpu_;
   const AttentionParams& params_;
   SegmentKernels segment_;
   StateKernels state_;
@@ -222,7 +235,7 @@ class Runner {
 
 size_t attention_scratch(const Cpu& cpu, int dim) {
   const int64_t states = kStateRowsPerThread * row_stride(dim);
-  return cpu.threads * (AttentionWorkspace(nullptr, dim).floats + states) * sizeof(float);
+  return cpu.threads * (workspace_floats(cpu, dim) + states) * sizeof(float);
 }
 
 void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch) {

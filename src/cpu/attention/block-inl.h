@@ -7,6 +7,8 @@
 #define TRINE_CPU_ATTENTION_BLOCK_INL_H
 #endif
 
+#include <span>
+
 #include "cpu/attention/work.h"
 #include "cpu/simd/quads-inl.h"
 
@@ -28,9 +30,21 @@ template <class T>
 struct KeyRows {
   const T* operator[](int key) const { return data + offsets[key]; }
 
+  // A micro-kernel calls this for each cache line that it reads.
+  HWY_INLINE void prefetch_past(const T* read) const { __builtin_prefetch(read + ahead, 0, 2); }
+  bool prefetches() const { return std::is_same_v<T, float> && ahead != 0; }
+
   const T* data;
   const int64_t* offsets;
+  int64_t ahead = 0;  // From these vectors to some that will be read soon, or 0.
 };
+
+inline constexpr int kLineFloats = 16;
+
+HWY_INLINE std::span<const int64_t> part_of(const int64_t* offsets, Range keys) {
+  if (keys.empty()) return {};
+  return {offsets + keys.begin, offsets + keys.end};
+}
 
 struct Block {
   // Computes the offsets of the block that begins at key `start`. Only its keys within `span` may

@@ -2,6 +2,7 @@
 // behind a page table.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -23,13 +24,23 @@ namespace trine::cpu {
   if (reinterpret_cast<uintptr_t>(row) % kLine != 0) __builtin_prefetch(row + bytes - 1, 0, 2);
 }
 
+// Whether a token's heads lie closer together than its neighbours do, each with contiguous
+// channels.
+inline bool has_adjacent_heads(const Heads& cache, int heads) {
+  return heads > 1 && cache.step == 1 && std::abs(cache.head_stride) < std::abs(cache.token_stride);
+}
+
 // Prefetches some tokens of a KV cache a little at a time, interleaved with the computation. Issued
-// all at once, the prefetches would fill the core's miss buffers and stall it.
+// all at once, the prefetches would fill the core's miss buffers and stall it. A row is one head of
+// one token.
 //
 // A core reads much faster from several sequential streams than from one. So where a token's heads
 // are adjacent, it fetches each head for a bundle of tokens before it goes on to the next head.
+// Otherwise the streams are the heads, and the pages of the cache.
 class Lookahead {
  public:
+  static constexpr int kMostRows = 1024;
+
   Lookahead(DType dtype, int heads, int dim)
       : element_bytes_(size_of(dtype)), row_bytes_(dim * element_bytes_), heads_(heads) {}
 
@@ -39,24 +50,34 @@ class Lookahead {
     work_per_row_ = credit_ = 0;
     advance(0);
     if (cache.step != 1 || offsets.empty()) return;
-    data_ = static_cast<const std::byte*>(cache.data);
-    head_stride_ = cache.head_stride;
-    bundle_ = heads_ > 1 && std::abs(cache.head_stride) < std::abs(cache.token_stride) ? 8 : 1;
-    next_ = offsets.data();
-    end_ = next_ + offsets.size();
-    work_per_row_ = work / (static_cast<int>(offsets.size()) * heads_);
+    const auto tokens = static_cast<int>(offsets.size());
+    const std::byte** row = rows_;
+    const auto add_heads = [&](int first, int end) {
+      const auto* data = static_cast<const std::byte*>(cache.data);
+      for (int head = 0; head < heads_; ++head, data += cache.head_stride * element_bytes_) {
+        for (int token = first; token < end; ++token)
+          *row++ = data + offsets[token] * element_bytes_;
+      }
+    };
+    if (has_adjacent_heads(cache, heads_)) {
+      constexpr int kBundle = 8;
+      for (int first = 0; first < tokens; first += kBundle) {
+        add_heads(first, std::min(first + kBundle, tokens));
+      }
+    } else {
+      constexpr int kUsualPage = 16;
+      for (int slot = 0; slot < kUsualPage; ++slot) {
+        for (int token = slot; token < tokens; token += kUsualPage) add_heads(token, token + 1);
+      }
+    }
+    next_ = 0;
+    end_ = tokens * heads_;
+    work_per_row_ = work / end_;
   }
 
   [[gnu::always_inline]] void advance(int work) {
     for (credit_ += work; credit_ >= work_per_row_ && next_ != end_; credit_ -= work_per_row_) {
-      prefetch(data_ + (next_[token_] + head_ * head_stride_) * element_bytes_, row_bytes_);
-      ++token_;
-      if (token_ < bundle_ && next_ + token_ != end_) continue;
-      if (++head_ == heads_) {
-        head_ = 0;
-        next_ += token_;
-      }
-      token_ = 0;
+      prefetch(rows_[next_++], row_bytes_);
     }
   }
 
@@ -64,15 +85,11 @@ class Lookahead {
   int64_t element_bytes_;
   int64_t row_bytes_;
   int heads_;
-  const std::byte* data_ = nullptr;
-  int64_t head_stride_ = 0;
-  const int64_t* next_ = nullptr;
-  const int64_t* end_ = nullptr;
-  int bundle_ = 1;
-  int token_ = 0;  // Within the bundle that starts at next_.
-  int head_ = 0;
+  int next_ = 0;
+  int end_ = 0;
   int credit_ = 0;
   int work_per_row_ = 0;
+  const std::byte* rows_[kMostRows];
 };
 
 }  // namespace trine::cpu

@@ -85,6 +85,10 @@ HWY_INLINE void score_panel(const float* queries, KeyRows<T> rows, int first, in
   constexpr int kQuads = std::is_same_v<T, BF16> ? 2 : 1;
 #pragma GCC unroll 2
   for (int64_t channel = 0; channel < depth; channel += kQuads * kQuad) {
+    if (rows.prefetches() && channel % kLineFloats == 0) {
+#pragma GCC unroll 8
+      for (int key = 0; key < kKeys; ++key) rows.prefetch_past(keys[key] + channel);
+    }
 #pragma GCC unroll 2
     for (int quad = 0; quad < kQuads; ++quad, queries += kVectors * kLanes) {
       Vector left[kVectors];

@@ -3,14 +3,16 @@
 //
 // - Buffered, for prefill. A tile of many rows is compute-bound, so each block of keys and values
 //   is converted once into an f32 buffer, which all its bands then read.
-// - Streamed, for decode. A tile of one band is memory-bound, so it reads kStreamedKeys tokens at a
-//   time for all its KV heads, which are contiguous in most cache layouts. It reads them in place
-//   where their dtype and strides allow.
+// - Streamed, for decode. A tile of one band is memory-bound, so it reads a run of a few tokens
+//   at a time for all its KV heads, which are contiguous in most cache layouts. It reads them in
+//   place where their dtype and strides allow.
 //
 // Both prefetch the next keys or values while they compute, because the hardware prefetcher cannot
-// follow a page table.
+// follow a page table. In the usual f32 cache, the streamed order leaves that to the micro-kernels,
+// whose one prefetch for each line that they read keeps memory the most evenly busy.
+#include <unistd.h>
+
 #include <algorithm>
-#include <span>
 
 #include "cpu/attention/prefetch.h"
 #include "cpu/attention/work.h"
@@ -28,9 +30,18 @@ namespace {
 
 constexpr int kStreamedKeys = 16;
 
-std::span<const int64_t> part_of(const int64_t* offsets, Range keys) {
-  if (keys.empty()) return {};
-  return {offsets + keys.begin, offsets + keys.end};
+// Whether each key's vectors lie at one distance from those of the next head, and of the next run.
+bool has_regular_runs(const AttentionParams& params, const AttentionTile& tile) {
+  return params.k.dtype == DType::kF32 && params.dim % kLineFloats == 0 &&
+         has_adjacent_heads(params.k, tile.kv_heads) &&
+         has_adjacent_heads(params.v, tile.kv_heads) &&
+         (!params.paged || params.page_size % kStreamedKeys == 0);
+}
+
+// The keys of a regular run often lie 4 KiB apart, and so compete for the ways of one L1 set.
+int keys_of_regular_run() {
+  static const int kKeys = sysconf(_SC_LEVEL1_DCACHE_ASSOC) > 8 ? kStreamedKeys : kStreamedKeys / 2;
+  return kKeys;
 }
 
 class Segment {
@@ -42,10 +53,12 @@ class Segment {
         work_(work),
         state_(state),
         streamed_(tile.rows <= kBandRows),
+        regular_(has_regular_runs(params, tile)),
+        run_keys_(regular_ ? keys_of_regular_run() : kStreamedKeys),
         depth_(round_up(params.dim, kDepthStep)),
         width_(round_up(params.dim, int{kLanes})),
         ahead_(params.k.dtype, tile.kv_heads, params.dim),
-        values_ahead_(ahead_) {
+        values_ahead_(params.k.dtype, tile.kv_heads, params.dim) {
     for (int row = 0; row < tile.padded_rows(); ++row) {
       const Range visible = tile.visible(params, std::min(row, tile.rows - 1));
       std::fill_n(begins_ + row * kQuad, kQuad, visible.begin);
@@ -67,6 +80,8 @@ class Segment {
     Block* block = &blocks[0];
     Block* next = &blocks[1];
     block->locate(params_, tile_, span, keys.begin / kBlockKeys * kBlockKeys);
+    if (streamed_)
+      prefetch_during({}, params_.k, block->k_offsets, run_at(*block, block->keys.begin));
     for (; block->first < keys.end; std::swap(block, next)) {
       next->locate(params_, tile_, span, block->first + kBlockKeys);
       if (streamed_) {
@@ -102,8 +117,15 @@ class Segment {
   }
 
   template <class T>
-  static KeyRows<T> in_place(const Heads& cache, int head, const int64_t* offsets) {
-    return {static_cast<const T*>(cache.data) + head * cache.head_stride, offsets};
+  KeyRows<T> in_place(const Heads& cache, int head, const int64_t* offsets) const {
+    KeyRows<T> rows{static_cast<const T*>(cache.data) + head * cache.head_stride, offsets};
+    if (!regular_) return rows;
+    constexpr int kLeadFloats = 512;
+    const int lead = std::min(ceil_div(kLeadFloats, params_.dim), tile_.kv_heads);
+    rows.ahead = head + lead < tile_.kv_heads
+                     ? lead * cache.head_stride
+                     : next_start_ - run_start_ + (lead - tile_.kv_heads) * cache.head_stride;
+    return rows;
   }
 
   KeyRows<float> buffered(const Heads& cache, int head, const int64_t* offsets, Range keys,
@@ -129,13 +151,18 @@ class Segment {
   }
 
   // Returns the run of keys that are streamed together, from `key` up to the next multiple of
-  // kStreamedKeys.
-  static Range run_at(const Block& block, int key) {
-    return block.keys.within({key, (key / kStreamedKeys + 1) * kStreamedKeys});
+  // run_keys_.
+  Range run_at(const Block& block, int key) const {
+    return block.keys.within({key, (key | (run_keys_ - 1)) + 1});
   }
 
   void prefetch_during(Range run, const Heads& cache, const int64_t* offsets, Range keys) {
-    ahead_.aim(cache, part_of(offsets, keys), tile_.kv_heads * tile_.rows * run.size() * depth_);
+    if (regular_) {
+      run_start_ = next_start_;
+      if (!keys.empty()) next_start_ = static_cast<const float*>(cache.data) + offsets[keys.begin];
+    } else {
+      ahead_.aim(cache, part_of(offsets, keys), tile_.kv_heads * tile_.rows * run.size() * depth_);
+    }
   }
 
   void score_run(const Band& band, int head, const Block& block, Range steps) {
@@ -202,6 +229,11 @@ class Segment {
   const AttentionWorkspace& work_;
   SoftmaxState state_;
   bool streamed_;
+  bool regular_;
+  int run_keys_;  // A power of two.
+  // With regular runs: the first key or value of the run being read, and that of the next.
+  const float* run_start_ = nullptr;
+  const float* next_start_ = nullptr;
   int depth_;  // dim, rounded up to a multiple of kDepthStep.
   int width_;  // dim, rounded up to whole vectors.
   Lookahead ahead_;
@@ -218,19 +250,14 @@ class Segment {
 
 }  // namespace
 
-void load_queries(const AttentionParams& params, const AttentionTile& tile,
-                  const AttentionWorkspace& work) {
-  constexpr int kRowsAhead = 8;
+void load_queries(const AttentionParams& params, const AttentionTile& tile, float* memory) {
+  const AttentionWorkspace work(memory, params.dim);
   const Heads& q = params.q;
   const int depth = round_up(params.dim, kDepthStep);
-  const int64_t bytes = size_of(q.dtype);
   HWY_ALIGN float query[kMaxHeadDim];
   for (int head = 0; head < tile.kv_heads; ++head) {
     for (int row = 0; row < round_up(tile.rows, kVectorRows); ++row) {
-      if (q.step == 1 && row + kRowsAhead < tile.rows) {
-        const int64_t later = tile.offset(params, q, head, row + kRowsAhead);
-        prefetch(static_cast<const std::byte*>(q.data) + later * bytes, params.dim * bytes);
-      }
+      prefetch_later_row(params, tile, q, head, row);
       const int64_t offset = tile.offset(params, q, head, std::min(row, tile.rows - 1));
       read_padded(q, offset, params.dim, depth, query);
       pack_query(query, row, tile.rows, depth, work.queries + head * tile.padded_rows() * depth);
@@ -238,8 +265,9 @@ void load_queries(const AttentionParams& params, const AttentionTile& tile,
   }
 }
 
-void attend_segment(const AttentionParams& params, const AttentionTile& tile, int segment,
-                    const AttentionWorkspace& work, SoftmaxState state) {
+void attend_segment(const Cpu& /*cpu*/, const AttentionParams& params, const AttentionTile& tile,
+                    int segment, float* memory, SoftmaxState state) {
+  const AttentionWorkspace work(memory, params.dim);
   Segment(params, tile, work, state).run(segment);
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/attention/prefetch.h"
 #include "cpu/attention/work.h"
 #include "cpu/kernels.h"
 
@@ -45,17 +44,12 @@ void merge_states(const AttentionParams& params, const AttentionTile& tile, int 
 
 void finish_rows(const AttentionParams& params, const AttentionTile& tile, int head,
                  SoftmaxState total) {
-  constexpr int kRowsAhead = 8;
   const Heads& out = params.out;
   const int dim = params.dim;
-  const int64_t bytes = size_of(out.dtype);
   const SoftmaxState state = total.from(head * tile.padded_rows());
   const bool has_sinks = params.sinks.data != nullptr && tile.seq < params.seqs;
   for (int row = 0; row < tile.rows; ++row) {
-    if (out.step == 1 && row + kRowsAhead < tile.rows) {
-      const int64_t later = tile.offset(params, out, head, row + kRowsAhead);
-      prefetch(static_cast<const std::byte*>(out.data) + later * bytes, dim * bytes);
-    }
+    prefetch_later_row(params, tile, out, head, row);
     float max = state.max(row);
     float sum = state.sum(row);
     float factor = cache_scale(params.v, params.v_scale, tile.first_kv_head + head);

@@ -48,6 +48,10 @@ HWY_INLINE void add_panel(const Band& band, int first_row, int channel, KeyRows<
 #pragma GCC unroll 2
   for (int64_t key = keys.begin, end = keys.end; key < end; ++key) {
     const T* from = values.data + values.offsets[key];
+    if (values.prefetches()) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kVectors * kLanes; i += kLineFloats) values.prefetch_past(from + i);
+    }
     Vector right[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) right[v] = load(from + v * kLanes);

@@ -18,13 +18,16 @@
 // batch, and of the number of threads.
 //
 // attention.cc schedules the tiles, segment.cc loops over the blocks, scores-inl.h and values-inl.h
-// have the micro-kernels, and state.cc merges and normalises the states.
+// have the micro-kernels, and state.cc merges and normalises the states. On a matrix unit,
+// matrix_segment.cc takes the place of segment.cc.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "core/params.h"
+#include "cpu/attention/prefetch.h"
+#include "cpu/isa/bf16_kernel.h"
 #include "cpu/kernels.h"
 
 namespace trine::cpu {
@@ -38,6 +41,7 @@ inline constexpr int kBandRows = 24;
 // cover this many KV heads, and this many rows over all of them.
 inline constexpr int kStreamedHeads = 16;
 inline constexpr int kStreamedRows = 96;
+static_assert(kStreamedHeads * kBlockKeys <= Lookahead::kMostRows);
 // Each KV head's rows are padded to a multiple of this, the most rows that share one SIMD vector of
 // scores.
 inline constexpr int kRowMultiple = 4;
@@ -99,6 +103,16 @@ struct AttentionTile {
   int rows = 0;       // The number of rows for each KV head.
 };
 
+// Prefetches the row of q or out that comes a little after this one.
+inline void prefetch_later_row(const AttentionParams& params, const AttentionTile& tile,
+                               const Heads& view, int head, int row) {
+  constexpr int kRowsAhead = 8;
+  if (view.step != 1 || row + kRowsAhead >= tile.rows) return;
+  const int64_t bytes = size_of(view.dtype);
+  const int64_t later = tile.offset(params, view, head, row + kRowsAhead);
+  prefetch(static_cast<const std::byte*>(view.data) + later * bytes, params.dim * bytes);
+}
+
 // The stride between the rows of a buffer, in floats. It leaves room for `dim` channels in whole
 // vectors, and for SoftmaxState's max and sum. It is an odd number of cache lines, so that rows do
 // not map to the same cache sets.
@@ -142,12 +156,49 @@ struct AttentionWorkspace {
   float* pieces;   // [kStreamedRows, row_stride]
 };
 
-// The kernels of segment.cc, compiled for one target.
+// Three bf16 parts add up to any f32 exactly.
+inline constexpr int kMostParts = 3;
+inline constexpr int kMatrixBandRows = 16;
+
+// The same for matrix_segment.cc. Each stride is an odd number of cache lines.
+struct MatrixWorkspace {
+  static constexpr int64_t kScoreStride = kSegmentKeys + 16;
+  static constexpr int64_t kWeightStride = kSegmentKeys + 32;
+
+  MatrixWorkspace(float* memory, int dim)
+      : depth(round_up(dim, int{kBf16StepColumns})),
+        query_stride((depth / kBf16StepColumns | 1) * kBf16StepColumns) {
+    const auto take = [&]<class T>(T*& buffer, int64_t count) {
+      buffer = memory == nullptr ? nullptr : reinterpret_cast<T*>(memory + floats);
+      floats += count * int64_t{sizeof(T)} / int64_t{sizeof(float)};
+    };
+    // The unit reads and writes whole tiles of rows.
+    take(queries, (kTileRows * kMostParts + kMatrixTileSize) * query_stride);
+    take(keys, int64_t{kSegmentKeys} * depth);
+    take(values, int64_t{kSegmentKeys} * depth);
+    take(scores, kStreamedRows * kScoreStride);
+    take(weights, (kBandRows * kMostParts + kMatrixTileSize) * kWeightStride);
+    take(totals, kStreamedRows / kRowMultiple * row_stride(dim) * kMatrixTileSize);
+  }
+
+  int depth;  // dim, rounded up to whole steps of the unit.
+  int64_t query_stride;
+  int64_t floats = 0;
+  BF16* queries = nullptr;  // [rows, parts, query_stride]
+  BF16* keys = nullptr;     // matrix_operands-inl.h gives the layout of the keys and the values.
+  BF16* values = nullptr;
+  float* scores = nullptr;  // [rows, kScoreStride]
+  BF16* weights = nullptr;  // [rows of one band, parts, kWeightStride]
+  float* totals = nullptr;  // [rows, parts, row_stride], in whole tiles for each KV head.
+};
+
+// The kernels of segment.cc or matrix_segment.cc, compiled for one target. `memory` is the thread's
+// workspace.
 struct SegmentKernels {
-  void (*load_queries)(const AttentionParams&, const AttentionTile&, const AttentionWorkspace&);
+  void (*load_queries)(const AttentionParams&, const AttentionTile&, float* memory);
   // Overwrites the state with that of one segment.
-  void (*attend)(const AttentionParams&, const AttentionTile&, int segment,
-                 const AttentionWorkspace&, SoftmaxState);
+  void (*attend)(const Cpu&, const AttentionParams&, const AttentionTile&, int segment,
+                 float* memory, SoftmaxState);
 };
 
 // The kernels of state.cc, compiled for one target.
@@ -160,6 +211,7 @@ struct StateKernels {
 };
 
 SegmentKernels segment_kernels(const Cpu& cpu);
+SegmentKernels matrix_segment_kernels(const Cpu& cpu);
 StateKernels state_kernels(const Cpu& cpu);
 
 }  // namespace trine::cpu

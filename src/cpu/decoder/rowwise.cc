@@ -2,6 +2,7 @@
 // Each row is one task, and is converted to f32 in chunks that live on the stack.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "cpu/kernels.h"
 #include "runtime/parallel.h"
@@ -47,6 +48,37 @@ void combine_row(const A& a, int64_t a_offset, const B& b, int64_t b_offset, con
   }
 }
 
+// Turns the pairs of channels i and i + pairs of a head. The angles fill whole vectors.
+void rotate_halves(const Heads& x, int64_t offset, int64_t pairs, const float* cosines,
+                   const float* sines) {
+  Chunk low(x, offset, 0, pairs);
+  Chunk high(x, offset, pairs, 2 * pairs);
+  for (int64_t i = 0; i < pairs; i += kLanes) {
+    const Vector a = low.at(i);
+    const Vector b = high.at(i);
+    store(hn::NegMulAdd(b, load(sines + i), hn::Mul(a, load(cosines + i))), low.values + i);
+    store(hn::MulAdd(a, load(sines + i), hn::Mul(b, load(cosines + i))), high.values + i);
+  }
+  write(low.values, pairs, x, offset);
+  write(high.values, pairs, x, offset + pairs * x.step);
+}
+
+// The same for the channels 2i and 2i + 1.
+void rotate_neighbours(const Heads& x, int64_t offset, int64_t pairs, const float* cosines,
+                       const float* sines) {
+  float values[2 * kMostRotatedPairs];
+  read_padded(x, offset, 2 * pairs, 2 * round_up(pairs, kLanes), values);
+  for (int64_t i = 0; i < pairs; i += kLanes) {
+    Vector a;
+    Vector b;
+    hn::LoadInterleaved2(kF32, values + 2 * i, a, b);
+    hn::StoreInterleaved2(hn::NegMulAdd(b, load(sines + i), hn::Mul(a, load(cosines + i))),
+                          hn::MulAdd(a, load(sines + i), hn::Mul(b, load(cosines + i))), kF32,
+                          values + 2 * i);
+  }
+  write(values, 2 * pairs, x, offset);
+}
+
 }  // namespace
 
 void embedding_row(const EmbeddingParams& params, int64_t row) {
@@ -58,7 +90,12 @@ void embedding_row(const EmbeddingParams& params, int64_t row) {
 }
 
 void rms_norm_row(const RmsNormParams& params, int64_t row) {
-  const Rows& x = params.x;
+  const bool adds = params.residual.data != nullptr;
+  if (adds) {
+    combine_row(params.x, params.x.offset(row), params.residual, params.residual.offset(row),
+                params.sum, row, [](Vector a, Vector b) HWY_ATTR { return hn::Add(a, b); });
+  }
+  const Rows& x = adds ? params.sum : params.x;
   float squares = 0;
   for (int64_t first = 0; first < x.width; first += kChunk) {
     const Chunk chunk(x, x.offset(row), first, x.width);
@@ -119,16 +156,27 @@ void rope_row(const RopeParams& params, int64_t token) {
                      .step = x.step};
       rms_norm_row({row, row, norm.weight, norm.epsilon}, 0);
     }
-    Chunk low(x, offset, 0, half);
-    Chunk high(x, offset, half, 2 * half);
-    for (int64_t i = 0; i < half; i += kLanes) {
-      const Vector a = low.at(i);
-      const Vector b = high.at(i);
-      store(hn::NegMulAdd(b, sines.at(i), hn::Mul(a, cosines.at(i))), low.values + i);
-      store(hn::MulAdd(a, sines.at(i), hn::Mul(b, cosines.at(i))), high.values + i);
+    rotate_halves(x, offset, half, cosines.values, sines.values);
+  }
+}
+
+void rotate_row(const RotateParams& params, int64_t index) {
+  static_assert(kMostRotatedPairs <= kChunk);
+  const int64_t outer = index / params.tokens;
+  const int64_t token = index % params.tokens;
+  const auto position = static_cast<float>(params.positions.at(outer, token));
+  Chunk cosines(params.frequencies, 0, 0, params.pairs);
+  Chunk sines = cosines;
+  for (int64_t pair = 0; pair < params.pairs; ++pair) {
+    const float angle = position * cosines.values[pair];
+    cosines.values[pair] = std::cos(angle);
+    sines.values[pair] = std::sin(angle);
+  }
+  const auto turn = params.interleaved ? rotate_neighbours : rotate_halves;
+  for (const auto& [x, heads] : {std::pair(params.q, params.heads), {params.k, params.kv_heads}}) {
+    for (int64_t head = 0; head < heads; ++head) {
+      turn(x, x.offset(outer, token, head), params.pairs, cosines.values, sines.values);
     }
-    write(low.values, half, x, offset);
-    write(high.values, half, x, offset + half * x.step);
   }
 }
 
@@ -185,6 +233,11 @@ void rope_angles(const Cpu& cpu, const RopeAnglesParams& params) {
 void rope(const Cpu& cpu, const RopeParams& params) {
   for_rows(cpu, TRINE_FOR_TARGET(cpu, rope_row), params, params.angles.count,
            4 * params.heads * params.angles.width);
+}
+
+void rotate(const Cpu& cpu, const RotateParams& params) {
+  for_rows(cpu, TRINE_FOR_TARGET(cpu, rotate_row), params, params.batch * params.tokens,
+           8 * (params.heads + 8) * params.pairs);
 }
 
 }  // namespace trine::cpu

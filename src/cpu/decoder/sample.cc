@@ -1,12 +1,14 @@
-// Greedy, top-k and top-p sampling, with one task for each row of logits. A row's unnormalised
-// probabilities, the weights exp((logit - max) / temperature), go to scratch. Nothing is sorted.
-// Positive floats order as their bit patterns do, so top-k and top-p each find their threshold (the
-// cut) by a binary search over those bits. Its passes skip the blocks whose weights are all too
-// small.
+// Greedy, min-p, top-k and top-p sampling, with one task for each row of logits. A row's
+// unnormalised probabilities, the weights exp((logit - max) / temperature), go to scratch. Nothing
+// is sorted. Positive floats order as their bit patterns do, so top-k and top-p each find their
+// threshold (the cut) by a binary search over those bits. Its passes skip the blocks whose weights
+// are all too small.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <vector>
 
+#include "core/floats.h"
 #include "cpu/kernels.h"
 #include "runtime/parallel.h"
 
@@ -29,12 +31,12 @@ struct Weights {
   std::vector<float> peaks{};  // The largest of those in each block.
 };
 
-// NaN is ignored.
+// NaN counts as infinity.
 float largest_of(const float* values, int64_t count) {
   Vector largest = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kLanes) {
     const Vector value = load(values + i);
-    largest = hn::IfThenElse(hn::Gt(value, largest), value, largest);
+    largest = hn::Max(largest, hn::IfThenElse(hn::IsNaN(value), splat(kInfinity), value));
   }
   return max_of(largest);
 }
@@ -71,10 +73,29 @@ float find_cut(const Weights& weights, float goal, bool counting) {
   return std::bit_cast<float>(cut);
 }
 
-int64_t first_largest(const Weights& logits) {
+// Returns the cut that keeps the fewest tokens whose measure reaches `goal`. The weights that equal
+// the cut and are not needed for that become 0.
+float keep_fewest(Weights& weights, float goal, bool counting) {
+  const float cut = find_cut(weights, goal, counting);
+  if (cut == 0) return 0;
+  double missing = goal - measure(weights, std::nextafter(cut, 2.0F), counting);
+  for (int64_t block = 0; block < weights.count; block += kBlock) {
+    if (block + kBlock <= weights.whole && weights.peaks[block / kBlock] < cut) continue;
+    for (int64_t i = block; i < std::min(block + kBlock, weights.count); ++i) {
+      if (weights.data[i] != cut) continue;
+      if (missing <= 0) weights.data[i] = 0;
+      missing -= counting ? 1 : cut;
+    }
+  }
+  return cut;
+}
+
+float largest_logit(const Weights& logits) {
   float max = largest_of(logits.data, logits.whole);
-  for (int64_t i = logits.whole; i < logits.count; ++i) max = std::max(max, logits.data[i]);
-  return (std::find(logits.data, logits.data + logits.count, max) - logits.data) % logits.count;
+  for (int64_t i = logits.whole; i < logits.count; ++i) {
+    max = std::isnan(logits.data[i]) ? kInfinity : std::max(max, logits.data[i]);
+  }
+  return max;
 }
 
 }  // namespace
@@ -84,10 +105,13 @@ int64_t sample_row(const SampleParams& params, int64_t row, float* scratch) {
   Weights weights{scratch, vocab, vocab / kLanes * kLanes};
   const GenerateOptions& options = params.rows[row].options;
   read(params.logits, params.logits.offset(row), vocab, weights.data);
-  const int64_t best = first_largest(weights);
-  if (options.temperature <= 0) return best;
+  const float max = largest_logit(weights);
+  if (params.failures != nullptr) params.failures[row] = failure_with(max);
+  if (std::isinf(max)) return params.failures != nullptr ? 0 : -1;
+  const int64_t best = std::find(weights.data, weights.data + vocab, max) - weights.data;
+  if (is_greedy(options)) return best;
 
-  const auto weigh = [max = weights.data[best], &options](Vector logit) HWY_ATTR {
+  const auto weigh = [max, &options](Vector logit) HWY_ATTR {
     return exp_of_negative(hn::Div(hn::Sub(logit, splat(max)), splat(options.temperature)));
   };
   for (int64_t block = 0; block < weights.whole; block += kBlock) {
@@ -100,9 +124,12 @@ int64_t sample_row(const SampleParams& params, int64_t row, float* scratch) {
     weights.data[i] = hn::GetLane(weigh(splat(weights.data[i])));
   }
 
-  float cut = options.top_k > 0 ? find_cut(weights, static_cast<float>(options.top_k), true) : 0;
+  float cut = options.min_p;
+  if (options.top_k > 0) {
+    cut = std::max(cut, keep_fewest(weights, static_cast<float>(options.top_k), true));
+  }
   if (options.top_p < 1) {
-    cut = std::max(cut, find_cut(weights, options.top_p * measure(weights, cut, false), false));
+    cut = std::max(cut, keep_fewest(weights, options.top_p * measure(weights, cut, false), false));
   }
   double left = params.rows[row].uniform * measure(weights, cut, false);
   for (int64_t token = 0; token < vocab; ++token) {
@@ -117,6 +144,16 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace trine::cpu {
+
+void fill_sample_rows(const SampleRowsParams& params) {
+  for (int64_t row = 0; row < params.count; ++row) {
+    params.fill(row, [row](const Floats& array) {
+      return visit_float(array.dtype, [&]<class T>(T) {
+        return static_cast<float>(static_cast<const T*>(array.data)[row * array.step]);
+      });
+    });
+  }
+}
 
 void sample(const Cpu& cpu, const SampleParams& params, float* scratch) {
   const auto draw = TRINE_FOR_TARGET(cpu, sample_row);

@@ -134,7 +134,7 @@ float cutoff_of(const ScreenRule& rule, std::span<float> leaders) {
 
 void screen_input(const Cpu& cpu, const ScreenInputParams& params) {
   const Rows& x = params.x;
-  parallel_for(threads_for(cpu.threads, x.count * x.width), x.count, [&](int64_t row, int) {
+  parallel_for(threads_for(cpu.threads, 16 * x.count * x.width), x.count, [&](int64_t row, int) {
     float* codes = params.codes + row * x.width;
     float peak = 0;
     visit_float(x.dtype, [&]<class T>(T) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/arithmetic.h"
 #include "cpu/expr/program.h"
 #include "cpu/kernels.h"
 #include "runtime/parallel.h"
@@ -13,94 +14,13 @@
 #define HWY_TARGET_INCLUDE "cpu/expr/interpreter.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd/math-inl.h"
+#include "cpu/expr/chain-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
 namespace {
 
-// Applies `function` to whole vectors, so the lanes just past `count` receive garbage.
-template <class Function, class... Inputs>
-HWY_INLINE void map(int64_t count, float* to, Function function, const Inputs*... inputs) {
-#pragma GCC unroll 2
-  for (int64_t i = 0; i < count; i += kLanes) store(function(load(inputs + i)...), to + i);
-}
-
-template <class T>
-HWY_INLINE Vector round_to(Vector x) {
-  T rounded[kLanes];
-  store(x, rounded);
-  return load(rounded);
-}
-
-void compute(const Instruction& instruction, int64_t count, float* to, const float* a,
-             const float* b, const float* c) {
-  using V = Vector;
-  const auto unary = [&](auto function) HWY_ATTR { map(count, to, function, a); };
-  const auto binary = [&](auto function) HWY_ATTR { map(count, to, function, a, b); };
-  const auto flag = [](auto mask) HWY_ATTR { return hn::IfThenElseZero(mask, splat(1)); };
-  switch (instruction.op) {
-    case Op::kCast:
-      if (instruction.dtype == DType::kF16)
-        return unary([](V x) HWY_ATTR { return round_to<F16>(x); });
-      return unary([](V x) HWY_ATTR { return round_to<BF16>(x); });
-    case Op::kNeg: return unary([](V x) HWY_ATTR { return hn::Neg(x); });
-    case Op::kAbs: return unary([](V x) HWY_ATTR { return hn::Abs(x); });
-    case Op::kExp: return unary([](V x) HWY_ATTR { return exp(x); });
-    case Op::kLog: return unary([](V x) HWY_ATTR { return log(x); });
-    case Op::kSqrt: return unary([](V x) HWY_ATTR { return sqrt(x); });
-    case Op::kRsqrt: return unary([](V x) HWY_ATTR { return hn::Div(splat(1), sqrt(x)); });
-    case Op::kTanh: return unary([](V x) HWY_ATTR { return tanh(x); });
-    case Op::kSigmoid: return unary([](V x) HWY_ATTR { return sigmoid(x); });
-    case Op::kErf: return unary([](V x) HWY_ATTR { return erf(x); });
-    case Op::kAdd: return binary([](V x, V y) HWY_ATTR { return hn::Add(x, y); });
-    case Op::kSub: return binary([](V x, V y) HWY_ATTR { return hn::Sub(x, y); });
-    case Op::kMul: return binary([](V x, V y) HWY_ATTR { return hn::Mul(x, y); });
-    case Op::kDiv: return binary([](V x, V y) HWY_ATTR { return hn::Div(x, y); });
-    case Op::kMaximum: return binary([](V x, V y) HWY_ATTR { return maximum(x, y); });
-    case Op::kMinimum: return binary([](V x, V y) HWY_ATTR { return minimum(x, y); });
-    case Op::kLess: return binary([=](V x, V y) HWY_ATTR { return flag(hn::Lt(x, y)); });
-    case Op::kLessEqual: return binary([=](V x, V y) HWY_ATTR { return flag(hn::Le(x, y)); });
-    case Op::kEqual: return binary([=](V x, V y) HWY_ATTR { return flag(hn::Eq(x, y)); });
-    case Op::kNotEqual:
-      return binary([=](V x, V y) HWY_ATTR { return flag(hn::Not(hn::Eq(x, y))); });
-    case Op::kWhere:
-      return map(
-          count, to,
-          [](V x, V y, V z) HWY_ATTR { return hn::IfThenElse(hn::Eq(x, splat(0)), z, y); }, a, b,
-          c);
-    case Op::kPow:
-      // This calls the C library, because exp(y * log(x)) in f32 would lose digits.
-      for (int64_t i = 0; i < count; ++i) to[i] = std::pow(a[i], b[i]);
-      return;
-    case Op::kConstant:
-    case Op::kArgument:
-    case Op::kLoad:
-    case Op::kSum:
-    case Op::kMean:
-    case Op::kMax:
-    case Op::kMin: return;  // These are not computed from operands.
-  }
-}
-
-// The sum, max and min reductions, on doubles and on vectors. All of them propagate NaN.
-struct Adding {
-  static constexpr float kNeutral = 0;
-  static double combine(double a, double b) { return a + b; }
-  static Vector combine(Vector a, Vector b) { return hn::Add(a, b); }
-};
-
-struct Largest {
-  static constexpr float kNeutral = -kInfinity;
-  static double combine(double a, double b) { return a > b || std::isnan(a) ? a : b; }
-  static Vector combine(Vector a, Vector b) { return maximum(a, b); }
-};
-
-struct Smallest {
-  static constexpr float kNeutral = kInfinity;
-  static double combine(double a, double b) { return a < b || std::isnan(a) ? a : b; }
-  static Vector combine(Vector a, Vector b) { return minimum(a, b); }
-};
+constexpr int64_t kPrefetchDistance = 512;  // In floats.
 
 template <class Body>
 HWY_INLINE void visit_reduction(Op op, const Body& body) {
@@ -110,34 +30,31 @@ HWY_INLINE void visit_reduction(Op op, const Body& body) {
 }
 
 // Reduces the first `count` lanes of a register. To limit rounding error, at most eight terms are
-// added in f32, and those partial sums are accumulated in f64.
+// added in a row in f32. Those partial sums are added as a tree, and the trees' roots in f64.
 template <class Kind>
-double reduce_register(const float* values, int64_t count) {
-  constexpr int64_t kRun = 8 * kLanes;
-  double totals[kLanes];
-  std::fill_n(totals, kLanes, Kind::kNeutral);
+HWY_INLINE double reduce_register(const float* values, int64_t count) {
+  constexpr int64_t kTree = 32 * kLanes;
+  double total = Kind::kNeutral;
   const int64_t whole = count / kLanes * kLanes;
-  for (int64_t first = 0; first < whole; first += kRun) {
-    Vector run = load(values + first);
-    for (int64_t i = first + kLanes; i < std::min(first + kRun, whole); i += kLanes) {
-      run = Kind::combine(run, load(values + i));
+  for (int64_t i = 0; i < whole;) {
+    const int64_t end = std::min(i + kTree, whole);
+    Vector a = splat(Kind::kNeutral), b = a, c = a, d = a;
+    for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
+      a = Kind::combine(a, load(values + i));
+      b = Kind::combine(b, load(values + i + kLanes));
+      c = Kind::combine(c, load(values + i + 2 * kLanes));
+      d = Kind::combine(d, load(values + i + 3 * kLanes));
     }
-    float lanes[kLanes];
-    store(run, lanes);
-    for (int64_t lane = 0; lane < kLanes; ++lane)
-      totals[lane] = Kind::combine(totals[lane], lanes[lane]);
+    a = Kind::combine(Kind::combine(a, b), Kind::combine(c, d));
+    for (; i < end; i += kLanes) a = Kind::combine(a, load(values + i));
+    total = Kind::combine(total, Kind::of_lanes(a));
   }
-  for (int64_t half = kLanes / 2; half > 0; half /= 2) {
-    for (int64_t i = 0; i < half; ++i) totals[i] = Kind::combine(totals[i], totals[half + i]);
-  }
-  double total = totals[0];
   for (int64_t i = whole; i < count; ++i) total = Kind::combine(total, values[i]);
   return total;
 }
 
 // Copies with non-temporal stores, which must be aligned and should fill whole cache lines.
 void stream(const float* from, int64_t count, float* to) {
-  constexpr int64_t kLineFloats = 16;
   const auto gap = static_cast<int64_t>((0 - reinterpret_cast<uintptr_t>(to)) % 64 / sizeof(float));
   const int64_t begin = std::min(gap, count);
   const int64_t end = begin + (count - begin) / kLineFloats * kLineFloats;
@@ -149,7 +66,8 @@ void stream(const float* from, int64_t count, float* to) {
 // Whether an output replaces an input. Each step must then read all its inputs before it writes.
 bool runs_in_place(const FusedKernel& kernel, const FusedBuffers& buffers) {
   const auto address = [&](int operand) {
-    return buffers.pointers[kernel.operands[operand].buffer];
+    const int buffer = kernel.operands[operand].buffer;
+    return buffer == FusedOperand::kOffsets ? nullptr : buffers.pointers[buffer];
   };
   for (const Instruction& instruction : kernel.code) {
     if (instruction.op != Op::kLoad) continue;
@@ -158,6 +76,16 @@ bool runs_in_place(const FusedKernel& kernel, const FusedBuffers& buffers) {
     }
   }
   return false;
+}
+
+// Like visit_float, for every dtype that an argument may have.
+template <class Body>
+HWY_INLINE void visit_element(DType dtype, const Body& body) {
+  if (dtype == DType::kI8) return body(int8_t{});
+  if (dtype == DType::kU8) return body(uint8_t{});
+  if (dtype == DType::kI32) return body(int32_t{});
+  if (dtype == DType::kI64) return body(int64_t{});
+  visit_float(dtype, body);
 }
 
 int64_t offset_of(int64_t index, const Dims& sizes, const Dims& strides) {
@@ -178,12 +106,13 @@ class Machine {
         kernel_(program.kernel),
         buffers_(buffers),
         in_place_(in_place),
-        length_(kernel_.row_length()),
-        width_(program.across_rows ? kRegisterLanes : 1),
+        length_(program.row_length),
+        width_(program.across_rows ? program.lanes : 1),
         totals_(reinterpret_cast<double*>(buffers.scratch + thread * program.thread_bytes())),
         registers_(
             reinterpret_cast<float*>(buffers.scratch + (thread + 1) * program.thread_bytes()) -
-            program.registers * kRegisterLanes) {}
+            program.registers * program.lanes),
+        values_(reinterpret_cast<float**>(totals_ + program.total_count())) {}
 
   Machine(const Machine&) = delete;
   Machine& operator=(const Machine&) = delete;
@@ -224,12 +153,10 @@ class Machine {
   float* plain_lanes(int operand) const {
     const FusedOperand& view = kernel_.operands[operand];
     return static_cast<float*>(buffers_.pointers[view.buffer]) +
-           offset_of(row_, kernel_.kept, view.kept_strides) + element_;
+           offset_of(row_, kernel_.kept, view.kept_strides) +
+           offset_of(element_, kernel_.reduced, view.reduced_strides);
   }
-  float* value(int id) const {
-    if (home(id) >= 0) return plain_lanes(home(id));
-    return registers_ + program_.register_of[id] * kRegisterLanes;
-  }
+  float* value(int id) const { return values_[id]; }
   double* total(int id) const { return totals_ + program_.total_of[id] * width_; }
   double* split_totals(int64_t unit, int64_t split) const {
     return reinterpret_cast<double*>(buffers_.scratch +
@@ -239,7 +166,7 @@ class Machine {
 
   void start(int64_t unit) {
     row_ = unit * width_;
-    rows_ = std::min(width_, kernel_.rows() - row_);
+    rows_ = std::min(width_, program_.rows - row_);
     element_ = 0;
     for (const int id : program_.reductions) {
       visit_reduction(kernel_.code[id].op, [&]<class Kind>(Kind) HWY_ATTR {
@@ -257,7 +184,7 @@ class Machine {
   }
 
   // Splits the first `count` lanes into runs that have a constant stride in the operand's memory,
-  // and calls body(pointer, stride, first lane, lanes) for each.
+  // and calls body(offset, stride, first lane, lanes) for each.
   template <class Body>
   void for_runs(const FusedOperand& operand, int64_t count, const Body& body) const {
     const bool across = program_.across_rows;
@@ -266,40 +193,87 @@ class Machine {
     const int64_t base = across ? offset_of(element_, kernel_.reduced, operand.reduced_strides)
                                 : offset_of(row_, kernel_.kept, operand.kept_strides);
     const int last = sizes.size() - 1;
-    visit_float(operand.dtype, [&]<class T>(T) HWY_ATTR {
-      T* data = static_cast<T*>(buffers_.pointers[operand.buffer]) + base;
-      for (int64_t lane = 0, run = 0; lane < count; lane += run) {
-        const int64_t index = (across ? row_ : element_) + lane;
-        run = last == 0 || count == 1 ? count
-                                      : std::min(count - lane, sizes[last] - index % sizes[last]);
-        T* first = data + offset_of(index, sizes, strides);
-        body(first, strides[last], lane, run);
-        if (strides[last] == 1) prefetch_after(first, run);
-      }
+    for (int64_t lane = 0, run = 0; lane < count; lane += run) {
+      const int64_t index = (across ? row_ : element_) + lane;
+      run = last == 0 || count == 1 ? count
+                                    : std::min(count - lane, sizes[last] - index % sizes[last]);
+      body(base + offset_of(index, sizes, strides), strides[last], lane, run);
+    }
+  }
+
+  void read_operand(const FusedOperand& operand, int64_t count, float* to) const {
+    if (operand.buffer == FusedOperand::kOffsets) {
+      return for_runs(operand, count,
+                      [to](int64_t offset, int64_t step, int64_t lane, int64_t run) HWY_ATTR {
+                        for (int i = 0; i < run; ++i)
+                          to[lane + i] = static_cast<float>(int(offset) + i * int(step));
+                      });
+    }
+    visit_element(operand.dtype, [&]<class T>(T) HWY_ATTR {
+      for_runs(operand, count,
+               [&](int64_t offset, int64_t step, int64_t lane, int64_t run) HWY_ATTR {
+                 const T* from = static_cast<const T*>(buffers_.pointers[operand.buffer]) + offset;
+                 if (step == 0) {
+                   std::fill_n(to + lane, run, static_cast<float>(*from));
+                 } else if constexpr (std::is_integral_v<T>) {
+                   for (int64_t i = 0; i < run; ++i)
+                     to[lane + i] = static_cast<float>(from[i * step]);
+                 } else {
+                   convert(from, step, run, to + lane, 1);
+                 }
+                 if (step == 1) prefetch_after(from, run);
+               });
     });
   }
 
-  void evaluate(int id, int64_t count) {
+  void write_operand(const float* from, int64_t count, const FusedOperand& operand) const {
+    const auto write_as = [&]<class T>(T) HWY_ATTR {
+      for_runs(operand, count,
+               [&](int64_t offset, int64_t step, int64_t lane, int64_t run) HWY_ATTR {
+                 T* to = static_cast<T*>(buffers_.pointers[operand.buffer]) + offset;
+                 if constexpr (std::is_integral_v<T>) {
+                   for (int64_t i = 0; i < run; ++i) to[i * step] = static_cast<T>(from[lane + i]);
+                 } else {
+                   convert(from + lane, 1, run, to, step);
+                 }
+                 if (step == 1) prefetch_after(to, run);
+               });
+    };
+    if (operand.dtype == DType::kI32) return write_as(int32_t{});
+    visit_float(operand.dtype, write_as);
+  }
+
+  // An instruction with inputs only joins the chain, which must run before its value is read.
+  HWY_INLINE void evaluate(int id, int64_t count) {
+    const Instruction& instruction = kernel_.code[id];
+    const bool is_home = home(id) >= 0;
+    float* to = values_[id] =
+        is_home ? plain_lanes(home(id)) : registers_ + program_.register_of[id] * program_.lanes;
+    if (is_home && program_.prefetches) chain_.prefetch(to + kPrefetchDistance);
+    if (arity_of(instruction.op) > 0 && !is_reduction(instruction.op)) {
+      const auto [a, b, c] = instruction.inputs;
+      if (chain_.is_full()) chain_.run(count);
+      chain_.add(instruction, {value(a), value(b), value(c)}, to, program_.has_one_use[a]);
+    } else if (!is_home) {
+      chain_.run(count);  // It may still read this register.
+      fill(id, count);
+    }
+  }
+
+  void fill(int id, int64_t count) const {
     const Instruction& instruction = kernel_.code[id];
     float* to = value(id);
-    if (home(id) >= 0) prefetch_after(to, count);
+    // Whatever lay past the last lane might be subnormal, which some processors are very slow at.
+    store(splat(1), to + (count - 1) / kLanes * kLanes);
     if (instruction.op == Op::kLoad) {
-      if (home(id) >= 0) return;
-      for_runs(kernel_.operands[instruction.index], count,
-               [to](const auto* from, int64_t step, int64_t lane, int64_t run) HWY_ATTR {
-                 if (step != 0) return convert(from, step, run, to + lane, 1);
-                 std::fill_n(to + lane, run, static_cast<float>(*from));
-               });
+      read_operand(kernel_.operands[instruction.index], count, to);
     } else if (instruction.op == Op::kConstant) {
       std::fill_n(to, count, instruction.constant);
     } else if (instruction.op == Op::kArgument) {
       std::fill_n(to, count, buffers_.numbers[instruction.index]);
-    } else if (is_reduction(instruction.op)) {
+    } else {
       const double divisor = instruction.op == Op::kMean ? static_cast<double>(length_) : 1;
       for (int64_t i = 0; i < count; ++i) to[i] = static_cast<float>(total(id)[i] / divisor);
-    } else {
-      const auto& inputs = instruction.inputs;
-      compute(instruction, count, to, value(inputs[0]), value(inputs[1]), value(inputs[2]));
     }
   }
 
@@ -307,7 +281,9 @@ class Machine {
     const bool meets_elements = !program_.across_rows && phase < kernel_.passes;
     for (const int id : program_.row_steps[phase]) {
       evaluate(id, rows_);
-      if (meets_elements) std::fill_n(value(id), std::min(length_, kRegisterLanes), *value(id));
+      chain_.run(rows_);
+      if (meets_elements)
+        std::fill_n(value(id), std::min(round_up(length_, kLanes), program_.lanes), *value(id));
     }
   }
 
@@ -320,7 +296,17 @@ class Machine {
   }
 
   void feed(int id, int64_t count) {
-    const float* values = value(kernel_.code[id].inputs[0]);
+    const int input = kernel_.code[id].inputs[0];
+    const float* values = value(input);
+    if (!program_.across_rows && count % kLanes == 0 && chain_.ends_in(values)) {
+      // The reduction's own register is free until the pass ends.
+      float* const folded = registers_ + program_.register_of[id] * program_.lanes;
+      count =
+          chain_.run_and_fold(kernel_.code[id], values, program_.has_one_use[input], count, folded);
+      values = folded;
+    } else {
+      chain_.run(count);
+    }
     if (program_.across_rows) return add_lanes(id, values);
     visit_reduction(kernel_.code[id].op, [&]<class Kind>(Kind) HWY_ATTR {
       *total(id) = Kind::combine(*total(id), reduce_register<Kind>(values, count));
@@ -328,23 +314,35 @@ class Machine {
   }
 
   void run_pass(int pass, int64_t first_step, int64_t end_step) {
+    constexpr int64_t kWorthTwoDispatches = 256;
     for (int64_t step = first_step; step < end_step; ++step) {
-      element_ = program_.across_rows ? step : step * kRegisterLanes;
-      const int64_t count =
-          program_.across_rows ? rows_ : std::min(kRegisterLanes, length_ - element_);
-      // Instructions work on whole vectors, which must not reach past the end of a tensor's row.
-      uses_homes_ = !in_place_ && count % kLanes == 0;
-      for (const int id : program_.passes[pass]) {
-        if (is_reduction(kernel_.code[id].op)) {
-          feed(id, count);
-        } else {
-          evaluate(id, count);
-        }
+      if (program_.across_rows) {
+        run_lanes(pass, step, rows_);
+        continue;
       }
-      if (pass + 1 == kernel_.passes) run_stores(false, count);
+      const int64_t first = step * program_.lanes;
+      const int64_t count = std::min(program_.lanes, length_ - first);
+      const int64_t ragged = count >= kWorthTwoDispatches ? count % kLanes : 0;
+      run_lanes(pass, first, count - ragged);
+      if (ragged > 0) run_lanes(pass, first + count - ragged, ragged);
     }
     element_ = 0;
     uses_homes_ = false;
+  }
+
+  void run_lanes(int pass, int64_t element, int64_t count) {
+    element_ = element;
+    // Instructions work on whole vectors, which must not reach past the end of a tensor's row.
+    uses_homes_ = !in_place_ && count % kLanes == 0;
+    for (const int id : program_.passes[pass]) {
+      if (is_reduction(kernel_.code[id].op)) {
+        feed(id, count);
+      } else {
+        evaluate(id, count);
+      }
+    }
+    chain_.run(count);
+    if (pass + 1 == kernel_.passes) run_stores(false, count);
   }
 
   void run_stores(bool per_row, int64_t count) {
@@ -354,9 +352,7 @@ class Machine {
         stream(value(result.value), count, plain_lanes(result.operand));
         continue;
       }
-      for_runs(kernel_.operands[result.operand], count,
-               [from = value(result.value)](auto* to, int64_t step, int64_t lane, int64_t run)
-                   HWY_ATTR { convert(from + lane, 1, run, to, step); });
+      write_operand(value(result.value), count, kernel_.operands[result.operand]);
     }
   }
 
@@ -369,9 +365,11 @@ class Machine {
   const int64_t width_;  // The most rows in a unit.
   double* const totals_;
   float* const registers_;
+  float** const values_;  // Where each instruction last put its value.
   int64_t row_ = 0;
   int64_t rows_ = 0;
   int64_t element_ = 0;
+  Chain chain_;
 };
 
 }  // namespace

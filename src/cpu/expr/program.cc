@@ -13,8 +13,13 @@ namespace {
 constexpr int64_t kTaskElements = 8192;
 // Each split of a reduction leaves partial results in scratch, so their number is limited.
 constexpr int64_t kMaxSplitTasks = 128;
-constexpr size_t kRegisterBytes = kRegisterLanes * sizeof(float);
-constexpr size_t kTotalBytes = kRegisterLanes * sizeof(double);
+constexpr size_t kLineBytes = 64;
+// Longer registers take fewer dispatches, but only a few of them fit in L1.
+constexpr int64_t kShortRegister = 512;
+constexpr int64_t kLongRegister = 2048;
+constexpr int kMostLongRegisters = 4;
+constexpr size_t kRegisterBytes = kShortRegister * sizeof(float);
+constexpr size_t kTotalBytes = kShortRegister * sizeof(double);
 
 // Linear-scan register allocation. A per-row value keeps its register throughout, because later
 // steps and passes read it. An elementwise value frees its register after its last use.
@@ -45,18 +50,36 @@ void assign_registers(BlockProgram& program) {
   }
 }
 
+std::vector<bool> values_with_one_use(const FusedKernel& kernel) {
+  std::vector<int> uses(kernel.code.size());
+  for (const Instruction& instruction : kernel.code) {
+    for (int i = 0; i < arity_of(instruction.op); ++i) ++uses[instruction.inputs[i]];
+  }
+  std::vector<bool> has_one(uses.size());
+  for (size_t id = 0; id < uses.size(); ++id) has_one[id] = uses[id] == 1;
+  for (const FusedStore& store : kernel.stores) has_one[store.value] = false;
+  return has_one;
+}
+
+int64_t register_lanes(const BlockProgram& program) {
+  if (program.across_rows || program.registers > kMostLongRegisters) return kShortRegister;
+  // Each further pass first fills a register with its row's reduction.
+  return program.kernel.passes == 1 ? kLongRegister : kLongRegister / 2;
+}
+
 void split_work(BlockProgram& program) {
-  const int64_t rows = program.kernel.rows();
-  const int64_t length = program.kernel.row_length();
+  const int64_t rows = program.rows;
+  const int64_t length = program.row_length;
   // Short rows also run across rows, because strided loads cost less than dispatching instructions
   // on nearly empty registers.
   constexpr int64_t kFewLanes = 16;
   program.across_rows = rows >= kFewLanes && (program.kernel.kept_is_inner || length < kFewLanes);
+  program.lanes = register_lanes(program);
   program.prefetches = rows * length > 1 << 20;
-  program.units = program.across_rows ? ceil_div(rows, kRegisterLanes) : rows;
-  program.steps = program.across_rows ? length : ceil_div(length, kRegisterLanes);
+  program.units = program.across_rows ? ceil_div(rows, program.lanes) : rows;
+  program.steps = program.across_rows ? length : ceil_div(length, program.lanes);
 
-  const int64_t unit_elements = length * (program.across_rows ? std::min(rows, kRegisterLanes) : 1);
+  const int64_t unit_elements = length * (program.across_rows ? std::min(rows, program.lanes) : 1);
   int64_t splits = program.kernel.passes == 1 ? unit_elements / kTaskElements : 1;
   if (!program.reductions.empty()) splits = std::min(splits, kMaxSplitTasks / program.units);
   program.split_steps = ceil_div(program.steps, std::max<int64_t>(splits, 1));
@@ -73,7 +96,7 @@ void find_homes(BlockProgram& program) {
     return !store.per_row && program.is_plain(store.operand);
   };
   const int64_t outputs = std::ranges::count_if(kernel.stores, is_plain);
-  const int64_t elements = kernel.rows() * kernel.row_length();
+  const int64_t elements = program.rows * program.row_length;
   program.streams = outputs > 0 && elements >= kLeastStreamedBytes / 4 / outputs;
   for (const Instruction& instruction : kernel.code) {
     const bool has_home =
@@ -92,9 +115,12 @@ void find_homes(BlockProgram& program) {
 
 BlockProgram::BlockProgram(FusedKernel fused, int thread_count)
     : kernel(std::move(fused)),
+      rows(kernel.rows()),
+      row_length(kernel.row_length()),
       reductions(kernel.reductions()),
       row_steps(kernel.passes + 1),
       total_of(kernel.code.size()),
+      has_one_use(values_with_one_use(kernel)),
       threads(thread_count) {
   for (int pass = 0; pass < kernel.passes; ++pass) passes.push_back(kernel.steps_of_pass(pass));
   for (int id = 0; id < std::ssize(kernel.code); ++id) {
@@ -108,17 +134,21 @@ BlockProgram::BlockProgram(FusedKernel fused, int thread_count)
 
 bool BlockProgram::is_plain(int operand) const {
   const FusedOperand& view = kernel.operands[operand];
-  return !across_rows && view.dtype == DType::kF32 && kernel.reduced.size() == 1 &&
-         view.reduced_strides[0] == 1;
+  const Dims& strides = across_rows ? view.kept_strides : view.reduced_strides;
+  return view.dtype == DType::kF32 && strides.size() == 1 && strides[0] == 1;
 }
 
 size_t BlockProgram::scratch_bound(int threads, int instructions, int reductions) {
-  return threads * (instructions * kRegisterBytes + reductions * kTotalBytes) +
+  constexpr size_t kLongBytes = kMostLongRegisters * kLongRegister * sizeof(float);
+  return threads * (kLongBytes + instructions * (kRegisterBytes + kLineBytes) +
+                    reductions * kTotalBytes) +
          kMaxSplitTasks * reductions * kTotalBytes;
 }
 
 size_t BlockProgram::thread_bytes() const {
-  return round_up(total_count() * sizeof(double), 64) + registers * kRegisterBytes;
+  return round_up(total_count() * sizeof(double) + kernel.code.size() * sizeof(float*),
+                  kLineBytes) +
+         registers * lanes * sizeof(float);
 }
 
 size_t BlockProgram::scratch_bytes() const {

@@ -30,6 +30,8 @@ TRINE_AMX inline void configure_tiles(uint16_t low_bytes) {
   order_memory(&config);
 }
 
+inline void use_whole_tiles() { configure_tiles(64); }
+
 // Tiles that are in use slow down every context switch.
 TRINE_AMX inline void release_tiles() { _tile_release(); }
 

@@ -1,5 +1,5 @@
-// The interface of a micro-kernel that multiplies dense bf16 weights by bf16 activations on a
-// matrix unit. Targets without one widen both to f32.
+// The interface of the micro-kernels that multiply bf16 on a matrix unit, for dense layers and for
+// attention. Targets without one widen both operands to f32.
 #pragma once
 
 #include <cstdint>
@@ -27,6 +27,37 @@ struct Bf16Block {
   int64_t group_tokens;
   int64_t tokens;
   float* sums;
+};
+
+// A tile of the right operand holds one step of the depth for this many columns. It is laid out as
+// [kBf16StepColumns / 2, kMatrixTileSize, 2].
+inline constexpr int kMatrixTileSize = 16;
+inline constexpr int64_t kMatrixTileElements = kMatrixTileSize * kBf16StepColumns;
+inline constexpr int kProductColumns = 2 * kMatrixTileSize;
+
+// sums [rows, kProductColumns] = left [rows, depth] @ right [depth, kProductColumns], where the
+// depth is `steps` times kBf16StepColumns. The rows are rounded up to a multiple of
+// kMatrixTileSize, so `left` and `sums` must have room for that. A sum's bits depend only on its
+// own row and column, and not on how its steps are divided among calls that accumulate.
+struct Bf16Product {
+  const BF16* left;
+  int64_t left_stride;
+  int64_t rows;
+  int64_t steps;
+  const BF16* right;
+  int64_t step_stride;    // From a tile to that of the next step.
+  int64_t column_stride;  // From the tile of the first columns to that of the others.
+  float* sums;
+  int64_t sums_stride;
+  bool accumulates = false;
+};
+
+struct Bf16Kernel {
+  void (*multiply_dense)(const Bf16Block& block);
+  void (*multiply)(const Bf16Product& product);
+  // A thread calls these before and after a series of calls to `multiply`.
+  void (*enter)();
+  void (*leave)();
 };
 
 }  // namespace trine::cpu

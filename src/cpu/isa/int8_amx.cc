@@ -113,8 +113,6 @@ void multiply(const Int8Block& block) {
   });
 }
 
-void use_whole_tiles() { configure_tiles(kLineBytes); }
-
 TRINE_AMX int64_t probe(int64_t rounds) {
   static constexpr char kBytes[kLineBytes + 1] =
       "Any bytes will do but zeros, which would take less power to add.";

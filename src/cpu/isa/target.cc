@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/fail.h"
+#include "cpu/isa/bf16_kernel.h"
 #include "cpu/isa/int8_kernel.h"
 
 #ifdef __x86_64__
@@ -21,7 +22,7 @@ namespace trine::cpu {
 
 extern const Int8Kernel kInt8Amx, kInt8Avx512Vnni, kInt8Avx2Vnni, kInt8Avx2, kInt8NeonI8mm,
     kInt8NeonDot, kInt8Portable;
-void multiply_bf16_amx(const Bf16Block& block);
+extern const Bf16Kernel kBf16Amx;
 
 namespace {
 
@@ -62,7 +63,7 @@ constexpr Target kTargets[] = {
 #ifdef __x86_64__
     {"amx", Simd::kAvx512,
      [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni") && has_amx(); }, &kInt8Amx,
-     multiply_bf16_amx},
+     &kBf16Amx},
     {"avx512_vnni", Simd::kAvx512,
      [] { return runs(HWY_AVX3) && __builtin_cpu_supports("avx512vnni"); }, &kInt8Avx512Vnni},
     {"avx512", Simd::kAvx512, [] { return runs(HWY_AVX3); }, &kInt8Avx2},

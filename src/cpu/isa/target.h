@@ -6,7 +6,7 @@
 
 namespace trine::cpu {
 
-struct Bf16Block;
+struct Bf16Kernel;
 struct Int8Kernel;
 
 // The Highway target, and so the vector width, that all kernels but the int8 one use.
@@ -17,9 +17,9 @@ enum class Simd { kPortable, kSse4, kAvx2, kAvx512, kNeon };
 struct Target {
   std::string_view name;
   Simd simd = Simd::kPortable;
-  bool (*is_supported)() = nullptr;          // Tests whether this processor can run the target.
-  const Int8Kernel* int8 = nullptr;          // The micro-kernel for int8 activations.
-  void (*bf16)(const Bf16Block&) = nullptr;  // The one for dense bf16, if there is a matrix unit.
+  bool (*is_supported)() = nullptr;  // Tests whether this processor can run the target.
+  const Int8Kernel* int8 = nullptr;  // The micro-kernel for int8 activations.
+  const Bf16Kernel* bf16 = nullptr;  // Those for bf16, if there is a matrix unit.
 };
 
 // Returns the targets that this processor can run, fastest first.

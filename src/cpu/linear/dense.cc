@@ -148,9 +148,9 @@ void run_dense_linear(const Cpu& cpu, const JoinedDenseParams& joined, float* x,
     float sums[kMaxTaskTokens * kDenseRows];
     const Rows& weight = part->weight;
     if (has_matrix_unit) {
-      cpu.target.bf16({static_cast<const BF16*>(weight.data) + row * weight.strides[0],
-                       weight.strides[0], task.rows, weight.width, group_at(token), group_tokens,
-                       task.tokens, sums});
+      cpu.target.bf16->multiply_dense(
+          {static_cast<const BF16*>(weight.data) + row * weight.strides[0], weight.strides[0],
+           task.rows, weight.width, group_at(token), group_tokens, task.tokens, sums});
     } else {
       visit_float(weight.dtype, [&]<class T>(T) HWY_ATTR { multiply_task<T>(weight, task, sums); });
     }

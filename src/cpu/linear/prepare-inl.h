@@ -115,10 +115,28 @@ inline void quantise_row(const Rows& input, const PreparedRows& x, int64_t token
   }
 }
 
+// In decode one thread prepares a row that other cores have just written, with a norm's weights
+// that come from memory, and all the others wait. It reads those fastest as several streams.
+template <class View>
+HWY_INLINE void prefetch_row(const View& view, int64_t offset, int64_t width) {
+  constexpr int64_t kStreams = 8;
+  if (view.data == nullptr || view.step != 1) return;
+  const int64_t item = size_of(view.dtype);
+  const std::byte* row = static_cast<const std::byte*>(view.data) + offset * item;
+  const int64_t stream_bytes = round_up(width * item / kStreams, kLineBytes);
+  for (int64_t at = 0; at < stream_bytes; at += kLineBytes) {
+    for (int64_t stream = 0; stream < kStreams; ++stream) {
+      __builtin_prefetch(row + stream * stream_bytes + at, 0, 2);
+    }
+  }
+}
+
 // Applies the fused gate and norm to a row, and quantises the result while it is still in L1.
 inline void quantise_fused_row(const PackedLinearParams& params, const PreparedRows& x,
                                int64_t token) {
   const FusionParams& fusion = params.fusion;
+  prefetch_row(params.x, params.x.offset(token), params.x.width * (fusion.gated ? 2 : 1));
+  if (token == 0) prefetch_row(fusion.norm.weight, 0, params.x.width);
   HWY_ALIGN float values[kMostFusedColumns];
   // With a stride of 0, this is the row of any token.
   const Rows staged{.data = values, .count = params.x.count, .width = params.x.width};

@@ -17,15 +17,24 @@ namespace trine::cpu::HWY_NAMESPACE {
 inline constexpr int kMatmulRows = 6;
 
 struct Matrix {
+  const float* at(int64_t row, int64_t column) const { return data + row * stride + column; }
+
+  const float* data;
+  int64_t stride;
+};
+
+// The transpose of a Matrix, which A may also be.
+struct Transposed {
+  const float* at(int64_t row, int64_t column) const { return data + column * stride + row; }
+
   const float* data;
   int64_t stride;
 };
 
 // `width` must be a multiple of four vectors. `finish` is a copy, so that the compiler need not
 // reload its captures after each store.
-template <int kRows, class Finish>
-HWY_INLINE void multiply_rows(Matrix a, Matrix b, int64_t depth, int64_t width,
-                              const Finish finish) {
+template <int kRows, class Left, class Finish>
+HWY_INLINE void multiply_rows(Left a, Matrix b, int64_t depth, int64_t width, const Finish finish) {
   constexpr int kVectors = kHas32Registers || kRows <= 2 ? 4 : 2;
   for (int64_t column = 0; column < width; column += kVectors * kLanes) {
     Vector sums[kRows][kVectors];
@@ -40,7 +49,7 @@ HWY_INLINE void multiply_rows(Matrix a, Matrix b, int64_t depth, int64_t width,
       }
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) {
-        const Vector left = splat(a.data[row * a.stride + k]);
+        const Vector left = splat(*a.at(row, k));
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(left, right[v], sums[row][v]);
       }
@@ -54,8 +63,8 @@ HWY_INLINE void multiply_rows(Matrix a, Matrix b, int64_t depth, int64_t width,
 
 // Computes A [rows, depth] @ B [depth, width] for at most kMatmulRows rows, and calls the epilogue
 // finish(row, column, vector) on each vector of the product.
-template <class Finish>
-HWY_NOINLINE void multiply(Matrix a, Matrix b, int64_t rows, int64_t depth, int64_t width,
+template <class Left = Matrix, class Finish>
+HWY_NOINLINE void multiply(Left a, Matrix b, int64_t rows, int64_t depth, int64_t width,
                            Finish finish) {
   with_constant<kMatmulRows>(
       rows, [&](auto count) HWY_ATTR { multiply_rows<count()>(a, b, depth, width, finish); });

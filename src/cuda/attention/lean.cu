@@ -1,5 +1,8 @@
 // The attention of lean.cuh as a kernel of its own. The last block of a sequence and KV head to
 // finish merges the parts.
+//
+// If one row reads the new key of another, the fused kernel runs twice. The first launch only
+// writes the cache, and the second waits for it before it loads any key.
 #include <algorithm>
 
 #include "cuda/attention/lean.cuh"
@@ -28,6 +31,8 @@ struct TensorPort {
   Heads lse;
 };
 
+enum class Pass { kOnly, kFirst, kSecond };
+
 struct Arguments {
   LeanArguments lean;
   TensorPort port;
@@ -35,6 +40,7 @@ struct Arguments {
   unsigned* counters;
   unsigned* errors;
   bool is_one_wave;
+  Pass pass;
 };
 
 // Pipelines of 64 KB let three blocks share an SM, or one block share it with a linear layer's.
@@ -67,11 +73,13 @@ __global__ void __launch_bounds__(kLeanThreads, LeanPlan::kResidentBlocks)
   if (!part.exists()) return;
   Own block(lean, part, shared);
   if constexpr (kFused) {
-    block.start();
-    block.prefetch(128 / kDim);
+    if (arguments.pass == Pass::kSecond) ptx::wait_for_previous_kernel();
+    if (arguments.pass != Pass::kFirst) block.start();
+    block.prefetch(arguments.pass == Pass::kFirst ? 0 : 128 / kDim);
     ptx::prefetch_arguments(arguments);
     ptx::wait_for_previous_kernel();
     block.rotate(arguments.port, fresh);
+    if (arguments.pass == Pass::kFirst) return;
   } else {
     block.start();
     block.copy_queries(arguments.port, fresh);
@@ -97,21 +105,27 @@ bool try_lean(const Gpu& gpu, const AttentionParams& params, const std::optional
       gpu.counters,
       gpu.errors,
       int64_t{params.seqs} * params.kv_heads * plan->most_parts <=
-          LeanPlan::kResidentBlocks * gpu.facts.multiprocessors};
+          LeanPlan::kResidentBlocks * gpu.facts.multiprocessors,
+      Pass::kOnly};
   const bool is_f16 = params.k.dtype == DType::kF16;
   const auto kernel =
       params.dim == 64
           ? (is_f16 ? lean_decode<__half, 64, kFused> : lean_decode<__nv_bfloat16, 64, kFused>)
           : (is_f16 ? lean_decode<__half, 128, kFused> : lean_decode<__nv_bfloat16, 128, kFused>);
-  for (; arguments.first_seq < params.seqs; arguments.first_seq += held) {
-    // Each launch uses scratch from its start.
-    arguments.lean.partials =
-        reinterpret_cast<float*>(scratch) - arguments.first_seq * plan->sequence_floats;
-    const dim3 blocks(params.kv_heads, std::min(held, params.seqs - arguments.first_seq),
-                      plan->most_parts);
-    launch(gpu, kernel, {blocks, kLeanThreads, Block<__half, 64, kFused>::kSharedBytes, true},
-           arguments);
-  }
+  const auto launch_pass = [&](Pass pass) {
+    arguments.pass = pass;
+    for (arguments.first_seq = 0; arguments.first_seq < params.seqs; arguments.first_seq += held) {
+      // Each launch uses scratch from its start.
+      arguments.lean.partials =
+          reinterpret_cast<float*>(scratch) - arguments.first_seq * plan->sequence_floats;
+      const dim3 blocks(params.kv_heads, std::min(held, params.seqs - arguments.first_seq),
+                        plan->most_parts);
+      launch(gpu, kernel, {blocks, kLeanThreads, Block<__half, 64, kFused>::kSharedBytes, true},
+             arguments);
+    }
+  };
+  if (rope.rows_read_each_other) launch_pass(Pass::kFirst);
+  launch_pass(rope.rows_read_each_other ? Pass::kSecond : Pass::kOnly);
   return true;
 }
 

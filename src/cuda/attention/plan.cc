@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/fail.h"
+#include "cuda/attention/copy_engine.h"
 #include "cuda/attention/lean_plan.h"
 
 namespace trine::cuda {
@@ -65,17 +66,6 @@ DecodePlan plan_decode(const AttentionParams& params, const DeviceFacts& facts, 
     break;
   }
   return plan;
-}
-
-// Whether a TMA tensor map can describe a view. Strides must be positive, except along an axis of
-// size 1.
-bool suits_copy_engine(const Heads& view, int64_t outer, int64_t tokens, int64_t heads) {
-  const auto suits = [](int64_t size, int64_t stride) {
-    return size == 1 ||
-           (size > 0 && size <= INT32_MAX && stride > 0 && stride < kMapStrideLimit / 2);
-  };
-  return suits(outer, view.outer_stride) && suits(tokens, view.token_stride) &&
-         suits(heads, view.head_stride);
 }
 
 bool suits_sm90(const AttentionParams& params, const DeviceFacts& facts, KeyType type) {

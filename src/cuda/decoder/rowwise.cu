@@ -98,26 +98,76 @@ struct RopeAngles {
   RopeAnglesParams params;
 };
 
-template <int kRun>
-__global__ void __launch_bounds__(kThreads)
+// A thread keeps its first kHeld runs of a row in registers, and reads any others again. It reads
+// back only what it has stored itself, so an output may replace an input. `x` is of type T.
+template <class T, int kRun, int kRowThreads>
+__global__ void __launch_bounds__(kRowThreads, 1024 / kRowThreads)
     normalise_rows(const __grid_constant__ RmsNormParams params) {
+  constexpr int kHeld = 4;
+  constexpr int kStride = kRowThreads * kRun;
   const int64_t width = params.x.width;
+  const int first = threadIdx.x * kRun;
+  const bool adds = params.residual.data != nullptr;
+  const Floats x{params.x.data, kDTypeOf<T>, params.x.step};
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   for (int64_t row = blockIdx.x; row < params.x.count; row += gridDim.x) {
+    const int64_t from = params.x.offset(row);
+    const int64_t residual = adds ? params.residual.offset(row) : 0;
+    const int64_t sum = adds ? params.sum.offset(row) : 0;
     float squares = 0;
-#pragma unroll 4
-    for (int64_t column = threadIdx.x * kRun; column < width; column += kThreads * kRun) {
-      for (const float value : run_at<kRun>(params.x, row, column).values) squares += value * value;
+    const auto take = [&](Run<kRun>& run, int64_t column) {
+      if (adds) {
+        const Run<kRun> other = load_run<kRun>(params.residual, residual, column);
+        visit_float(params.sum.dtype, [&]<class Stored>(Stored) {
+          for (int i = 0; i < kRun; ++i) run.values[i] = Stored(run.values[i] + other.values[i]);
+        });
+        store_run(params.sum, sum, column, run);
+      }
+      for (const float value : run.values) squares += value * value;
+    };
+    Run<kRun> held[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * kStride < width) held[i] = load_run<kRun>(x, from, first + i * kStride);
     }
-    const float factor = rsqrtf(block_reduce<kThreads>(squares, Sum()) / width + params.epsilon);
-    for (int64_t column = threadIdx.x * kRun; column < width; column += kThreads * kRun) {
-      Run<kRun> run = run_at<kRun>(params.x, row, column);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * kStride < width) take(held[i], first + i * kStride);
+    }
+    for (int64_t column = first + kHeld * kStride; column < width; column += kStride) {
+      Run<kRun> run = load_run<kRun>(x, from, column);
+      take(run, column);
+    }
+
+    const float factor = rsqrtf(block_reduce<kRowThreads>(squares, Sum()) / width + params.epsilon);
+    const int64_t to = params.out.offset(row);
+    const auto give = [&](Run<kRun> run, int64_t column) {
       const Run<kRun> weights = load_run<kRun>(params.weight, 0, column);
       for (int i = 0; i < kRun; ++i) run.values[i] = run.values[i] * factor * weights.values[i];
-      store_run(params.out, row * params.out.strides[0], column, run);
+      store_run(params.out, to, column, run);
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * kStride < width) give(held[i], first + i * kStride);
+    }
+    for (int64_t column = first + kHeld * kStride; column < width; column += kStride) {
+      give(adds ? load_run<kRun>(params.sum, sum, column) : load_run<kRun>(x, from, column),
+           column);
     }
   }
+}
+
+template <int kRowThreads>
+void launch_norm(const Gpu& gpu, const RmsNormParams& params) {
+  bool fours = params.x.width % 4 == 0 && takes_fours(params.weight);
+  for (const Rows& rows : {params.x, params.out, params.residual, params.sum}) {
+    fours = fours && (rows.data == nullptr || is_aligned(rows, 4 * size_of(rows.dtype)));
+  }
+  const auto kernel = visit_float(params.x.dtype, [&]<class T>(T) {
+    return fours ? normalise_rows<T, 4, kRowThreads> : normalise_rows<T, 1, kRowThreads>;
+  });
+  launch(gpu, kernel, {blocks_for(params.x.count, 1), kRowThreads, 0, true}, params);
 }
 
 }  // namespace
@@ -138,10 +188,9 @@ void rope_angles(const Gpu& gpu, const RopeAnglesParams& params) {
   launch_map(gpu, RopeAngles{params}, false);
 }
 
+// A warp is enough for the norm of one attention head.
 void rms_norm(const Gpu& gpu, const RmsNormParams& params) {
-  const bool fours = takes_fours(params.x) && takes_fours(params.out) && takes_fours(params.weight);
-  launch(gpu, fours ? normalise_rows<4> : normalise_rows<1>,
-         {blocks_for(params.x.count, 1), kThreads, 0, true}, params);
+  params.x.width <= 256 ? launch_norm<32>(gpu, params) : launch_norm<kThreads>(gpu, params);
 }
 
 }  // namespace trine::cuda

@@ -1,5 +1,5 @@
-// Greedy, top-k and top-p sampling. A team of blocks takes one row: a cluster on Hopper, and a
-// single block on older GPUs. The row is cut into tiles of four tokens for each thread, which are
+// Greedy, min-p, top-k and top-p sampling. A team of blocks takes one row: a cluster on Hopper, and
+// a single block on older GPUs. The row is cut into tiles of four tokens for each thread, which are
 // dealt to the team's blocks in turn. Each pass reads them again from the cache.
 //
 // A token's depth is how far its logit lies below the largest, over the temperature, and its mass
@@ -7,7 +7,8 @@
 // depends neither on the order of atomics nor on the size of the team.
 //
 // Nothing is sorted. Top-k and top-p each find the deepest token that they keep by a radix search,
-// in which a round makes a histogram of the depths that are still undecided. The draw walks the
+// in which a round makes a histogram of the depths that are still undecided. If only some of
+// the tokens at that depth are needed, the search goes on over their ids. The draw walks the
 // tokens thread by thread, since any fixed order gives the right distribution.
 #include <algorithm>
 #include <cfloat>
@@ -67,7 +68,8 @@ struct Team {
   int rank;
 };
 
-// The largest logit, the first token that has it, and the smallest logit. NaN is ignored.
+// The largest logit, the first token that has it, and the smallest logit. NaN counts as
+// infinity.
 struct alignas(16) Extremes {
   __device__ Extremes of_warp() const {
     const float top = warp_reduce(largest, Max());
@@ -147,6 +149,12 @@ __device__ uint32_t mass_at(float depth) {
   return __float2uint_rn(ptx::exp2(depth * (-1 / kOctave)) * 0x1p31F);
 }
 
+// The tokens that a draw keeps: those above this depth, and those at it up to the last one.
+struct Cut {
+  uint32_t depth;
+  int last_token;
+};
+
 // kFours says that four logits of a row can be loaded at once.
 template <class T, bool kFours>
 class RowSampler {
@@ -160,28 +168,32 @@ class RowSampler {
 
   // The result is valid in the first warp of the team's first block.
   __device__ __forceinline__ int sample(const SampleRow& draw) {
+    const bool takes_best = is_greedy(draw.options);
     const float temperature = draw.options.temperature;
+    const float min_p = draw.options.min_p;
     const int64_t top_k = draw.options.top_k;
     const float top_p = draw.options.top_p;
     const float uniform = draw.uniform;
     const Extremes extremes = find_extremes();
-    if (temperature <= 0) return extremes.token;
-
     largest_ = extremes.largest;
+    if (takes_best || isinf(largest_)) return extremes.token;
+
     depth_scale_ = fminf(kOctave * 1.442695041F / temperature, FLT_MAX);
-    const float lowest = depth_of(extremes.smallest);
-    uint32_t deepest = lowest < 0x1p31F ? static_cast<uint32_t>(lowest) : kDeepest;
+    const float lowest = fminf(depth_of(extremes.smallest), -kOctave * log2f(min_p));
+    cut_ = {lowest < 0x1p31F ? static_cast<uint32_t>(lowest) : kDeepest, INT32_MAX};
     if (top_k > 0 && top_k < vocab_) {
-      deepest = find_cut</*kCounting=*/true>(deepest, [=](uint64_t) { return top_k - 1; });
+      narrow_cut</*kCounting=*/true>([=](uint64_t) { return top_k - 1; });
     }
     if (top_p < 1) {
-      deepest = find_cut</*kCounting=*/false>(deepest, [=](uint64_t total) {
+      narrow_cut</*kCounting=*/false>([=](uint64_t total) {
         return __double2ull_ru(fmax(top_p * static_cast<double>(total), 1.0)) - 1;
       });
     }
-    const int token = draw_down_to(deepest, uniform);
+    const int token = draw_kept(uniform);
     return token >= 0 ? token : extremes.token;
   }
+
+  __device__ DrawFailure failure() const { return failure_with(largest_); }
 
  private:
   // Tokens past the end of the row have NaN.
@@ -216,16 +228,26 @@ class RowSampler {
     }
   }
 
-  // Calls body(depth) for the thread's tokens whose depths, rounded down, lie in [low, high].
+  // The depth from which a token is no longer kept.
+  __device__ float end_for(int token) const {
+    return token <= cut_.last_token ? __uint2float_ru(cut_.depth + 1) : __uint2float_ru(cut_.depth);
+  }
+
+  // Calls body(token, depth) for the thread's kept tokens whose depths, rounded down, lie in
+  // [low, high]. A cut seldom falls among ties, so the usual loop does not look at the ids.
   template <class Body>
   __device__ __forceinline__ void for_depths(uint32_t low, uint32_t high, Body body) const {
     const float begin = __uint2float_ru(low);
     const float end = __uint2float_ru(high + 1);
     if (depth_of(own_largest_) >= end) return;
-    for_own([&](int, float logit) {
-      const float depth = depth_of(logit);
-      if (depth >= begin && depth < end) body(depth);
-    });
+    const auto visit = [&](auto is_kept) {
+      for_own([&](int token, float logit) {
+        const float depth = depth_of(logit);
+        if (depth >= begin && depth < end && is_kept(token, depth)) body(token, depth);
+      });
+    };
+    if (cut_.last_token == INT32_MAX) return visit([](int, float) { return true; });
+    visit([&](int token, float depth) { return depth < end_for(token); });
   }
 
   // A depth of NaN lies in no range, so its token is never drawn.
@@ -234,6 +256,7 @@ class RowSampler {
   __device__ __forceinline__ Extremes find_extremes() {
     Extremes own{-INFINITY, 0, INFINITY};
     for_own([&](int token, float logit) {
+      if (isnan(logit) && token < vocab_) logit = INFINITY;
       if (logit > own.largest) own.token = token;
       own.largest = fmaxf(own.largest, logit);
       own.smallest = fminf(own.smallest, logit);
@@ -252,28 +275,39 @@ class RowSampler {
 
   __device__ Histogram& next_histogram() { return shared_.histograms[searches_++ % 2]; }
 
-  // Among the tokens down to `deepest`, finds a depth that keeps the fewest whose count (or mass,
-  // if not kCounting) exceeds target_of(that of them all).
+  // Of the kept tokens, keeps only the fewest whose count (or mass, if not kCounting) exceeds
+  // target_of(that of them all).
   template <bool kCounting, class TargetOf>
-  __device__ __forceinline__ uint32_t find_cut(uint32_t deepest, TargetOf target_of) {
+  __device__ __forceinline__ void narrow_cut(TargetOf target_of) {
+    // The undecided tokens have depths in [low, high]. Among ties, they have ids in that range, and
+    // all have the depth `tied`.
     uint32_t low = 0;
-    uint32_t high = deepest;
+    uint32_t high = cut_.depth;
+    bool among_ties = false;
+    uint32_t tied = 0;
     uint64_t rest = 0;
 #pragma unroll 1
-    for (bool is_first = true; low < high; is_first = false) {
+    for (bool is_first = true;; is_first = false) {
       static_assert(kThreads == 1 << 10);
       const int shift = max(32 - 10 - __clz(static_cast<int>(high - low)), 0);
       Histogram& histogram = next_histogram();
       histogram.bins[threadIdx.x] = 0;
       __syncthreads();
-      for_depths(low, high, [&](float depth) {
-        const auto bin = static_cast<int>((static_cast<uint32_t>(depth) - low) >> shift);
+      const auto add = [&](uint32_t offset, float depth) {
         if constexpr (kCounting) {
-          atomicAdd(reinterpret_cast<uint32_t*>(histogram.bins + bin), 1U);
+          atomicAdd(reinterpret_cast<uint32_t*>(histogram.bins + (offset >> shift)), 1U);
         } else {
-          histogram.add(bin, mass_at(depth));
+          histogram.add(static_cast<int>(offset >> shift), mass_at(depth));
         }
-      });
+      };
+      if (among_ties) {
+        for_depths(tied, tied, [&](int token, float depth) {
+          if (token - low <= high - low) add(token - low, depth);
+        });
+      } else {
+        for_depths(low, high,
+                   [&](int, float depth) { add(static_cast<uint32_t>(depth) - low, depth); });
+      }
       __syncthreads();
       const Place place = histogram.search(
           team_, [&](uint64_t total) -> uint64_t { return is_first ? target_of(total) : rest; });
@@ -283,17 +317,24 @@ class RowSampler {
       rest = place.rest;
       // The search ends early if even the lightest token of the bin is needed. The fast exponential
       // is not quite monotonic, so the least mass is taken a little low.
-      const uint32_t least = kCounting ? 1 : mass_at(static_cast<float>(high) + 0x1p12F);
-      if (rest + least >= place.size) break;
+      const auto deepest = static_cast<float>(among_ties ? tied : high);
+      if (rest + (kCounting ? 1 : mass_at(deepest + 0x1p12F)) >= place.size) break;
+      if (low < high) continue;
+      if (among_ties) break;
+      among_ties = true;
+      tied = low;
+      low = 0;
+      high = vocab_ - 1;
     }
-    return high;
+    const Cut cut = among_ties ? Cut{tied, static_cast<int>(high)} : Cut{high, INT32_MAX};
+    if (cut.depth < cut_.depth || cut.last_token < cut_.last_token) cut_ = cut;
   }
 
   // Returns the token at which the running sum of the masses passes its share of their total, or -1
   // if there is no mass.
-  __device__ __forceinline__ int draw_down_to(uint32_t deepest, float uniform) {
+  __device__ __forceinline__ int draw_kept(float uniform) {
     uint64_t own = 0;
-    for_depths(0, deepest, [&](float depth) { own += mass_at(depth); });
+    for_depths(0, cut_.depth, [&](int, float depth) { own += mass_at(depth); });
     Histogram& histogram = next_histogram();
     histogram.bins[threadIdx.x] = own;
     const Place thread = histogram.search(team_, [=](uint64_t total) {
@@ -302,15 +343,15 @@ class RowSampler {
     if (thread.size == 0 || team_.rank > 0 || threadIdx.x >= 32) return -1;
 
     // Each lane takes that thread's tokens in one tile.
-    const float end = __uint2float_ru(deepest + 1);
     uint64_t rest = thread.rest;
     for (int start = 4 * thread.index; start < vocab_; start += 32 * kTileTokens) {
-      const Run<4> run = load(start + static_cast<int>(threadIdx.x) * kTileTokens);
+      const int first = start + static_cast<int>(threadIdx.x) * kTileTokens;
+      const Run<4> run = load(first);
       uint64_t sums[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float depth = depth_of(run.values[i]);
-        sums[i] = (i > 0 ? sums[i - 1] : 0) + (depth < end ? mass_at(depth) : 0);
+        sums[i] = (i > 0 ? sums[i - 1] : 0) + (depth < end_for(first + i) ? mass_at(depth) : 0);
       }
       const Place tile = place_in_warp(sums[3], running_sum(sums[3]), rest);
       if (tile.rest < tile.size) {
@@ -331,6 +372,7 @@ class RowSampler {
   float largest_ = 0;
   float own_largest_ = 0;
   float depth_scale_ = 0;
+  Cut cut_{};
 };
 
 template <class T, bool kFours = false>
@@ -344,10 +386,27 @@ __global__ void __launch_bounds__(kThreads, 1)
   ptx::wait_for_previous_kernel();
   for (int64_t row = blockIdx.x / team.blocks; row < params.logits.count;
        row += gridDim.x / team.blocks) {
-    const int token =
-        RowSampler<T, kFours>(team, params.logits, row, shared).sample(params.rows[row]);
-    if (team.rank == 0 && threadIdx.x == 0) params.tokens[row * params.token_stride] = token;
+    RowSampler<T, kFours> sampler(team, params.logits, row, shared);
+    const int token = sampler.sample(params.rows[row]);
+    if (team.rank == 0 && threadIdx.x == 0) {
+      const DrawFailure failure = sampler.failure();
+      const bool is_token = params.failures != nullptr || failure == DrawFailure::kNone;
+      params.tokens[row * params.token_stride] = is_token ? token : -1;
+      if (params.failures != nullptr) params.failures[row] = failure;
+    }
     team.sync();  // A block's shared memory must last until the others have read it.
+  }
+}
+
+constexpr int kFillThreads = 128;
+
+__global__ void __launch_bounds__(kFillThreads)
+    fill_rows(const __grid_constant__ SampleRowsParams params) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  for (int64_t row = blockIdx.x * kFillThreads + threadIdx.x; row < params.count;
+       row += int64_t{gridDim.x} * kFillThreads) {
+    params.fill(row, [row](const Floats& array) { return load_float(array, row * array.step); });
   }
 }
 
@@ -362,6 +421,10 @@ int team_blocks(const Rows& logits, const DeviceFacts& facts) {
 }
 
 }  // namespace
+
+void fill_sample_rows(const Gpu& gpu, const SampleRowsParams& params) {
+  launch(gpu, fill_rows, {blocks_for(params.count, kFillThreads), kFillThreads, 0, true}, params);
+}
 
 void sample(const Gpu& gpu, const SampleParams& params) {
   const Rows& logits = params.logits;

@@ -8,6 +8,7 @@
 
 #include "core/arithmetic.h"
 #include "core/fail.h"
+#include "core/floats.h"
 
 namespace trine::cuda {
 namespace {
@@ -15,7 +16,17 @@ namespace {
 using Slot = FusedSource::Slot;
 
 const char* type_name(DType dtype) {
-  return dtype == DType::kF32 ? "float" : dtype == DType::kF16 ? "F16" : "BF16";
+  switch (dtype) {
+    case DType::kF32: return "float";
+    case DType::kF16: return "F16";
+    case DType::kBF16: return "BF16";
+    case DType::kI8: return "signed char";
+    case DType::kU8:
+    case DType::kF8E4M3: return "unsigned char";  // The op refuses fp8 before any launch.
+    case DType::kI32: return "int";
+    case DType::kI64: break;
+  }
+  return "long long";
 }
 
 const char* reduction_kind(Op op) {
@@ -31,7 +42,10 @@ std::string formula(const Instruction& instruction, const std::string& a, const 
     case Op::kCast: return concat("widen(narrow(", a, ", ", type_name(instruction.dtype), "()))");
     case Op::kNeg: return "-" + a;
     case Op::kAbs: return concat("fabsf(", a, ")");
-    case Op::kSigmoid: return concat("sigmoid(", a, ")");
+    case Op::kRound: return concat("rintf(", a, ")");
+    case Op::kNot: return concat(a, " == 0");
+    case Op::kSign:
+    case Op::kSigmoid: return concat(name_of(instruction.op), "(", a, ")");
     case Op::kAdd: return concat(a, " + ", b);
     case Op::kSub: return concat(a, " - ", b);
     case Op::kMul: return concat(a, " * ", b);
@@ -44,7 +58,16 @@ std::string formula(const Instruction& instruction, const std::string& a, const 
     case Op::kEqual: return concat(a, " == ", b);
     case Op::kNotEqual: return concat(a, " != ", b);
     case Op::kWhere: return concat(a, " != 0 ? ", b, " : ", c);
+    case Op::kAnd: return concat(a, " != 0 && ", b, " != 0");
+    case Op::kOr: return concat(a, " != 0 || ", b, " != 0");
+    case Op::kClamp: return concat("minimum(maximum(", a, ", ", b, "), ", c, ")");
+    case Op::kFloor:
+    case Op::kCeil:
     case Op::kExp:
+    case Op::kExpm1:
+    case Op::kLog1p:
+    case Op::kSin:
+    case Op::kCos:
     case Op::kLog:
     case Op::kSqrt:
     case Op::kRsqrt:
@@ -52,6 +75,7 @@ std::string formula(const Instruction& instruction, const std::string& a, const 
     case Op::kErf: return concat(name_of(instruction.op), "f(", a, ")");
     case Op::kArgument:
     case Op::kLoad:
+    case Op::kStopGradient:
     case Op::kSum:
     case Op::kMean:
     case Op::kMax:
@@ -62,7 +86,8 @@ std::string formula(const Instruction& instruction, const std::string& a, const 
 
 // The compiler may contract a product and a sum into an FMA in one copy of an expression and not in
 // another, and x == x.max() could then miss its element. So this marks the instructions that feed a
-// max, a min or a test of equality, and their arithmetic is generated without contraction.
+// max, a min or a test of equality, and their arithmetic is generated without contraction,
+// and with true division.
 std::vector<bool> compared_steps(const std::vector<Instruction>& code) {
   std::vector<bool> compared(code.size());
   for (auto id = static_cast<int>(code.size()) - 1; id >= 0; --id) {
@@ -85,16 +110,23 @@ class Generator {
         compared_(compared_steps(kernel.code)) {}
 
   FusedSource run() && {
-    find_place();
+    find_block();
+    const bool loops = kernel_.partial_rows > 0;
+    if (loops) open_row_loop();
+    find_row(loops ? "first_row + row_thread()" : "Count(row_block) * kRowThreads + row_thread()");
+    if (!loops) line("follow_previous_kernel();");
+    if (layout_.resident) load_turn(early_loads());
     row_values(0);
     for (int pass = 0; pass < kernel_.passes; ++pass) {
       element_pass(pass);
+      if (loops && pass == 0) prefetch_next_row();
       finish_reductions(pass + 1);
       row_values(pass + 1);
     }
     for (const FusedStore& store : kernel_.stores) {
       if (store.per_row) store_row(store);
     }
+    if (loops) close_row_loop();
     source_.constants = concat(
         "constexpr int kVector = ", layout_.vector, ", kUnroll = ", layout_.unroll,
         ", kRowThreads = ", layout_.row_threads, ", kElementThreads = ", layout_.element_threads,
@@ -168,10 +200,13 @@ class Generator {
 
   std::string holder(int operand) const {
     const Lanes lanes = layout_.lanes[operand];
-    return concat(lanes == Lanes::kPacked ? "Packed"
+    const FusedOperand& view = kernel_.operands[operand];
+    if (view.buffer == FusedOperand::kOffsets) return "Offsets";
+    const char* packed = is_float(view.dtype) ? "Packed" : "Integers";
+    return concat(lanes == Lanes::kPacked ? packed
                   : lanes == Lanes::kSame ? "Same"
                                           : "Strided",
-                  "<", type_name(kernel_.operands[operand].dtype), ">");
+                  "<", type_name(view.dtype), ">");
   }
 
   // Returns the arguments of a load or store of an operand's vector: its address, step and count.
@@ -186,7 +221,7 @@ class Generator {
     return concat("p", index, within, ", ", step, ", ", per_row ? "rows" : "count");
   }
 
-  void find_place() {
+  void find_block() {
     line("const unsigned splits = ", word("unsigned", grid_.splits), ";");
     if (reductions_.empty()) {
       line("const unsigned row_block = 0, split = blockIdx.x;");
@@ -195,20 +230,62 @@ class Generator {
     } else {
       line("const unsigned row_block = blockIdx.x / splits, split = blockIdx.x % splits;");
     }
-    line("const Count row = Count(row_block) * kRowThreads + row_thread();");
+    line("const Count turn = kUnroll * kElementThreads, end = ", word("Count", grid_.element_items),
+         ";");
+  }
+
+  void find_row(const char* row) {
+    line("const Count row = ", row, ";");
     coordinates('k', "row", kernel_.kept, layout_.across_rows);
     line("const int rows = row < ", word("Count", grid_.row_items), " ? ",
          layout_.across_rows ? "lanes" : "1", " : 0;");
-    line("const Count turn = kUnroll * kElementThreads, end = ", word("Count", grid_.element_items),
-         ";");
     for (int i = 0; i < std::ssize(kernel_.operands); ++i) {
       const FusedOperand& operand = kernel_.operands[i];
-      const std::string type = concat(type_name(operand.dtype), "*");
-      const std::string base = slot(type, Slot::Kind::kBuffer, operand.buffer);
+      const bool in_memory = operand.buffer != FusedOperand::kOffsets;
+      const std::string type = in_memory ? concat(type_name(operand.dtype), "*") : "Offset";
+      const std::string base = in_memory ? slot(type, Slot::Kind::kBuffer, operand.buffer) : "0";
       line(type, " const p", i, " = ", base,
            offset('k', operand.kept_strides, is_packed(i) && layout_.across_rows), ";");
     }
+  }
+
+  // A kernel that sums its rows loops over them, and adds to the array tN for operand N.
+  void open_row_loop() {
+    for (const FusedStore& store : kernel_.stores) {
+      if (store.sums_rows) line("float t", store.operand, "[kUnroll][kVector] = {};");
+    }
+    line("const Count partial_rows = gridDim.x * kRowThreads;");
     line("follow_previous_kernel();");
+    line("#pragma unroll 1");
+    line("for (Count first_row = row_block * kRowThreads; first_row < ",
+         word("Count", grid_.row_items), "; first_row += partial_rows) {");
+  }
+
+  // Few blocks fit on an SM, so memory would be idle while they reduce their rows.
+  void prefetch_next_row() {
+    line("{");
+    find_row("first_row + partial_rows + row_thread()");
+    open_items();
+    for (const int id : early_loads())
+      line("prefetch(", vector_at(kernel_.code[id].index, false), ");");
+    line("}");
+    line("}");
+  }
+
+  void close_row_loop() {
+    line("}");
+    line("const int rows = 1;");
+    line("const Offset partial = Offset(row_block * kRowThreads + row_thread()) * ",
+         word("Offset", kernel_.row_length()), ";");
+    open_items();
+    const char* holder = kernel_.row_length() % 4 == 0 && layout_.vector > 1 ? "Packed" : "Strided";
+    for (const FusedStore& store : kernel_.stores) {
+      if (!store.sums_rows) continue;
+      const int buffer = kernel_.operands[store.operand].buffer;
+      line(holder, "<float>::store(t", store.operand, "[u], ",
+           slot("float*", Slot::Kind::kBuffer, buffer), " + partial + e0, 1, count);");
+    }
+    line("}");
   }
 
   // Returns the expression for an instruction's value, for use inside a loop over j.
@@ -227,6 +304,9 @@ class Generator {
     if (compared_[id] && instruction.op >= Op::kAdd && instruction.op <= Op::kMul) {
       return concat("__f", name_of(instruction.op), "_rn(", value(inputs[0]), ", ",
                     value(inputs[1]), ")");
+    }
+    if (instruction.op == Op::kDiv && !compared_[id] && kernel_.code[inputs[1]].per_row) {
+      return concat("divide(", value(inputs[0]), ", ", value(inputs[1]), ")");
     }
     return formula(instruction, value(inputs[0]), value(inputs[1]), value(inputs[2]));
   }
@@ -250,6 +330,20 @@ class Generator {
          "u * kElementThreads + element_thread();");
     coordinates('e', "item", kernel_.reduced, !layout_.across_rows);
     line("const int count = item < end && rows > 0 ? lanes : 0;");
+  }
+
+  // The first few loads that come from main memory, and are not shared by all rows. A resident
+  // row starts with them, since a later pass would otherwise wait for memory a second time.
+  std::vector<int> early_loads() const {
+    constexpr size_t kMost = 4;
+    std::vector<int> loads;
+    for (int id = 0; id < std::ssize(kernel_.code) && loads.size() < kMost; ++id) {
+      const Instruction& load = kernel_.code[id];
+      if (load.op != Op::kLoad || load.per_row || !is_packed(load.index)) continue;
+      const Dims& strides = kernel_.operands[load.index].kept_strides;
+      if (strides[strides.size() - 1] != 0) loads.push_back(id);
+    }
+    return loads;
   }
 
   // An operation may be in place, so all the loads of an iteration come before any of its stores.
@@ -297,6 +391,11 @@ class Generator {
       line("s", store.operand, "[j] = ", value(store.value), ";");
     line("}");
     for (const FusedStore& store : stores) {
+      if (store.sums_rows) {
+        line("if (count > 0) EACH(j, kVector) t", store.operand, "[u][j] += s", store.operand,
+             "[j];");
+        continue;
+      }
       line(holder(store.operand), "::store(s", store.operand, ", ", vector_at(store.operand, false),
            ");");
     }

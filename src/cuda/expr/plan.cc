@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/fail.h"
+#include "core/floats.h"
 
 namespace trine::cuda {
 namespace {
@@ -18,6 +19,8 @@ constexpr int kBlocksAlongRows = 32;
 constexpr int kBlocksAcrossRows = 2;
 constexpr int kThreadsAcrossRows = 512;
 constexpr int kMaxSplitRowThreads = 32;
+// The threads on each SM in a kernel that sums its rows, which leaves them 128 registers each.
+constexpr int kThreadsSummingRows = 512;
 
 int power_of_two(int64_t count, int most) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(count, 1, most)));
@@ -52,19 +55,24 @@ void choose_vectors(const FusedKernel& kernel, FusedLayout& layout) {
   for (const FusedOperand& operand : kernel.operands) {
     layout.lanes.push_back(lanes_of(operand, layout.across_rows));
     if (layout.lanes.back() == Lanes::kPacked) {
-      layout.vector = std::max(layout.vector, static_cast<int>(16 / size_of(operand.dtype)));
+      const bool is_half = is_float(operand.dtype) && size_of(operand.dtype) == 2;
+      layout.vector = std::max(layout.vector, is_half ? kMaxVector : 4);
     }
   }
+}
+
+int64_t element_loads(const FusedKernel& kernel) {
+  return std::ranges::count_if(kernel.code, [](const Instruction& instruction) {
+    return instruction.op == Op::kLoad && !instruction.per_row;
+  });
 }
 
 // Unrolls enough to keep several loads in flight in each thread, unless the code is already long.
 int unroll_for(const FusedKernel& kernel, const FusedLayout& layout) {
   constexpr size_t kLongCode = 128;
   if (kernel.code.size() > kLongCode) return 1;
-  const auto loads = std::ranges::count_if(kernel.code, [](const Instruction& instruction) {
-    return instruction.op == Op::kLoad && !instruction.per_row;
-  });
-  return power_of_two((layout.vector == 1 ? 8 : 4) / std::max<int64_t>(loads, 1), 8);
+  return power_of_two((layout.vector == 1 ? 8 : 4) / std::max<int64_t>(element_loads(kernel), 1),
+                      8);
 }
 
 void choose_threads(const FusedKernel& kernel, const FusedGrid& grid, FusedLayout& layout) {
@@ -77,6 +85,8 @@ void choose_threads(const FusedKernel& kernel, const FusedGrid& grid, FusedLayou
                      kThreadsAcrossRows / power_of_two(grid.row_items, kMaxSplitRowThreads));
   } else if (kernel.reductions().empty()) {
     layout.element_threads = kThreads;
+    // The same bound. Without it, the third load of a turn waits for the first two.
+    if (element_loads(kernel) > 2) layout.resident_blocks = 1;
   } else {
     // Aim for 16 elements in each thread. The longest rows that still stay in registers have 32.
     const int items = power_of_two(grid.element_items, 1 << 20);
@@ -129,7 +139,20 @@ FusedPlan plan_fused(const FusedKernel& kernel, const DeviceFacts& facts) {
   }
   choose_threads(kernel, grid, layout);
   split_rows(kernel, layout, facts, grid);
+  if (kernel.partial_rows > 0) {
+    grid.row_blocks = kernel.partial_rows / layout.row_threads;
+    layout.resident_blocks = static_cast<int>(grid.row_blocks / facts.multiprocessors);
+  }
   return {layout, grid};
+}
+
+int64_t partial_rows(const FusedKernel& kernel, const DeviceFacts& facts) {
+  constexpr int64_t kMostSums = 32;  // In one thread.
+  const FusedLayout layout = plan_fused(kernel, facts).layout;
+  const int64_t sums = std::ranges::count(kernel.stores, true, &FusedStore::sums_rows);
+  if (!layout.resident || sums * layout.unroll * layout.vector > kMostSums) return 0;
+  const int blocks = kThreadsSummingRows / (layout.row_threads * layout.element_threads);
+  return int64_t{facts.multiprocessors} * blocks * layout.row_threads;
 }
 
 size_t fused_scratch(int reductions, const DeviceFacts& facts) {

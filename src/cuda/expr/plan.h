@@ -52,6 +52,11 @@ struct FusedPlan {
 
 FusedPlan plan_fused(const FusedKernel& kernel, const DeviceFacts& facts);
 
+// For a kernel that sums its rows (FusedStore::sums_rows). Its blocks all run at once and loop over
+// the rows, and each thread keeps the sums of its own columns in registers. Returns the number of
+// rows that they work on at a time, or 0 if the registers would not hold them.
+int64_t partial_rows(const FusedKernel& kernel, const DeviceFacts& facts);
+
 // Returns enough scratch for any kernel with at most this many reductions.
 size_t fused_scratch(int reductions, const DeviceFacts& facts);
 

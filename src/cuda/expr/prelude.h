@@ -13,7 +13,7 @@ constexpr int kWidth = kAcrossRows ? kVector : 1;  // The number of rows that on
 
 struct F16 { unsigned short bits; };
 struct BF16 { unsigned short bits; };
-FN float widen(float x) { return x; }
+template <class T> FN float widen(T x) { return x; }
 FN float widen(BF16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
 FN float widen(F16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
 FN unsigned pack(float low, float high, F16) {
@@ -23,6 +23,7 @@ FN unsigned pack(float low, float high, BF16) {
   unsigned y; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(y) : "f"(low), "f"(high)); return y;
 }
 FN float narrow(float x, float) { return x; }
+FN int narrow(float x, int) { return x; }
 template <class T> FN T narrow(float x, T) { return {(unsigned short)pack(x, x, T())}; }
 FN float unpack(const unsigned* words, int j, float) { return __uint_as_float(words[j]); }
 FN float unpack(const unsigned* words, int j, F16) { return widen(F16{(unsigned short)(words[j / 2] >> j % 2 * 16)}); }
@@ -67,9 +68,39 @@ template <class T> struct Packed {
   }
   unsigned words[kWords];
 };
+// The same as Packed, for integers of any size.
+template <class T> struct Integers : Strided<T> {
+  struct alignas(sizeof(T) * kVector < 16 ? sizeof(T) * kVector : 16) Whole { T at[kVector]; };
+  FN void load(const T* from, Offset, int count) {
+    if (count < kVector) return Strided<T>::load(from, 1, count);
+    const Whole whole = *(const Whole*)from;
+    EACH(j, kVector) this->values[j] = whole.at[j];
+  }
+  static FN void store(const float* values, T* to, Offset, int count) { Strided<T>::store(values, to, 1, count); }
+};
+// A vector of FusedOperand::kOffsets.
+struct Offsets {
+  FN void load(Offset from, Offset by, int) { first = from, step = by; }
+  FN float operator[](int j) const { return first + j * step; }
+  Offset first, step;
+};
+FN void prefetch(const void* from, Offset, int count) {
+  if (count > 0) asm volatile("prefetch.global.L2 [%0];" :: "l"(from));
+}
 
 FN float maximum(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 FN float minimum(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+FN float sign(float x) { return x > 0 ? 1 : x < 0 ? -1 : fabsf(x); }
+// a / b for a b that many elements share, as the compiler then keeps three instructions for each.
+// It holds 1 / b to 44 bits, so only one quotient in a million is not the correctly rounded one.
+// Both parts have the sign of b and neither is 0, which keeps zeros and infinities right.
+FN float divide(float a, float b) {
+  const float scale = fabsf(b) > 0x1p64f ? 0x1p-64f : fabsf(b) < 0x1p-64f ? 0x1p64f : 1, scaled = b * scale;
+  float estimate; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scaled));
+  const float high = estimate * (1 - 0x1p-22f), low = estimate * fmaxf(fmaf(-high, scaled, 1), 0x1p-48f);
+  a *= scale;
+  return fmaf(a, high, a * low);
+}
 FN float sigmoid(float x) { const float small = expf(-fabsf(x)); return (x < 0 ? small : 1) / (1 + small); }
 
 // The kinds of reduction. A thread's running sum is f64, so that rounding error does not build up

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/stack_arena.h"
 #include "cuda/expr/prelude.h"
 #include "cuda/runtime/jit.h"
 
@@ -16,7 +17,8 @@ std::string JitProgram::source() const {
 
 void JitProgram::launch(const Gpu& gpu, int device, const FusedBuffers& buffers) const {
   if (function_ == nullptr) function_ = load_function(device, source(), kFusedEntry);
-  std::vector<int64_t> words = source_.words;
+  StackArena arena;
+  std::pmr::vector<int64_t> words(source_.words.begin(), source_.words.end(), &arena);
   for (const auto& [kind, index, word] : source_.slots) {
     using Kind = FusedSource::Slot::Kind;
     switch (kind) {

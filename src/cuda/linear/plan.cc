@@ -6,6 +6,9 @@
 #include <numeric>
 #include <span>
 
+#include "cuda/linear/grouped_plan.h"
+#include "cuda/linear/rounded.h"
+
 namespace trine::cuda {
 namespace {
 
@@ -158,6 +161,13 @@ void plan_pipeline(const WeightPanels& weight, const LinearTile& tile, LinearPla
   plan.stages = std::min(room / plan.stage_bytes, kMaxPipelineStages);
 }
 
+// Whether the tiled kernels can read x as it is, without preparing it.
+bool can_read_in_place(const Rows& x, Operand operand, const DeviceFacts& facts) {
+  return (operand == Operand::kF16 || operand == Operand::kBF16) && is_aligned(x, 16) &&
+         x.axes == 1 && x.width > 0 && x.width % 64 == 0 && x.strides[0] >= x.width &&
+         x.strides[0] < kMapStrideLimit / 2 && facts.target != Target::kGeneral;
+}
+
 void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, LinearPlan& plan) {
   const Arithmetic usual = plan.arithmetic;
   const bool hopper = facts.target == Target::kSm90 && params.out.axes == 1 &&
@@ -197,14 +207,55 @@ void plan_tiles(const PackedLinearParams& params, const DeviceFacts& facts, Line
   // The Hopper kernel is persistent, with at most one block for each SM.
   if (hopper) plan.blocks = std::min(plan.blocks, facts.multiprocessors);
 
-  const Rows& x = params.x;
-  const bool ready = (usual.operand == Operand::kF16 || usual.operand == Operand::kBF16) &&
-                     is_aligned(x, 16) && x.axes == 1 && x.width > 0 && x.width % 64 == 0 &&
-                     x.strides[0] >= x.width && x.strides[0] < kMapStrideLimit / 2;
   const FusionParams& fusion = params.fusion;
   const bool has_prologue = params.fused && (fusion.gated || fusion.norm.weight.data != nullptr ||
-                                             fusion.dtype != x.dtype);
-  plan.prepares = !ready || has_prologue || facts.target == Target::kGeneral;
+                                             fusion.dtype != params.x.dtype);
+  plan.prepares = has_prologue || !can_read_in_place(params.x, usual.operand, facts);
+}
+
+// The experts that get any rows, if each row goes to one at random.
+double expected_groups(const GroupedLinearParams& params) {
+  const auto rows = static_cast<double>(params.layer.x.count);
+  return std::ceil(params.experts * (1 - std::pow(1 - 1.0 / params.experts, rows)));
+}
+
+// Returns Hopper's best tile for a grouped layer, or null if that kernel has none.
+const LinearTile* plan_grouped_tiles(const GroupedLinearParams& params, const DeviceFacts& facts,
+                                     LinearPlan& plan) {
+  const PackedLinearParams& layer = params.layer;
+  const double groups = expected_groups(params);
+  LinearPlan trial{.kernel = LinearKernel::kSm90, .arithmetic = plan.arithmetic};
+  const LinearTile* best = nullptr;
+  double least = INFINITY;
+  for (const LinearTile& tile : kSm90Tiles) {
+    if (!has_grouped_kernel(tile.rows, tile.tokens, trial.arithmetic)) continue;
+    trial.tile = static_cast<int>(&tile - kSm90Tiles);
+    plan_pipeline(layer.weight, tile, trial);
+    trial.row_blocks = static_cast<int>(ceil_div(layer.weight.rows, tile.rows));
+    // On average, the last tile of a group is half empty.
+    trial.token_blocks = static_cast<int>(
+        std::max(groups, static_cast<double>(layer.x.count) / tile.tokens + groups / 2));
+    trial.split_chunks = static_cast<int>(round_up(chunks_of(layer), tile.depth_groups));
+    const double cycles = estimate(tile, trial, facts);
+    if (trial.stages < 2 || cycles >= least) continue;
+    least = cycles;
+    plan = trial;
+    best = &tile;
+  }
+  return best;
+}
+
+// The same for a dense weight, whose rows and those of x are read in place.
+const LinearTile* plan_dense_tiles(const GroupedLinearParams& params, LinearPlan& plan) {
+  const Rows& x = params.layer.x;
+  if (x.dtype != params.dense_type || !is_aligned(x, 16) || x.width % 8 != 0 ||
+      reinterpret_cast<uintptr_t>(params.layer.weight.data) % 16 != 0) {
+    plan.arithmetic.operand = Operand::kSplitF32;
+  }
+  if (plan.arithmetic.operand == Operand::kSplitF32) return nullptr;
+  const double narrow_tokens = expected_groups(params) * kDenseGroupedTiles[0].tokens;
+  plan.tile = static_cast<double>(x.count) > narrow_tokens ? 1 : 0;
+  return &kDenseGroupedTiles[plan.tile];
 }
 
 }  // namespace
@@ -258,11 +309,15 @@ std::optional<LinearPlan> plan_stream(const PackedLinearParams& params, const De
   return plan;
 }
 
-LinearPlan plan_packed_linear(const PackedLinearParams& params, const DeviceFacts& facts) {
-  if (const auto stream = choose_stream(params, facts, std::nullopt)) return *stream;
+LinearPlan plan_tiled_linear(const PackedLinearParams& params, const DeviceFacts& facts) {
   LinearPlan plan{.arithmetic = arithmetic_of(params)};
   plan_tiles(params, facts, plan);
   return plan;
+}
+
+LinearPlan plan_packed_linear(const PackedLinearParams& params, const DeviceFacts& facts) {
+  if (const auto stream = choose_stream(params, facts, std::nullopt)) return *stream;
+  return plan_tiled_linear(params, facts);
 }
 
 std::optional<LinearPlan> plan_gated_linear(const PackedLinearParams& params,
@@ -273,6 +328,34 @@ std::optional<LinearPlan> plan_gated_linear(const PackedLinearParams& params,
     return std::nullopt;
   }
   return choose_stream(params, facts, gate);
+}
+
+int64_t most_token_tiles(const GroupedLinearParams& params, int tokens) {
+  const int64_t rows = params.layer.x.count;
+  const int64_t groups = std::min<int64_t>(params.experts, rows);
+  return groups + (rows - groups) / tokens;
+}
+
+GroupedPlan plan_grouped_linear(const GroupedLinearParams& params, const DeviceFacts& facts) {
+  const PackedLinearParams& layer = params.layer;
+  LinearPlan plan{.kernel = LinearKernel::kSm80, .arithmetic = arithmetic_of(layer)};
+  const LinearTile* tile = nullptr;
+  if (params.is_dense()) {
+    tile = plan_dense_tiles(params, plan);
+  } else {
+    if (facts.target == Target::kSm90 && !fixes_order(layer)) {
+      tile = plan_grouped_tiles(params, facts, plan);
+    }
+    plan.prepares = !can_read_in_place(layer.x, plan.arithmetic.operand, facts);
+  }
+  if (tile == nullptr) tile = &kGroupedTile;
+  plan.row_blocks = static_cast<int>(ceil_div(layer.weight.rows, tile->rows));
+  plan.token_blocks = static_cast<int>(most_token_tiles(params, tile->tokens));
+  const int64_t most_blocks =
+      plan.kernel == LinearKernel::kSm90 ? facts.multiprocessors : kMaxBlocks;
+  plan.blocks =
+      static_cast<int>(std::min(int64_t{plan.row_blocks} * plan.token_blocks, most_blocks));
+  return {plan, tile->tokens};
 }
 
 bool can_fuse(const PackedLinearParams& params, const DeviceFacts& facts) {

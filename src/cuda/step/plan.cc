@@ -41,7 +41,8 @@ std::optional<PersistentLayer> match_layer(std::span<const Stage> stages,
   const auto is_bf16 = [](const PackedLinearParams* params) {
     return !params->fusion.accumulate && params->out.dtype == DType::kBF16;
   };
-  if (!lean || !is_chain || !adds(out) || !adds(down) || !is_bf16(qkv) || !is_bf16(gate_up))
+  if (!lean || rope->rows_read_each_other || !is_chain || !adds(out) || !adds(down) ||
+      !is_bf16(qkv) || !is_bf16(gate_up))
     return std::nullopt;
   PersistentLayer layer{
       {{{*qkv, {}}, {*out, {}}, {*gate_up, {}}, {*down, {}}}}, *rope, *attention, *lean};

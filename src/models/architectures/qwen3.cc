@@ -8,12 +8,7 @@ namespace {
 ModelSpec describe(const JsonObject& config) {
   ModelSpec spec = standard_decoder(config, {.max_positions = 32768, .kv_heads = 32, .dim = 128},
                                     qwen_window(config));
-  for (LayerSpec& layer : spec.layers) {
-    layer.qkv.set_bias(config.flag("attention_bias", false));
-    layer.attention_out.set_bias(config.flag("attention_bias", false));
-    layer.q_norm = extra_norm(layer, "self_attn.q_norm");
-    layer.k_norm = extra_norm(layer, "self_attn.k_norm");
-  }
+  add_qwen3_attention(config, spec);
   return spec;
 }
 

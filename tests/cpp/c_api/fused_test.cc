@@ -116,6 +116,36 @@ TEST_P(CFused, EachElementwiseOpIsWhatItsNameSays) {
   }
 }
 
+TEST_P(CFused, RoundingLogicAndArgmax) {
+  const Values a = Values::list({0, 2.5, -0.75}), b = Values::list({1, 0, -1});
+  const auto each = [&](auto function) {
+    return Values::list({function(a.at(0)), function(a.at(1)), function(a.at(2))});
+  };
+  const std::vector<Values> expected{Values::list({0, 1, -1}),
+                                     Values::list({0, 2, -1}),
+                                     Values::list({0, 2, -1}),
+                                     Values::list({0, 3, 0}),
+                                     each([](double x) { return std::expm1(x); }),
+                                     each([](double x) { return std::log1p(x); }),
+                                     each([](double x) { return std::sin(x); }),
+                                     each([](double x) { return std::cos(x); }),
+                                     Values::list({1, 0, 0}),
+                                     a,
+                                     Values::list({0, 0, 1}),
+                                     Values::list({1, 1, 1}),
+                                     Values::list({1, 1, -0.75})};
+  const trine_expr* largest = make(node(TRINE_OP_ARGMAX, argument(0)));
+  std::vector<const trine_expr*> results;
+  for (trine_op op = TRINE_OP_SIGN; op <= TRINE_OP_CLAMP; ++op) {
+    trine_expr_args args = node(op, argument(0), op >= TRINE_OP_AND ? argument(1) : nullptr);
+    if (op == TRINE_OP_CLAMP) args.c = largest;
+    results.push_back(make(args));
+  }
+  const std::vector<Values> actual = evaluate(call(results, {input(a), input(b)}), results.size());
+  for (size_t op = 0; op < expected.size(); ++op)
+    EXPECT_TRUE(near(actual.at(op), expected[op], kBound)) << "op " << TRINE_OP_SIGN + op;
+}
+
 TEST_P(CFused, ReductionsTakeAxes) {
   const int32_t last = -1;
   std::vector<const trine_expr*> results;
@@ -173,8 +203,8 @@ TEST_P(CFused, BadNodesAreRefused) {
     trine_expr* expr = nullptr;
     return trine_expr_create(&args, &expr);
   };
-  EXPECT_TRUE(fails(create(node(0)), "trine_expr_create: op must be a trine_op from 1 to 30"));
-  EXPECT_TRUE(fails(create(node(31)), "got 31"));
+  EXPECT_TRUE(fails(create(node(0)), "trine_expr_create: op must be a trine_op from 1 to 44"));
+  EXPECT_TRUE(fails(create(node(45)), "got 45"));
   EXPECT_TRUE(fails(create(node(TRINE_OP_EXP)), "a must not be null"));
   EXPECT_TRUE(fails(create(node(TRINE_OP_ADD, x)), "b must not be null"));
   EXPECT_TRUE(fails(create(node(TRINE_OP_WHERE, x, x)), "c must not be null"));

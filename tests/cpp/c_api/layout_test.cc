@@ -44,6 +44,9 @@ TEST(CLayouts, OfStructsAreFrozen) {
   LAYOUT(trine_attention_args, F(q, 8), F(k, 8), F(v, 8), F(out, 8), F(scratch, 8),
          F(scratch_bytes, 8), F(q_starts, 8), F(kv_starts, 8), F(lse, 8), F(sinks, 8), F(scale, 8),
          F(window, 8), F(softcap, 4), F(causal, 4), F(batch_invariant, 4), F(reserved, 4));
+  LAYOUT(trine_attention_backward_args, F(forward, 8), F(out_gradient, 8), F(q_gradient, 8),
+         F(k_gradient, 8), F(v_gradient, 8), F(scratch, 8), F(scratch_bytes, 8), F(lse_gradient, 8),
+         F(sinks_gradient, 8));
   LAYOUT(trine_paged_attention_args, F(q, 8), F(k_cache, 8), F(v_cache, 8), F(page_table, 8),
          F(seq_lens, 8), F(out, 8), F(scratch, 8), F(scratch_bytes, 8), F(q_starts, 8), F(lse, 8),
          F(sinks, 8), F(scale, 8), F(window, 8), F(softcap, 4), F(non_causal, 4),
@@ -76,10 +79,23 @@ TEST(CLayouts, OfStructsAreFrozen) {
          F(scratch_bytes, 8));
   LAYOUT(trine_lsgan_args, F(a, 8), F(b, 8), F(g, 8), F(sq_a, 8), F(sq_b, 8), F(grad_a, 8),
          F(grad_b, 8), F(scratch, 8), F(scratch_bytes, 8), F(label, 8));
+  LAYOUT(trine_weight_stack_args, F(count, 8), F(ternary_weights, 8), F(int_weights, 8),
+         F(dense_weights, 8));
+  LAYOUT(trine_weight_stack_info, F(shape, 24), F(nbytes, 8), F(device, 4), F(device_index, 4));
+  LAYOUT(trine_grouped_linear_args, F(x, 8), F(weights, 8), F(starts, 8), F(out, 8), F(scratch, 8),
+         F(scratch_bytes, 8), F(activations, 4), F(reserved, 4));
+  LAYOUT(trine_embedding_args, F(ternary_weight, 8), F(int_weight, 8), F(dense_weight, 8),
+         F(ids, 8), F(out, 8));
+  LAYOUT(trine_rms_norm_args, F(x, 8), F(weight, 8), F(out, 8), F(eps, 8), F(residual, 8),
+         F(sum, 8));
+  LAYOUT(trine_rope_args, F(q, 8), F(k, 8), F(positions, 8), F(frequencies, 8), F(interleaved, 4),
+         F(reserved, 4));
+  LAYOUT(trine_sample_args, F(logits, 8), F(tokens, 8), F(scratch, 8), F(scratch_bytes, 8),
+         F(seed, 8), F(top_k, 8), F(temperature, 4), F(top_p, 4), F(min_p, 4), F(reserved, 4),
+         F(seeds, 8), F(top_ks, 8), F(temperatures, 8), F(top_ps, 8), F(min_ps, 8));
   LAYOUT(trine_model_load_args, F(folder, 8), F(device, 4), F(device_index, 4), F(dtype, 4),
          F(threads, 4), F(max_context, 8), F(cache_bytes, 8), F(progress, 8), F(user, 8),
-         F(quantize, 4), F(reserved, 4), F(max_batch, 8), F(no_screen_head, 4),
-         F(batch_invariant, 4));
+         F(quantize, 4), F(draft, 4), F(max_batch, 8), F(no_screen_head, 4), F(batch_invariant, 4));
   LAYOUT(trine_model_info, F(architecture, 8), F(device, 4), F(device_index, 4),
          F(device_description, 8), F(dtype, 4), F(cache_dtype, 4), F(vocab, 8), F(layers, 8),
          F(parameters, 8), F(ternary_parameters, 8), F(max_context, 8), F(cache_tokens, 8),
@@ -88,8 +104,15 @@ TEST(CLayouts, OfStructsAreFrozen) {
   LAYOUT(trine_model_score_args, F(sequences, 8), F(lengths, 8), F(sequence_count, 8), F(out, 8),
          F(out_count, 8));
   LAYOUT(trine_model_add_args, F(prompt, 8), F(prompt_length, 8), F(max_tokens, 8),
-         F(temperature, 4), F(top_p, 4), F(top_k, 8), F(seed, 8), F(ignore_eos, 4), F(reserved, 4));
-  LAYOUT(trine_event, F(request, 8), F(token, 4), F(finish, 4));
+         F(temperature, 4), F(top_p, 4), F(top_k, 8), F(seed, 8), F(ignore_eos, 4), F(reserved, 4),
+         F(min_p, 4), F(repetition_penalty, 4), F(presence_penalty, 4), F(frequency_penalty, 4),
+         F(logit_bias_tokens, 8), F(logit_bias_values, 8), F(logit_bias_count, 8),
+         F(stop_token_ids, 8), F(stop_token_count, 8), F(n, 8), F(logprobs, 8),
+         F(prompt_logprobs, 8));
+  LAYOUT(trine_event, F(request, 8), F(token, 4), F(finish, 4), F(logprobs, 8), F(logprob_count, 8),
+         F(prompt_logprobs, 8), F(prompt_logprob_count, 8), F(cached_tokens, 8), F(error, 8));
+  EXPECT_EQ(offsetof(trine_token_logprob, logprob), 4);
+  EXPECT_EQ(sizeof(trine_token_logprob), 8);
 }
 
 void expect_counting(int first, std::initializer_list<int> values) {
@@ -117,8 +140,14 @@ TEST(CLayouts, OfEnumsAreFrozen) {
                    TRINE_OP_POW,        TRINE_OP_MAXIMUM,  TRINE_OP_MINIMUM,       TRINE_OP_LESS,
                    TRINE_OP_LESS_EQUAL, TRINE_OP_GREATER,  TRINE_OP_GREATER_EQUAL, TRINE_OP_EQUAL,
                    TRINE_OP_NOT_EQUAL,  TRINE_OP_WHERE});
+  expect_counting(31,
+                  {TRINE_OP_ARGMAX, TRINE_OP_SIGN, TRINE_OP_ROUND, TRINE_OP_FLOOR, TRINE_OP_CEIL,
+                   TRINE_OP_EXPM1, TRINE_OP_LOG1P, TRINE_OP_SIN, TRINE_OP_COS, TRINE_OP_NOT,
+                   TRINE_OP_STOP_GRADIENT, TRINE_OP_AND, TRINE_OP_OR, TRINE_OP_CLAMP});
   expect_counting(0, {TRINE_QUANTIZE_NONE, TRINE_QUANTIZE_INT8, TRINE_QUANTIZE_INT4});
-  expect_counting(0, {TRINE_FINISH_NONE, TRINE_FINISH_STOP, TRINE_FINISH_LENGTH});
+  expect_counting(0, {TRINE_DRAFT_NONE, TRINE_DRAFT_LOOKUP});
+  expect_counting(0,
+                  {TRINE_FINISH_NONE, TRINE_FINISH_STOP, TRINE_FINISH_LENGTH, TRINE_FINISH_ERROR});
 }
 
 }  // namespace

@@ -106,5 +106,55 @@ TEST_P(CLinear, MultipliesByEachKindOfWeight) {
   trine_ternary_weight_destroy(trits);
 }
 
+TEST_P(CLinear, MultipliesGroupsByAStackOfEachKind) {
+  auto from = blank<trine_weight_stack_args>();
+  from.count = 2;
+  auto args = blank<trine_grouped_linear_args>();
+  args.x = input({{3, 3}, {1, 10, 100, 2, 20, 200, 5, 5, 5}});
+  args.starts = input(Values::list({0, 1, 2}), DType::kI32);
+  const auto gives = [&](const std::vector<double>& expected) {
+    trine_weight_stack* stack = nullptr;
+    testing::AssertionResult ran = ok(trine_weight_stack_create(c_context, &from, &stack));
+    if (!ran) return ran;
+    const Owned<trine_weight_stack> owner(stack, trine_weight_stack_destroy);
+    auto info = blank<trine_weight_stack_info>();
+    EXPECT_TRUE(ok(trine_weight_stack_get_info(stack, &info)));
+    EXPECT_EQ(std::tuple(Dims(info.shape), info.device), std::tuple(Dims{2, 2, 3}, device()));
+    const TestTensor out(context(), DType::kF32, Dims{3, 2});
+    args.weights = stack;
+    args.out = c(out);
+    ran = run(trine_grouped_linear, trine_grouped_linear_scratch, args);
+    return ran ? near(out.read(), {{3, 2}, expected}, 1e-6) : ran;
+  };
+  trine_weight_stack* none = nullptr;
+  EXPECT_TRUE(fails(trine_weight_stack_create(c_context, &from, &none), "give one of"));
+  EXPECT_TRUE(fails(trine_grouped_linear(c_context, &args), "must not be null"));
+
+  const Values trits{{2, 3}, {1, 0, -1, 0, 1, 1}};
+  const trine_tensor* floats[] = {input(codes), input(trits)};
+  from.dense_weights = floats;
+  EXPECT_TRUE(gives({162, 670, -198, 220, 0, 0}));
+
+  const Owned<trine_int_weight> integers = create(source());
+  const trine_int_weight* pair[] = {integers.get(), nullptr};
+  from.dense_weights = nullptr;
+  from.int_weights = pair;
+  EXPECT_TRUE(fails(trine_weight_stack_create(c_context, &from, &none), "int_weights[1] must not"));
+  pair[1] = pair[0];
+  EXPECT_TRUE(gives({192, 1229, 384, 2458, 0, 0}));
+
+  auto packing = blank<trine_ternary_weight_args>();
+  packing.data = input(trits, DType::kI8);
+  trine_ternary_weight* ternary = nullptr;
+  ASSERT_TRUE(ok(trine_ternary_weight_create(c_context, &packing, &ternary)));
+  const trine_ternary_weight* both[] = {ternary, ternary};
+  from.int_weights = nullptr;
+  from.ternary_weights = both;
+  args.activations = TRINE_ACTIVATIONS_INT8;
+  // The rows round to 1, 13 and 127 steps.
+  EXPECT_TRUE(gives({-126 / 1.27, 140 / 1.27, -252 / 1.27, 280 / 1.27, 0, 0}));
+  trine_ternary_weight_destroy(ternary);
+}
+
 }  // namespace
 }  // namespace trine::test

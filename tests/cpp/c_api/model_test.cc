@@ -1,8 +1,10 @@
 // The engine's C interface against its C++ one, on a small random checkpoint.
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 
 #include "harness/c_api.h"
 #include "trine/model.h"
@@ -137,6 +139,70 @@ TEST_P(CModel, StopsUnlessToldNotTo) {
   EXPECT_EQ(generate(args, TRINE_FINISH_STOP), Tokens{-1});
   args.ignore_eos = 1;
   EXPECT_EQ(generate(args), greedy);
+}
+
+TEST_P(CModel, TakesPenaltiesBiasAndStopTokens) {
+  const std::vector<int32_t> tokens{3, 8};
+  const std::vector<float> values{2, -INFINITY};
+  const std::vector<LogitBias> bias{{3, 2}, {8, -INFINITY}};
+  const uint64_t seed = 0;
+  trine_model_add_args args = prompt();
+  args.temperature = 1;
+  args.seed = &seed;
+  args.min_p = 0.25F;
+  args.repetition_penalty = 1.5F;
+  args.presence_penalty = 0.5F;
+  args.frequency_penalty = 0.125F;
+  args.logit_bias_tokens = tokens.data();
+  args.logit_bias_values = values.data();
+  args.logit_bias_count = 2;
+  const Tokens drawn = generate(args);
+  EXPECT_EQ(drawn, generate_cpp({.temperature = 1,
+                                 .seed = 0,
+                                 .min_p = 0.25F,
+                                 .repetition_penalty = 1.5F,
+                                 .presence_penalty = 0.5F,
+                                 .frequency_penalty = 0.125F,
+                                 .logit_bias = bias}));
+  EXPECT_EQ(std::ranges::count(drawn, 8), 0);
+  args.stop_token_ids = drawn.data();
+  args.stop_token_count = 1;
+  EXPECT_EQ(generate(args, TRINE_FINISH_STOP), Tokens{-1});
+
+  Tokens all(kWidth);
+  std::iota(all.begin(), all.end(), 0);
+  const std::vector<float> bans(kWidth, -INFINITY);
+  args.logit_bias_tokens = all.data();
+  args.logit_bias_values = bans.data();
+  args.logit_bias_count = kWidth;
+  EXPECT_EQ(generate(args, TRINE_FINISH_ERROR), Tokens{-1});
+}
+
+TEST_P(CModel, GivesSamplesWithLogProbabilities) {
+  const Owned<trine_model> model = load();
+  const int64_t one = 1;
+  const int64_t two = 2;
+  trine_model_add_args args = prompt();
+  args.n = 2;
+  args.logprobs = &two;
+  args.prompt_logprobs = &one;
+  int64_t first = -1;
+  size_t count = 0;
+  ASSERT_TRUE(ok(trine_model_add(model.get(), &args, &first)));
+  ASSERT_TRUE(ok(trine_model_step(model.get(), &count)));
+  ASSERT_EQ(count, 2);
+  auto event = blank<trine_event>();
+  ASSERT_TRUE(ok(trine_model_get_event(model.get(), 1, &event)));
+  EXPECT_EQ(event.request, first + 1);
+  EXPECT_STREQ(event.error, "");
+  ASSERT_EQ(event.logprob_count, 3);
+  ASSERT_EQ(event.prompt_logprob_count, 4);
+  EXPECT_EQ(event.logprobs[0].token, event.token);
+  EXPECT_EQ(event.logprobs[1].token, event.token);
+  EXPECT_LT(event.logprobs[2].logprob, event.logprobs[1].logprob);
+  EXPECT_EQ(event.prompt_logprobs[2].token, kPrompt[2]);
+  const std::vector<float> scores = load_cpp().score({&kPrompt, 1}).at(0);
+  EXPECT_NEAR(event.prompt_logprobs[2].logprob, scores.at(1), 0.05);
 }
 
 TEST_P(CModel, CancelsARequest) {

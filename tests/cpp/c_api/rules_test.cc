@@ -143,7 +143,7 @@ TEST_P(CRules, ABadTensorIsNamed) {
   for (const trine_dtype dtype : {0, 9, -1}) {
     EXPECT_TRUE(fails(with(&T::dtype, dtype), "b.dtype must be a trine_dtype", TRINE_ERROR_TYPE));
   }
-  EXPECT_TRUE(fails(with(&T::dtype, TRINE_DTYPE_I32), "got int32", TRINE_ERROR_TYPE));
+  EXPECT_TRUE(fails(with(&T::dtype, TRINE_DTYPE_F8_E4M3), "got fp8 e4m3", TRINE_ERROR_TYPE));
   EXPECT_TRUE(identical(out.read(), Values::filled({3}, kNan)));
 }
 
@@ -166,6 +166,7 @@ TEST_P(CRules, EveryOpRefusesNullPointers) {
       };
   check("trine_cache_write", trine_cache_write, nullptr);
   check("trine_attention", trine_attention, trine_attention_scratch);
+  check("trine_attention_backward", trine_attention_backward, trine_attention_backward_scratch);
   check("trine_paged_attention", trine_paged_attention, trine_paged_attention_scratch);
   check("trine_merge_attention", trine_merge_attention, nullptr);
   check("trine_ternary_linear", trine_ternary_linear, trine_ternary_linear_scratch);

@@ -16,32 +16,41 @@ namespace {
 
 using Texts = std::vector<std::vector<int32_t>>;
 
+struct WatchedDecoder : Decoder {
+  using Decoder::Decoder;
+
+  void submit(const Batch& batch) override {
+    if (before_submit) before_submit();
+    Decoder::submit(batch);
+  }
+
+  std::function<void()> before_submit;
+};
+
 class Decoding : public testing::Test {
  protected:
   static constexpr DecoderSizes kSizes{
       .pages = 64, .max_context = 64, .step_tokens = 64, .max_batch = 20};
 
-  // Request i has a prompt of i % 3 + 1 tokens and gets i + 4 more, so every batch size occurs.
+  // Request i has a prompt of i % 3 + 1 tokens and gets i + 4 more, so every batch size occurs. The
+  // first few defer their draws.
   Texts generate(int requests, StepTraits traits, const std::function<void()>& before_submit = {}) {
-    Decoder decoder(context_, spec_, weights_, kSizes, std::move(traits));
-    const auto submit = [&](const Batch& batch) {
-      if (before_submit) before_submit();
-      decoder.submit(batch);
-    };
+    WatchedDecoder decoder(context_, spec_, weights_, kSizes, std::move(traits));
+    decoder.before_submit = before_submit;
     PagePool pool(kSizes.pages);
-    Scheduler scheduler(pool, {submit, [&] { return decoder.collect(); }},
-                        {.max_context = kSizes.max_context,
-                         .step_tokens = kSizes.step_tokens,
-                         .overlap = true,
-                         .max_batch = kSizes.max_batch});
+    RunQueue queue(pool, {kSizes.max_context, kSizes.step_tokens, kSizes.max_batch});
+    Scheduler scheduler(queue, decoder, {.overlap = true});
     for (int id = 0; id < requests; ++id) {
-      scheduler.add(id, std::vector<int32_t>(id % 3 + 1, 300 + id),
-                    {.max_tokens = id + 4, .temperature = 1.5F, .seed = id});
+      GenerateOptions options{.max_tokens = id + 4, .temperature = 1.5F, .seed = id};
+      if (id == 0) options.logprobs = 2;
+      if (id == 1) options.repetition_penalty = 3;
+      scheduler.add(id, {std::vector<int32_t>(id % 3 + 1, 300 + id), options});
     }
     Texts texts(requests);
     while (!scheduler.idle()) {
       for (const Event& event : scheduler.step()) {
         texts[event.request].push_back(event.token.value_or(-1));
+        if (event.logprobs) texts[event.request].push_back(event.logprobs->top.at(1).token);
       }
     }
     return texts;

@@ -12,25 +12,26 @@ namespace {
 
 using Lines = std::vector<std::string>;
 
-class Scheduling : public testing::Test {
+class Scheduling : public testing::Test, public Runner {
  protected:
   static constexpr int64_t kPages = 8;
   static constexpr int64_t kMaxContext = 100;
   static constexpr int64_t kStepTokens = 32;
+  static constexpr int64_t kSharedStepTokens = 8;
   static constexpr int64_t kMaxBatch = 30;
 
   explicit Scheduling(bool overlap = false, int64_t pages = kPages, int64_t rows = kStepTokens,
                       bool invariant = false)
       : pool_(pages),
-        scheduler_(pool_,
-                   {[this](const Batch& batch) { submit(batch); }, [this] { return collect(); }},
-                   {kMaxContext, rows, {2, 5}, overlap, kMaxBatch, invariant}) {}
+        queue_(pool_, {kMaxContext, rows, kMaxBatch, invariant}),
+        scheduler_(queue_, *this, {{2, 5}, overlap, kSharedStepTokens}) {}
 
-  // The prompt counts up from `first`.
+  // The prompt counts up from `first`. The request has the fixture's caller and mask.
   RequestId add(int64_t length, const GenerateOptions& options, int32_t first = 100) {
     std::vector<int32_t> prompt(length);
     std::iota(prompt.begin(), prompt.end(), first);
-    scheduler_.add(next_id_, prompt, options);
+    scheduler_.add(next_id_,
+                   {.prompt = prompt, .options = options, .caller = caller_, .mask = mask_});
     return next_id_++;
   }
 
@@ -40,14 +41,16 @@ class Scheduling : public testing::Test {
     chunks_.clear();
     Lines events;
     for (const Event& event : scheduler_.step()) {
-      const char* finish = event.finish == FinishReason::kStop ? " stop" : " length";
+      const char* finish = event.finish == FinishReason::kStop    ? " stop"
+                           : event.finish == FinishReason::kError ? " error"
+                                                                  : " length";
       events.push_back(concat(event.request, ":", event.token ? concat(" ", *event.token) : "",
                               event.finish ? finish : ""));
     }
     return events;
   }
 
-  void submit(const Batch& batch) {
+  void submit(const Batch& batch) override {
     for (const Chunk& chunk : batch.chunks) {
       const int64_t end = chunk.position + std::ssize(chunk.tokens);
       chunks_.push_back(concat("[", chunk.position, ", ", end, ") ",
@@ -58,14 +61,30 @@ class Scheduling : public testing::Test {
     uncollected_.push_back(draws_.size());
   }
 
-  std::vector<int32_t> collect() {
-    std::vector<int32_t> tokens(uncollected_.front(), token_);
+  void draw(std::span<const Adjustment> /*adjustments*/) override {}
+
+  std::vector<Drawn> collect() override {
+    std::vector<Drawn> drawn(uncollected_.front(), {token_, failure_});
     uncollected_.pop_front();
-    return tokens;
+    return drawn;
   }
 
+  std::vector<Logprobs> score(std::span<const ScoredRow> rows) override {
+    std::vector<Logprobs> scores;
+    for (const ScoredRow& row : rows) scores.push_back({{row.next_token, -1}});
+    return scores;
+  }
+
+  void logits(int64_t /*first_row*/, int64_t /*rows*/, float* /*out*/) override {}
+
+  void preempt(RequestId id) { queue_.preempt(*queue_.find(id)); }
+
   PagePool pool_;
+  RunQueue queue_;
   Scheduler scheduler_;
+  CallerId caller_ = 0;
+  Mask mask_;
+  DrawFailure failure_ = DrawFailure::kNone;
   RequestId next_id_ = 0;
   int32_t token_ = 0;
   Lines chunks_;
@@ -88,7 +107,7 @@ TEST_F(Scheduling, AnyStopTokenEndsARequest) {
 
 TEST_F(Scheduling, AsManyStartAsThePoolIsSaidToHold) {
   for (int request = 0; request < kPages; ++request) add(3, {.max_tokens = 4});
-  EXPECT_EQ(std::ssize(step(7)), Scheduler::sequences_held(kPages, 3));
+  EXPECT_EQ(std::ssize(step(7)), RunQueue::sequences_held(kPages, 3));
 }
 
 TEST_F(Scheduling, IgnoreEosRunsToMaxTokens) {
@@ -198,6 +217,86 @@ TEST_F(Scheduling, DrawsCarryTheOptionsAndFollowTheSeed) {
   EXPECT_NE(draws_.at(0).sample.uniform, uniform);
 }
 
+TEST_F(Scheduling, SamplesOfOnePromptComputeItsFullPagesOnce) {
+  for (int sample = 0; sample < 3; ++sample) add(20, {});
+  add(3, {}, 500);
+  EXPECT_EQ(step(7), (Lines{"0: 7", "3: 7"}));
+  step(7);
+  EXPECT_EQ(chunks_,
+            (Lines{"[20, 21) from 7", "[3, 4) from 7", "[16, 20) from 116", "[16, 20) from 116"}));
+}
+
+TEST_F(Scheduling, ScoresAreReusedOnlyFromPagesThatHaveThem) {
+  const GenerateOptions scoring{.max_tokens = 0, .prompt_logprobs = 0};
+  add(25, {.max_tokens = 1});
+  step(7);
+  add(25, scoring);
+  add(30, scoring);
+  EXPECT_EQ(step(7), Lines{"1: length"});
+  EXPECT_EQ(chunks_, Lines{"[0, 24) from 100"});
+  EXPECT_EQ(step(7), Lines{"2: length"});
+  EXPECT_EQ(chunks_, Lines{"[16, 29) from 116"});
+  add(30, {.max_tokens = 0, .prompt_logprobs = 1});
+  step(7);
+  EXPECT_EQ(chunks_, Lines{"[0, 29) from 100"});
+}
+
+TEST_F(Scheduling, APromptTakesSmallChunksWhileAnotherCallerDecodes) {
+  add(2, {.max_tokens = 3});
+  step(7);
+  caller_ = 1;
+  add(60, {}, 200);
+  step(7);
+  EXPECT_EQ(chunks_, (Lines{"[2, 3) from 7", "[0, 8) from 200"}));
+  step(7);
+  step(7);
+  EXPECT_EQ(chunks_, Lines{"[16, 48) from 216"});
+}
+
+TEST_F(Scheduling, AShortPromptPassesAnotherCallersLongOne) {
+  add(90, {});
+  step(7);
+  caller_ = 1;
+  add(5, {}, 200);
+  EXPECT_EQ(step(7), Lines{"1: 7"});
+  EXPECT_EQ(chunks_, (Lines{"[0, 5) from 200", "[32, 59) from 132"}));
+}
+
+TEST_F(Scheduling, ALateMaskStallsOnlyItsOwnRequest) {
+  const Mask mask = std::make_shared<std::vector<uint32_t>>(1, 1);
+  add(2, {});
+  mask_ = mask;
+  add(3, {});
+  EXPECT_EQ(step(7), (Lines{"0: 7", "1: 7"}));
+  EXPECT_EQ(step(8), Lines{"0: 8"});
+  step(8);
+  EXPECT_EQ(chunks_, Lines{"[3, 4) from 8"});
+  scheduler_.allow(1, mask);
+  EXPECT_EQ(step(9), (Lines{"0: 9", "1: 9"}));
+  EXPECT_EQ(chunks_.back(), "[3, 4) from 7");
+}
+
+TEST_F(Scheduling, AStalledRequestGivesUpItsPages) {
+  mask_ = std::make_shared<std::vector<uint32_t>>(1, 1);
+  add(30, {});
+  step(7);
+  EXPECT_EQ(step(7), Lines{});
+  mask_ = nullptr;
+  add(99, {}, 200);
+  step(7);
+  EXPECT_EQ(chunks_, Lines{"[0, 32) from 200"});
+}
+
+TEST_F(Scheduling, PagesThatLedToNanAreNotReused) {
+  failure_ = DrawFailure::kNotFinite;
+  add(20, {});
+  EXPECT_EQ(step(7), Lines{"0: error"});
+  EXPECT_EQ(pool_.available(), kPages);
+  add(20, {});
+  step(7);
+  EXPECT_EQ(chunks_, Lines{"[0, 20) from 100"});
+}
+
 struct RoomyScheduling : Scheduling {
   RoomyScheduling() : Scheduling(false, 1000, 1000) {}
 };
@@ -205,6 +304,25 @@ struct RoomyScheduling : Scheduling {
 TEST_F(RoomyScheduling, ABatchHoldsAtMostMaxBatchRequests) {
   for (int i = 0; i < kMaxBatch + 5; ++i) add(2, {.max_tokens = 1});
   EXPECT_EQ(std::ssize(step(7)), kMaxBatch);
+}
+
+TEST_F(RoomyScheduling, ACallerWithFewRequestsTakesAPlaceFromOneWithMany) {
+  for (int i = 0; i < 3000; ++i) add(2, {});
+  step(7);
+  caller_ = 1;
+  add(2, {.max_tokens = 1});
+  const Lines events = step(7);
+  EXPECT_EQ(std::ssize(events), kMaxBatch);
+  EXPECT_EQ(events.back(), "3000: 7 length");
+  EXPECT_EQ(step(7).back(), concat(kMaxBatch - 1, ": 7"));
+}
+
+TEST_F(RoomyScheduling, CallersWithNothingRunningTakeTurns) {
+  for (caller_ = 0; caller_ <= kMaxBatch; ++caller_) {
+    for (int i = 0; i < 2; ++i) add(1, {.max_tokens = 1});
+  }
+  EXPECT_EQ(step(7).back(), concat(2 * kMaxBatch - 2, ": 7 length"));
+  EXPECT_EQ(step(7).back(), concat(2 * kMaxBatch, ": 7 length"));
 }
 
 TEST_F(RoomyScheduling, PromptsFillTheBatch) {
@@ -292,7 +410,7 @@ TEST_F(InvariantScheduling, TheNextTurnReusesOnlyPagesOfThePrompt) {
 TEST_F(InvariantScheduling, APreemptedRequestDecodesItsTokensAgain) {
   add(20, {.max_tokens = 10});
   for (const int32_t token : {120, 121, 122}) step(token);
-  scheduler_.make_room(kPages);
+  preempt(0);
   expect_step(SumOrder::kPrefill, {"[16, 20) from 116"}, {});
   expect_step(SumOrder::kDecode, {"[20, 21) from 120"}, {});
   expect_step(SumOrder::kDecode, {"[21, 22) from 121"}, {});
@@ -304,7 +422,7 @@ TEST_F(InvariantScheduling, APreemptedRequestSharesNoPageThatWasPrefilledWithIts
   for (int32_t token = 116; token < 136; ++token) step(token);
   add(33, {.max_tokens = 1});
   step(7);
-  scheduler_.make_room(kPages);
+  preempt(0);
   expect_step(SumOrder::kDecode, {"[16, 17) from 116"}, {});
 }
 

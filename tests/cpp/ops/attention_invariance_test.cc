@@ -148,5 +148,25 @@ TEST_P(CpuInvariance, SameBitsForAnyChunking) {
   }
 }
 
+// A masked key has a weight of 0, which must not meet its value. Nor may a matrix unit, which
+// splits queries and weights into parts, let a part of 0 meet an infinity.
+TEST_P(CpuInvariance, InfinitiesReachOnlyTheRowsThatSeeThem) {
+  for (const DType q : {DType::kF32, DType::kBF16}) {
+    const Types types{q, DType::kBF16};
+    for (const int64_t queries : {5, 70}) {
+      PagedProblem problem =
+          PagedProblem::random({.lengths = {600}, .queries = {queries}, .heads = 2}, types);
+      const Attended finite = AttentionCall(context(), problem, types).run_with_lse();
+      problem.v.data[problem.locate(0, 597, 0) + 1] = -kInf;
+      problem.v.data[problem.locate(0, 598, 0) + 2] = kNan;
+      problem.k.data[problem.locate(0, 599, 0) + 3] = -kInf;
+      problem.q.at(queries - 1, 0, 3) = problem.q.at(queries - 1, 1, 3) = 1;
+      const Attended result = AttentionCall(context(), problem, types).run_with_lse();
+      EXPECT_TRUE(attention_near(result, problem.reference(), target(), types)) << types;
+      EXPECT_TRUE(identical(result.rows(0, queries - 3), finite.rows(0, queries - 3))) << types;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace trine::test

@@ -80,7 +80,7 @@ TEST_P(RowOps, RmsNorm) {
       expected.at(row, column) *= weight.at(column) / root;
   }
   const TestTensor out = output();
-  rms_norm(context(), input(x), input(weight), kEpsilon, out);
+  rms_norm(context(), input(x), input(weight), out, {kEpsilon});
   EXPECT_TRUE(holds(out, expected));
 }
 
@@ -165,7 +165,7 @@ TEST_P(DecoderOps, Relu2StaysF32UntilAfterItsNorm) {
   const TestTensor large =
       gated(Gate::kRelu2, DType::kF16, {{1, 4}, {300, 300, 0, 0}}, Values::filled({1, 4}, 2));
   const TestTensor out(context(), DType::kF16, Dims{1, 4});
-  rms_norm(context(), large, f32(Values::filled({4}, 1)), 1e-5F, out);
+  rms_norm(context(), large, f32(Values::filled({4}, 1)), out, {1e-5F});
   EXPECT_TRUE(near(out.read(), {{1, 4}, {1.41421, 1.41421, 0, 0}}, tolerance(DType::kF16)));
 }
 
@@ -181,7 +181,7 @@ TEST_P(DecoderOps, GatesSaturateAndKeepNan) {
 TEST_P(DecoderOps, RmsNormOfZerosAndOfLargeF16) {
   const TestTensor x(context(), DType::kF16, constant_rows({3, 70}, {0, 60000, kNan}));
   const TestTensor out(context(), DType::kF16, Dims{3, 70});
-  rms_norm(context(), x, f32(Values::filled({70}, 2)), 1e-5F, out);
+  rms_norm(context(), x, f32(Values::filled({70}, 2)), out, {1e-5F});
   EXPECT_TRUE(identical(out.read(), constant_rows({3, 70}, {0, 2, kNan})));
 }
 

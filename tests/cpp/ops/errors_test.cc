@@ -53,7 +53,7 @@ TEST_P(Errors, DecoderOps) {
   const Tensor out = make({2, 8});
   EXPECT_TRUE(
       throws([&] { embedding(context(), x, indices({3}), out); }, {"embedding: out", "[3, 8]"}));
-  EXPECT_TRUE(throws([&] { rms_norm(context(), x, make({7}), 0, out); },
+  EXPECT_TRUE(throws([&] { rms_norm(context(), x, make({7}), out, {0}); },
                      {"rms_norm: weight", "[8]", "[7]"}));
   EXPECT_TRUE(
       throws([&] { accumulate(context(), make({1, 8}), out); }, {"accumulate: addend", "[1, 8]"}));

@@ -177,7 +177,7 @@ TEST_P(FarOffsets, DecoderOps) {
   const TestTensor out(context(), DType::kF16, levels.shape, far(0, 2, DType::kF16));
   embedding(context(), x, TestTensor(context(), DType::kI32, Values::list({2, 1, 0})), out);
   EXPECT_TRUE(identical(out.read(), constant_rows({3, 64}, {4, -2, 1})));
-  rms_norm(context(), x, TestTensor(context(), DType::kF32, Values::filled({64}, 3)), 0, out);
+  rms_norm(context(), x, TestTensor(context(), DType::kF32, Values::filled({64}, 3)), out, {0});
   accumulate(context(), x, out);
   EXPECT_TRUE(identical(out.read(), constant_rows({3, 64}, {4, -5, 7})));
 }

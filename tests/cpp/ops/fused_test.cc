@@ -95,6 +95,18 @@ std::vector<Function> all_functions() {
       {"tanh", tanh(kX), [](D x, D) { return std::tanh(x); }},
       {"sigmoid", sigmoid(kX), [](D x, D) { return 1 / (1 + std::exp(-x)); }, true},
       {"erf", erf(kX), [](D x, D) { return std::erf(x); }},
+      {"expm1", expm1(kX), [](D x, D) { return std::expm1(x); }},
+      {"log1p", log1p(kX), [](D x, D) { return std::log1p(x); }},
+      {"sin", sin(kX), [](D x, D) { return std::sin(x); }},
+      {"cos", cos(kX), [](D x, D) { return std::cos(x); }},
+      {"floor", floor(kX), [](D x, D) { return std::floor(x); }},
+      {"ceil", ceil(kX), [](D x, D) { return std::ceil(x); }},
+      {"round", round(kX), [](D x, D) { return std::nearbyint(x); }},
+      {"sign", sign(kX), [](D x, D) { return x == 0 || std::isnan(x) ? x
+                                             : x > 0                 ? 1
+                                                                     : -1; }},
+      {"~, &, |", ~kX + 2 * (kX & kY) + 4 * (kX | kY),
+       [](D x, D y) { return (x == 0) + 2.0 * (x != 0 && y != 0) + 4.0 * (x != 0 || y != 0); }},
       {"-abs", -abs(kX), [](D x, D) { return -std::abs(x); }},
       {"+", kX + kY, [](D x, D y) { return x + y; }},
       {"-", kX - kY, [](D x, D y) { return x - y; }},
@@ -132,6 +144,44 @@ TEST_P(FusedTest, EachFunctionOnEveryPairOfSpecialValues) {
       if (std::abs(actual.data[i] - expected.data[i]) <= floor) actual.data[i] = expected.data[i];
     }
     EXPECT_TRUE(near(actual, expected, 1e-5, 1)) << function.name;
+  }
+}
+
+TEST_P(FusedTest, EachFunctionIsWithinAFewUlp) {
+  constexpr int64_t kCount = 4001;
+  Values xs = Values::filled({kCount, 1}, 0), ys = xs;
+  for (int64_t i = 0; i < kCount; ++i) {
+    const double place = static_cast<double>(i) / kCount;
+    xs.data[i] = static_cast<float>((i % 2 == 0 ? 1 : -1) *
+                                    (i % 4 < 2 ? 20 * place : std::exp(50 * place - 35)));
+    ys.data[i] = static_cast<double>(i % 11) / 2 - 2.5;
+  }
+  const TestTensor x = f32(xs), y = f32(ys);
+  for (const Function& function : all_functions()) {
+    const Values actual = run_fused(context(), Fused(function.name, 2, {function.formula}), {x, y});
+    for (int64_t i = 0; i < kCount; ++i) {
+      const double exact = function.reference(xs.data[i], ys.data[i]);
+      if (!std::isnormal(static_cast<float>(exact))) continue;
+      ASSERT_NEAR(actual.data[i] / exact, 1, 4 * FLT_EPSILON)
+          << function.name << " of " << xs.data[i];
+    }
+  }
+}
+
+TEST_P(FusedTest, TanhNeverExceedsOne) {
+  Values xs = Values::filled({1 << 18}, 0);  // Every f32 where an approximation might.
+  for (int64_t i = 0; i < xs.size(); ++i) xs.data[i] = 8 + static_cast<double>(i) * 0x1p-20;
+  const TestTensor x = f32(xs);
+  EXPECT_LE(run_fused(context(), Fused("most", 1, {tanh(kX).max()}), {x}).data.at(0), 1);
+}
+
+TEST_P(FusedTest, ArgmaxOfIntegers) {
+  const Values values = constant_rows({3, 40}, {5, -7, 9});
+  const Fused largest("largest", 1, {kX.argmax({.axes = {0}})});
+  for (const DType dtype : {DType::kI8, DType::kI32, DType::kI64}) {
+    const TestTensor x(context(), dtype, values);
+    EXPECT_EQ(largest.results({x}).at(0).dtype(), DType::kI32);
+    EXPECT_TRUE(identical(run_fused(context(), largest, {x}), Values::filled({40}, 2)));
   }
 }
 
@@ -242,7 +292,10 @@ TEST_P(FusedTest, SumsRepeatTheirBits) {
 TEST_P(FusedTest, ScratchCoversEverySmallerBatch) {
   const Fused share("share", 1, {kX / kX.sum()});
   const Fused centre("centre", 1, {kX - kX.mean({.axes = {0}})});
-  for (const Fused& fused : {softmax(), column_sums(), share, centre}) {
+  Expr balanced = kX;
+  for (int step = 0; step < 10; ++step) balanced = balanced / balanced.sum({{step % 2}, true});
+  for (const Fused& fused :
+       {softmax(), column_sums(), share, centre, Fused("chain", 1, {balanced})}) {
     for (const int64_t columns : {1, 3, 64, 5000, 300'000}) {
       size_t most = 0;
       for (int64_t rows = 1; rows < 100'000; rows += 1 + rows / 8) {

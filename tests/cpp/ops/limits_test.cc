@@ -98,7 +98,7 @@ TEST_P(Limits, ManyRowsInTheDecodersOps) {
   const TestTensor x(context(), DType::kF32, Dims{rows, 2}),
       normed(context(), DType::kF32, Dims{rows, 2});
   embedding(context(), table, TestTensor(context(), DType::kI32, ids), x);
-  rms_norm(context(), x, filled(DType::kF32, {2}, 1), 0, normed);
+  rms_norm(context(), x, filled(DType::kF32, {2}, 1), normed, {0});
   const SampleRows greedy(context(), std::vector<SampleRow>(rows));
   const TestTensor tokens(context(), DType::kI32, Dims{rows});
   with_scratch(context(), sample_scratch(normed),

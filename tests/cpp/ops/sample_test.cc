@@ -15,36 +15,35 @@ struct Settings {
   double temperature = 1;
   int64_t top_k = 0;
   double top_p = 1;
+  double min_p = 0;
 
   SampleRow with(double uniform) const {
     return {{.temperature = static_cast<float>(temperature),
              .top_k = top_k,
-             .top_p = static_cast<float>(top_p)},
+             .top_p = static_cast<float>(top_p),
+             .min_p = static_cast<float>(min_p)},
             static_cast<float>(uniform)};
   }
 };
 
 std::vector<double> probabilities(const Values& logits, const Settings& settings) {
-  const double max = std::ranges::max(logits.data);
-  std::vector<double> weights;
-  for (const double logit : logits.data)
-    weights.push_back(std::exp((logit - max) / settings.temperature));
-  const auto keep_from = [&](double cut) {
-    std::ranges::replace_if(weights, [=](double weight) { return weight < cut; }, 0);
-    return std::accumulate(weights.begin(), weights.end(), 0.0);
-  };
-  std::vector<double> sorted = weights;
-  std::ranges::sort(sorted, std::greater());
-  double total =
-      keep_from(settings.top_k > 0 ? sorted[std::min(settings.top_k, logits.size()) - 1] : 0);
-  if (settings.top_p < 1) {
-    std::vector<double> sums(sorted.size());
-    std::partial_sum(sorted.begin(), sorted.end(), sums.begin());
-    total =
-        keep_from(sorted[std::ranges::lower_bound(sums, settings.top_p * total) - sums.begin()]);
+  std::vector<size_t> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t token) { return logits.data[token]; });
+  std::vector<double> kept;
+  for (const size_t token : order) {
+    const double weight =
+        std::exp((logits.data[token] - logits.data[order[0]]) / settings.temperature);
+    if (weight < settings.min_p || (settings.top_k > 0 && std::ssize(kept) == settings.top_k))
+      break;
+    kept.push_back(weight);
   }
-  for (double& weight : weights) weight /= total;
-  return weights;
+  std::vector<double> sums(kept.size());
+  std::partial_sum(kept.begin(), kept.end(), sums.begin());
+  const size_t last = std::ranges::lower_bound(sums, settings.top_p * sums.back()) - sums.begin();
+  std::vector<double> shares(logits.size());
+  for (size_t rank = 0; rank <= last; ++rank) shares[order[rank]] = kept[rank] / sums[last];
+  return shares;
 }
 
 class Sample : public TargetTest {
@@ -62,12 +61,13 @@ class Sample : public TargetTest {
     return run(rows, table, layout).data;
   }
 
-  Values run(const Tensor& logits, const std::vector<SampleRow>& table,
-             const Layout& layout = {}) const {
+  Values run(const Tensor& logits, const std::vector<SampleRow>& table, const Layout& layout = {},
+             const std::optional<Tensor>& failures = {}) const {
     const SampleRows rows(context(), table);
     const TestTensor tokens(context(), DType::kI32, Dims{logits.size(0)}, layout);
-    with_scratch(context(), sample_scratch(logits),
-                 [&](Scratch scratch) { sample(context(), logits, rows.view(), tokens, scratch); });
+    with_scratch(context(), sample_scratch(logits), [&](Scratch scratch) {
+      sample(context(), logits, rows.view(), tokens, scratch, failures);
+    });
     return tokens.read();
   }
 
@@ -114,8 +114,10 @@ TEST_P(Sample, GreedyTakesTheFirstLargest) {
 }
 
 TEST_P(Sample, FollowsTheDistribution) {
-  const Settings all[] = {{},          {0.5},        {2, 5},          {1, 1},
-                          {1, 100000}, {1, 0, 0.75}, {1.5, 8, 0.625}, {1, 0, 1e-6}};
+  const Settings all[] = {
+      {},           {0.5},           {2, 5},       {1, 1},         {1, 100000},
+      {1, 0, 0.75}, {1.5, 8, 0.625}, {1, 0, 1e-6}, {1, 0, 1, 0.1}, {2, 30, 0.8, 0.05},
+      {1, 0, 1, 1}};
   for (const int64_t vocab : {3, 37, 1100}) {
     const Values logits = random_.normal({vocab}, DType::kF32, 3);
     for (const Settings& settings : all) EXPECT_TRUE(follows_distribution(logits, settings));
@@ -162,10 +164,19 @@ TEST_P(Sample, AnyTypeAndLayout) {
   }
 }
 
-TEST_P(Sample, TiesAtACutAreAllKept) {
-  const Values logits = Values::list({1, 2, 1, 0, 1, -1});
-  EXPECT_TRUE(follows_distribution(logits, {.top_k = 2}));
-  EXPECT_TRUE(follows_distribution(logits, {.top_p = 0.5}));
+TEST_P(Sample, OfTiesAtACutOnlyTheFirstThatAreNeededStay) {
+  const Values four = Values::list({0, 5, 5, 1, 5, 5});
+  for (const Settings& one : {Settings{1, 1}, {1, 0, 0.1}, {1e30, 1}}) {
+    EXPECT_EQ(draw(four, one, {0, 0.5, 0.999}), std::vector(3, 1.0));
+  }
+  const int64_t vocab = on_gpu() ? 70001 : 3001;
+  for (const Values& logits : {Values::list({1, 2, 1, 0, 1, -1}), Values::filled({vocab}, 2),
+                               random_.integers({vocab}, -9, 9)}) {
+    const double few = std::min(20.5 / static_cast<double>(logits.size()), 0.5);
+    for (const Settings& settings : {Settings{1, 2}, {1, 3}, {1, 40, 0.51}, {1, 0, few}}) {
+      EXPECT_TRUE(follows_distribution(logits, settings));
+    }
+  }
 }
 
 TEST_P(Sample, ExtremeLogitsAndTemperatures) {
@@ -184,13 +195,21 @@ TEST_P(Sample, TheEndsOfTheRangeDrawKeptTokens) {
   }
 }
 
-TEST_P(Sample, LogitsThatAreNotFiniteStillGiveAToken) {
+TEST_P(Sample, ARowWithNothingToDrawFailsAlone) {
   for (const int64_t vocab : {70, 40000}) {
-    for (const double value : {kNan, kInf, -kInf}) {
-      for (const double temperature : {0.0, 1.0}) {
-        const double token = draw(Values::filled({vocab}, value), {temperature, 3, 0.5}, {0.5})[0];
-        EXPECT_TRUE(token >= 0 && token < static_cast<double>(vocab)) << token;
-      }
+    // The rows: plain, a NaN at either end, an infinity, no token, and one token.
+    Values values = random_.normal({6, vocab}, DType::kF32, 1);
+    values.data[vocab] = values.data[3 * vocab - 1] = kNan;
+    values.data[3 * vocab + 9] = kInf;
+    std::fill_n(&values.data[4 * vocab], 2 * vocab - 1, -kInf);
+    const TestTensor logits(context(), DType::kF32, values);
+    for (const double temperature : {0.0, 1.0}) {
+      const TestTensor failures(context(), DType::kI32, Dims{6});
+      const std::vector table(6, Settings{temperature, 3, 0.5}.with(0.5));
+      const Values tokens = run(logits, table, {}, failures.view());
+      EXPECT_TRUE(identical(failures.read(), Values::list({0, 1, 1, 1, 2, 0})));
+      EXPECT_GE(std::ranges::min(tokens.data), 0);
+      EXPECT_EQ(std::ranges::max(tokens.data), vocab - 1);
     }
   }
 }

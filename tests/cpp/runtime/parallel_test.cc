@@ -15,6 +15,8 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/prefetcher.h"
+
 namespace trine::test {
 namespace {
 
@@ -80,6 +82,14 @@ TEST(Parallel, RunsANestedLoopOnTheThreadOfItsTask) {
   EXPECT_EQ(stayed, 20 * 50);
 }
 
+TEST(Parallel, KeepsToTheThreadsThatItsScopeAllows) {
+  const LoopScope scope({.most_threads = 2});
+  parallel_for(8, 200, [](int64_t, int thread) {
+    EXPECT_LT(thread, 2);
+    std::this_thread::sleep_for(20us);
+  });
+}
+
 TEST(Parallel, ServesCallersThatOverlap) {
   std::vector<std::jthread> callers(4);
   for (std::jthread& caller : callers) {
@@ -136,9 +146,37 @@ TEST(Parallel, UsesNoCpuWhenIdleAndWakesAgain) {
 }
 
 TEST(Parallel, PrefetchesMemoryThatIsGone) {
-  const LoopScope scope({.upcoming = {.data = &is_held, .tasks = 5, .task_bytes = 1 << 30}});
+  const std::vector<Upcoming> gone(5, {.data = &is_held, .tasks = 5, .task_bytes = 1 << 30});
+  const LoopScope scope({.upcoming = gone});
   gather(3);
   expect_each_task_once(3, 100);
+}
+
+TEST(Prefetcher, GoesThroughEachShareOnceOverSeveralWaits) {
+  constexpr int64_t kTaskBytes = 32 << 10;
+  const std::vector<std::byte> memory(2);
+  const std::vector<Upcoming> loops{{memory.data(), 4, kTaskBytes}, {&memory[1], 7, kTaskBytes}};
+  Forecast forecast;
+  forecast.announce(2, loops);
+  EXPECT_EQ(forecast.share(1, 1).begin, reinterpret_cast<uintptr_t>(&memory[1]) + 3 * kTaskBytes);
+  EXPECT_EQ(forecast.share(1, 1).bytes, 4 * kTaskBytes);
+  EXPECT_EQ(forecast.share(1, 2).bytes, 0);
+  EXPECT_EQ(forecast.share(2, 1).bytes, 0);
+
+  const auto calls_left = [](Prefetcher prefetcher) {
+    int calls = 0;
+    while (prefetcher.advance()) ++calls;
+    return calls;
+  };
+  Prefetcher prefetcher;
+  prefetcher.follow(forecast, 1);
+  const int all = calls_left(prefetcher);
+  ASSERT_GT(all, 0);
+  // The first share is a third of the bytes, so this wait ends halfway through the second.
+  for (int call = 0; call < all * 2 / 3; ++call) prefetcher.advance();
+  forecast.announce(2, std::span(loops).subspan(1));
+  prefetcher.follow(forecast, 1);
+  EXPECT_EQ(calls_left(prefetcher), all / 3);
 }
 
 TEST(Parallel, RunsOnBorrowedThreadsHoweverManyCome) {

@@ -139,7 +139,7 @@ def test_a_batch_job_writes_records_as_they_finish_and_outlives_bad_lines(chatty
     lines = [json.dumps(first).encode("utf-8-sig"), b" ", *bad, json.dumps(last).encode()]
     (tmp_path / "job.jsonl").write_bytes(b"\r\n".join(lines))
     done = run("generate", chatty, "--file", tmp_path / "job.jsonl", "--no-chat", "--stop=!")
-    assert (done.returncode, "13 of 15 lines failed" in done.stderr) == (0, True)
+    assert (done.returncode, "13 of 15 requests failed" in done.stderr) == (0, True)
     *errors, short, long = map(json.loads, done.stdout.splitlines())
     for number, (record, cause) in enumerate(zip(errors, bad.values(), strict=True), 3):
         assert (record.pop("line"), cause in record.pop("error"), record) == (number, True, {})
@@ -155,6 +155,33 @@ def test_a_batch_job_longer_than_the_batch_draws_as_generate_does(dense):
     records = sorted(batch.run(model, file, options, str), key=lambda record: record["line"])
     expected = model.generate(["a"] * 7, **options)
     assert [record["token_ids"] for record in records] == [one.token_ids for one in expected]
+
+
+def test_sampling_flags_reach_the_engine(dense, tmp_path):
+    flags = "--min-p 0.1 --repetition-penalty 2 --presence-penalty 1 --frequency-penalty 0.5 -n 2"
+    flags += ' --logit-bias {"70":2} --stop-token-ids 71 --logprobs 1 --prompt-logprobs 0'
+    flags += " --temperature 1 --seed 3 --regex [a-z]{9} --json --device cpu --no-chat"
+    options = {"min_p": 0.1, "repetition_penalty": 2, "presence_penalty": 1, "n": 2}
+    options |= {"frequency_penalty": 0.5, "logit_bias": {70: 2}, "stop_token_ids": [71]}
+    options |= {"logprobs": 1, "prompt_logprobs": 0, "temperature": 1, "seed": 3}
+    expected = trine.Model.load(dense, device="cpu").generate(["ab"], regex="[a-z]{9}", **options)
+    expected = json.loads(json.dumps([batch.record_of("ab", each) for each in expected]))
+    assert {"logprobs", "top_logprobs", "prompt_logprobs"} <= expected[0].keys()
+    printed = output_of("generate", dense, "ab", *flags.split())
+    assert list(map(json.loads, printed.splitlines())) == expected
+    (tmp_path / "job.jsonl").write_text('{"prompt": "ab"}')
+    printed = output_of("generate", dense, "--file", tmp_path / "job.jsonl", *flags.split())
+    numbered = [{"line": 1, "sample": i, **record} for i, record in enumerate(expected)]
+    assert list(map(json.loads, printed.splitlines())) == numbered
+
+
+def test_a_schema_file_and_a_failed_request(dense, tmp_path):
+    (tmp_path / "schema.json").write_text('{\r\n"const": "é"}', "utf-8-sig")
+    assert output_of("generate", dense, "a", "--json-schema", tmp_path / "schema.json") == '"é"\n'
+    done = run(
+        "generate", dense, "a", "--regex=b", f'--logit-bias={{"{encode("b")[0]}":-Infinity}}'
+    )
+    assert (done.returncode, "no token can come next" in done.stderr) == (1, True)
 
 
 def test_a_file_of_prompts_as_text(plain, tmp_path):
@@ -220,8 +247,10 @@ def test_forgetting_takes_a_few_renderings_and_keeps_all_that_fits(dense, monkey
     model = trine.Model.load(dense, device="cpu")
     exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     chat = [*exchange * 500, {"role": "user", "content": "x" * 3000}]
-    calls, encode_one = [], model._encode
-    monkeypatch.setattr(model, "_encode", lambda *given: calls.append(1) or encode_one(*given))
+    calls, encode_one = [], model._preparer.encode
+    monkeypatch.setattr(
+        model._preparer, "encode", lambda *given: calls.append(1) or encode_one(*given)
+    )
     kept = _recent(model, chat, {"max_tokens": 96})
     assert len(calls) <= 11
     # An exchange takes 8 tokens, and the rest takes 3,006 of the 4,000.

@@ -23,11 +23,6 @@ def folder(tmp_path_factory):
     return checkpoints.add_tokenizer(folder)
 
 
-@pytest.fixture(params=["0", "1"], ids=["in-turn", "overlapped"])
-def _overlap(request, monkeypatch):
-    monkeypatch.setenv("TRINE_OVERLAP", request.param)
-
-
 def load(folder, device, cache_tokens=8192, **options):
     cache_bytes = cache_tokens * CACHE_BYTES_PER_TOKEN
     return trine.Model.load(folder, device=device, dtype="f32", cache_bytes=cache_bytes, **options)
@@ -97,7 +92,7 @@ def test_a_cached_prompt_is_not_read_again(folder, device):
 
 @pytest.mark.usefixtures("_overlap")
 def test_logits_and_score_take_the_pages_of_a_running_request(folder, device):
-    model, ids = load(folder, device, 64), random_ids(64)
+    model, ids = load(folder, device, 64, batch_invariant=True), random_ids(64)
     logits, (scores,) = model.logits(ids), model.score([ids])
     text = ""
     for index, piece in enumerate(model.stream("Hello", ignore_eos=True)):
@@ -154,7 +149,6 @@ def test_ctrl_c_stops_logits_part_of_the_way(tmp_path, device):
     checkpoints.write_dense(tmp_path, vocab_size=8, max_position_embeddings=length)
     model = load(tmp_path, device, length)
     expected = model.logits([1, 2, 3])
-    model.score([[1, 2, 3]])  # NVRTC has a handler of its own while it starts.
     ids, out = [1] * length, np.full((length, 8), np.nan, np.float32)
     with interrupted():
         model._native.logits(ids, out)

@@ -134,7 +134,7 @@ def test_broken_json(name, text, folder):
         ({"architectures": ["MixtralForCausalLM"]}, "architecture MixtralForCausalLM"),
         (OLD_BITNET, r"inner_attn_ln\.weight is missing"),
         (OLD_BITNET | {"input_bits": 4}, r"activations of 4 bits \(input_bits\)"),
-        ({"architectures": ["Qwen3MoeForCausalLM"]}, "architecture Qwen3MoeForCausalLM"),
+        ({"architectures": ["Qwen2MoeForCausalLM"]}, "architecture Qwen2MoeForCausalLM"),
         ({"num_local_experts": 8}, r"mixtures of experts \(num_local_experts\)"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer type linear_attention"),
         ({"layer_types": ["sliding_attention"] * 2}, "layer type sliding_attention"),

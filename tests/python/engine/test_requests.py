@@ -42,12 +42,14 @@ def lengths(monkeypatch):
     return seen
 
 
-def test_the_four_calls_have_the_same_options():
+def test_the_four_calls_have_the_same_options_but_for_n():
     def options(name):
         parameters = list(inspect.signature(getattr(trine.Model, name)).parameters.values())
         return [(parameter.name, parameter.default) for parameter in parameters[2:]]
 
-    assert options("generate") == options("agenerate") == options("stream") == options("astream")
+    assert options("generate") == options("agenerate")
+    for name in ("stream", "astream"):
+        assert options(name) == [option for option in options("generate") if option != ("n", 1)]
 
 
 def test_tokenize_and_detokenize(model):
@@ -182,3 +184,31 @@ def test_errors_reach_the_task_and_the_model_goes_on(model, monkeypatch):
         return await model.agenerate(["x"], max_tokens=2)
 
     assert asyncio.run(main()) == model.generate(["x"], max_tokens=2)
+
+
+def test_closing_a_stream_from_another_thread_ends_its_reader(model):
+    stream = model.stream("a", logit_bias={BOS: 100}, **ENDLESS)  # It has no text to yield.
+    reader = threading.Thread(target=list, args=[stream], daemon=True)
+    reader.start()
+    reader.join(0.05)
+    stream.close()
+    reader.join(10)
+    assert (reader.is_alive(), stream.completion) == (False, None)
+
+
+def test_a_stream_whose_first_reader_is_cancelled_does_not_end_as_if_complete(model):
+    async def main():
+        stream, has_read = model.astream("a", regex="a{4000}", **ENDLESS), asyncio.Event()
+
+        async def read_once():
+            await anext(stream)
+            has_read.set()
+            await asyncio.sleep(60)
+
+        first = asyncio.create_task(read_once())
+        await has_read.wait()
+        first.cancel()
+        return [text async for text in stream]
+
+    with pytest.raises(RuntimeError, match="cancelled"):
+        asyncio.run(main())

@@ -186,8 +186,10 @@ def test_scores_and_requests_share_a_cache_that_holds_only_one_of_them(folder, d
 @pytest.mark.parametrize("spare_tokens", [0, 64])
 def test_a_signal_handler_may_use_the_model_throughout_a_score(folder, device, spare_tokens):
     length = 8 * load(folder, device)._info["step_tokens"]
-    model, ids = load(folder, device, length + spare_tokens), random_ids(length)
-    (expected,), answer = model.score([ids]), model.generate([[1]], max_tokens=3)
+    # The other model gives the expected values, so that this one has nothing cached.
+    model, other = (load(folder, device, length + spare_tokens, batch_invariant=True) for _ in "ab")
+    ids = random_ids(length)
+    (expected,), answer = other.score([ids]), other.generate([[1]], max_tokens=3)
     answers = []
 
     def handle(*_):

@@ -31,6 +31,7 @@ MAGNITUDES = [0, 1e-45, 1e-40, F32.tiny, 1e-20, 1e-4, 0.1, 0.5, 0.9999, 1, 1.000
 MAGNITUDES += [45, 87, 88.5, 89, 100, 1000, 2**24 - 1, 2**24, 2**31, 1e20, F32.max, np.inf]
 SPECIAL = np.array([*MAGNITUDES, *(-float(x) for x in MAGNITUDES), np.nan])
 FUNCTIONS = ["exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "erf"]
+FUNCTIONS += ["expm1", "log1p", "sin", "cos", "round", "floor", "ceil", "sign"]
 COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
 ARITHMETIC = ["add", "sub", "mul", "truediv", "pow"]
 
@@ -47,7 +48,7 @@ def assert_each_element(name, formula, *arguments):
     floor = F32.tiny if name in ("exp", "sigmoid", "pow") else F32.smallest_subnormal
     np.testing.assert_allclose(actual, rounded(exact, "f32"), rtol=1e-5, atol=floor)
     # Which of two zeros is the larger differs between NumPy's own builds.
-    if name not in ("maximum", "minimum"):
+    if name not in ("maximum", "minimum", "clamp"):
         np.testing.assert_array_equal(np.signbit(actual[exact == 0]), np.signbit(exact[exact == 0]))
 
 
@@ -130,6 +131,29 @@ def test_constants_do_not_hide_special_values(device):
     assert_each_element("mul", lambda m, x: x * 0.0, x)
     assert_each_element("add", lambda m, x: (x * -0.0) + 0.0, x)
     assert_each_element("where", lambda m, x: m.where(x > 1, -np.inf, m.where(x, np.nan, -0.0)), x)
+
+
+def test_clamp(device):
+    arguments = (place(x, device) for x in np.meshgrid(SPECIAL, SPECIAL, SPECIAL))
+    assert_each_element("clamp", lambda m, *operands: m.clamp(*operands), *arguments)
+
+
+def test_division_by_a_value_that_a_row_shares(device):
+    """The GPU multiplies by a long reciprocal instead."""
+    x = place(np.concatenate([SPECIAL, 3 * normal(40)]), device)
+    for divisor in SPECIAL:
+        assert_each_element("truediv", lambda m, x, b: x / b, x, place(divisor, device))
+    divide, whole = fused(lambda m, x, b: x / b), np.arange(4096)
+    for divisor in range(1, 200):
+        assert np.array_equal(host(divide(place(whole * divisor, device), divisor)), whole)
+
+
+def test_powers_are_within_one_ulp():
+    random = np.random.default_rng(0)
+    x = np.float32(np.exp(random.uniform(-80, 80, 10**5) * random.random(10**5) ** 8))
+    x = x[x != 1]
+    y = np.float32(random.uniform(-85, 85, len(x)) / np.log(host(x)))
+    np.testing.assert_allclose(fused(lambda m, x, y: x**y)(x, y), host(x) ** host(y), rtol=2**-23)
 
 
 def test_where_takes_only_the_chosen_side(device):

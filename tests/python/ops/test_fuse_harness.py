@@ -25,6 +25,10 @@ GUARD = 64
 
 REFERENCE = SimpleNamespace(
     **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "tanh", "maximum", "minimum")},
+    **{name: getattr(np, name) for name in ("round", "floor", "ceil", "sign", "sin", "cos")},
+    log1p=np.log1p,
+    expm1=np.expm1,
+    clamp=np.clip,
     where=np.where,
     rsqrt=lambda x: 1 / np.sqrt(x),
     sigmoid=lambda x: 1 / (1 + np.exp(-x)),

@@ -89,7 +89,7 @@ X = np.ones((3, 4), np.float32)
         (lambda x: None, [X], TypeError, None),
         (lambda x: x.astype("i32"), [X], TypeError, "i32"),
         (lambda x: x.astype(np.float64), [X], TypeError, "float64"),
-        (lambda x: x + 1, [X.astype(np.int32)], TypeError, "i32|int32"),
+        (lambda x: x + 1, [X.astype(np.int16)], TypeError, "int16"),
         (lambda x: x + 1, [X.astype(np.float64)], TypeError, "float64"),
         (lambda x: x + 1, [[1.0]], TypeError, "list"),
         (lambda x, y: x + y, [X], TypeError, None),

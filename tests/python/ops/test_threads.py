@@ -109,8 +109,7 @@ for count in (1, 3):
     assert torch.equal(trine.add(x, x), 2 * x)
     assert f", {count} thread" in trine.add.explain(x, x)
 assert own_threads() == 0
-while own_threads() < 4:  # Each names itself when it first runs.
-    assert np.array_equal(trine.add(x.numpy(), x.numpy()), 2 * x.numpy())
+assert np.array_equal(trine.add(x.numpy(), x.numpy()), 2 * x.numpy())
 print(own_threads())
 """
     assert run_python(script, OMP_NUM_THREADS="5,2") == "4\n"
@@ -125,6 +124,41 @@ import numpy as np, trine
 print(trine.add.explain(np.ones(1, np.float32), 1))
 """
     assert ", 1 thread)" in run_python(script, OMP_NUM_THREADS=variable)
+
+
+def test_a_model_loads_and_runs_on_no_more_threads_than_it_is_given():
+    script = f"""
+import pathlib, trine
+folder = {str(Path(__file__).parents[3] / "examples/story_model/model")!r}
+for threads in (1, 2):
+    trine.Model.load(folder, device="cpu", threads=threads).generate(["Once upon a time"])
+    names = pathlib.Path("/proc/self/task").glob("*/comm")
+    print(sum(name.read_text() == "trine\\n" for name in names))
+"""
+    assert run_python(script, OMP_NUM_THREADS="5").split() == ["0", "1"]
+
+
+@pytest.mark.parametrize("pinned", ["the caller", "by OpenMP"])
+def test_workers_may_use_every_core_though_their_caller_is_pinned(pinned):
+    script = """
+import os, pathlib, threading
+cpus = os.sched_getaffinity(0)
+import numpy as np, trine
+def call():
+    os.sched_setaffinity(0, [min(cpus)])
+    trine.add(np.ones(2**20, np.float32), 1)
+if "OMP_PROC_BIND" in os.environ:
+    import torch
+    assert len(os.sched_getaffinity(0)) == 1
+caller = threading.Thread(target=call)
+caller.start()
+caller.join()
+for task in pathlib.Path("/proc/self/task").iterdir():
+    if int(task.name) != caller.native_id and (task / "comm").read_text() == "trine\\n":
+        print(os.sched_getaffinity(int(task.name)) == cpus)
+"""
+    variables = {"OMP_PROC_BIND": "true"} if pinned == "by OpenMP" else {}
+    assert run_python(script, OMP_NUM_THREADS="3", **variables).split() == ["True"] * 2
 
 
 @pytest.mark.parametrize("target", ["sm80", "general"])

@@ -115,9 +115,18 @@ def test_a_completions_calls_can_be_stored_and_sent_back(model, theirs):
     assert model.tokenize(ours, tools=TOOLS) == theirs(plain, tools=TOOLS)
 
 
+def test_sanitising_spares_only_an_assistants_tags_of_reasoning(model):
+    def ids(role):
+        chat = [{"role": role, "content": "<think></s>"}]
+        return model.tokenize(chat, sanitize_control_tokens=True, continue_final_message=True)
+
+    assert ids("assistant")[-5:] == [260, *encode("</"), *encode("s>")]
+    assert 260 not in ids("user")
+
+
 def test_a_completion_from_an_older_pickle_has_the_new_fields():
     old = trine.Completion("a", [1], "stop")
-    for name in ("prompt_tokens", "tool_calls", "reasoning"):
+    for name in vars(old).keys() - {"text", "token_ids", "finish_reason"}:
         del vars(old)[name]
     assert repr(pickle.loads(pickle.dumps(old))) == repr(trine.Completion("a", [1], "stop"))
 
@@ -169,8 +178,6 @@ def test_reasoning_goes_on_in_a_continued_message(model):
 @pytest.mark.parametrize(
     ("prompt", "options", "cause"),
     [
-        (HELLO, {"tools": TOOLS, "tool_choice": "required"}, "tool_choice.*'required'"),
-        (HELLO, {"tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice.*cannot force"),
         (HELLO, {"tools": TOOLS, "chat_template": "{{ 'f' }}"}, "does not show"),
         (HELLO, {"tools": [{"function": {}}]}, "must have a name"),
         (HELLO, {"tools": TOOLS[0]}, "tools must be a list"),

@@ -447,14 +447,14 @@ def test_errors_name_the_cause():
         "takes 1; argument 0",
         "takes 1; argument 0; exp 1; return 1; f",
         "takes 1; argument 0; exp; return 1; f",
-        "takes 1; argument 0; sin 0; return 1; f",
+        "takes 1; argument 0; sinh 0; return 1; f",
         "takes 1; argument 1; return 0; f",
         "takes 1; argument 0; constant 0; sum_to 1 0; return 2; f",
         "takes 1; argument 0; unsqueeze 0 0 1 2 3 4 5 6 7; return 1; f",
     ],
 )
 def test_a_damaged_formula_is_refused(formula):
-    with pytest.raises(ValueError, match=r"damaged|sin|argument 1|sum to|8 axes"):
+    with pytest.raises(ValueError, match=r"damaged|sinh|argument 1|sum to|8 axes"):
         _core.Fused.parse(formula, 0).run((torch.ones(3),), None, True)
 
 

@@ -156,8 +156,10 @@ def calls_with_no_backward(device):
     q, k, v, cache, _, table, lengths = cache_inputs(device)
     k_cache, v_cache, sinks = cache[:, 0].normal_(), cache[:, 1].normal_(), q[0, :, 0]
     return {
-        "attention": (lambda v: trine.attention(q[None], k[None], v[None]), v),
-        "attention sinks": (lambda s: trine.attention(q[None], k[None], v[None], sinks=s), sinks),
+        "paged_attention sinks": (
+            lambda s: trine.paged_attention(q, k_cache, v_cache, table, lengths, sinks=s),
+            sinks,
+        ),
         "paged_attention": (
             lambda q: trine.paged_attention(q, k_cache, v_cache, table, lengths),
             q,
@@ -195,10 +197,11 @@ def test_writes_refuse_a_gradient_before_they_write(device):
     assert torch.equal(cache[:, 1].flatten(0, 1)[slots], v)
 
 
-@pytest.mark.parametrize("case", [*calls_with_no_backward("cpu"), "ternary_linear"])
+@pytest.mark.parametrize("case", [*calls_with_no_backward("cpu"), "attention", "ternary_linear"])
 def test_forward_mode_is_refused(case):
     x, w, *_ = ternary_inputs("cpu")
     calls = calls_with_no_backward("cpu")
+    calls["attention"] = lambda q: trine.attention(q, q, q), torch.ones(1, 2, 1, 8)
     call, tensor = calls.get(case, (lambda x: trine.ternary_linear(x, w), x))
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
         call(forward_ad.make_dual(tensor.clone(), torch.ones_like(tensor)))

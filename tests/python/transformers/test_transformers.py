@@ -178,9 +178,6 @@ def test_what_the_kernels_cannot_do_is_refused():
         ours(ids, attention_mask=torch.ones(1, 1, 6, 6, dtype=torch.bool))
     with pytest.raises(ValueError, match="packed sequences"):
         ours(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]), use_cache=False)
-    loss = ours.requires_grad_()(ids, labels=ids).loss
-    with pytest.raises(RuntimeError, match="attention has no backward"):
-        loss.backward()
     ours.model.layers[0].self_attn.attention_dropout = 0.1
     with pytest.raises(ValueError, match="no dropout"):
         ours.train()(ids)
@@ -270,7 +267,6 @@ def test_lora_gets_the_gradients_of_the_unconverted_model(tmp_path):
     folder = ternarise(write_dense(tmp_path, "bitnet", num_hidden_layers=1), "packed")
     ids, gradients = torch.tensor(random_ids(9, 1, 4)), []
     for model in load_oracle(folder), convert(load_oracle(folder)):
-        model.set_attn_implementation("sdpa")
         torch.manual_seed(0)
         adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj", "up_proj"]))
         trained = [one for one in adapted.parameters() if one.requires_grad]

@@ -1,0 +1,359 @@
+// The kernel of attention's backward pass, whose tasks and buffers are in backward_work.h. All five
+// products run on the f32 GEMM micro-kernel. dK and dV are summed as their transposes, so that four
+// of the five have a column for each key, and waste nothing on an odd head size.
+#include "cpu/attention/backward.h"
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/attention/backward_work.h"
+#include "cpu/kernels.h"
+#include "runtime/parallel.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attention/backward.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd/math-inl.h"
+#include "cpu/simd/matmul-inl.h"
+#include "cpu/simd/quads-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trine::cpu::HWY_NAMESPACE {
+namespace {
+
+using backward::kBlockKeys;
+using backward::kBlockQueries;
+using backward::kKeyStride;
+using backward::Span;
+
+constexpr int kColumns = 4 * kLanes;
+
+struct Product {
+  float* data;
+  int64_t stride;
+  bool adds;
+};
+
+// to = a @ b, or to += a @ b. It takes a few columns of b at a time, so that they stay in L1.
+// depth_of(rows, columns) gives the part of the depth that the mask leaves for a tile of the
+// result.
+template <class Left, class Depth>
+void multiply_block(Left a, Matrix b, int rows, int width, Product to, const Depth& depth_of) {
+  for (int first = 0; first < width; first += kColumns) {
+    for (int top = 0; top < rows; top += kMatmulRows) {
+      const int count = std::min(kMatmulRows, rows - top);
+      const Span depth = depth_of(Span{top, top + count}, Span{first, first + kColumns});
+      if (depth.size() <= 0) continue;
+      float* corner = to.data + top * to.stride + first;
+      multiply(Left{a.at(top, depth.begin), a.stride}, {b.at(depth.begin, first), b.stride}, count,
+               depth.size(), kColumns,
+               [corner, to](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+                 float* at = corner + row * to.stride + column;
+                 store(to.adds ? hn::Add(load(at), sum) : sum, at);
+               });
+    }
+  }
+}
+
+// Writes factor * from^T. Both matrices must have room for whole vectors along each axis.
+void transpose(Matrix from, int rows, int columns, float factor, float* to, int64_t stride) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    for (int row = 0; row < rows; row += kQuad) {
+      Vector parts[kQuad];
+      for (int i = 0; i < kQuad; ++i)
+        parts[i] = hn::Mul(load(from.at(row + i, column)), splat(factor));
+      transpose_quads(parts);
+      for (int i = 0; i < kQuad; ++i) {
+        store_quads(kF32, parts[i], to + (column + i) * stride + row, kQuad * stride);
+      }
+    }
+  }
+}
+
+// The columns of a band that some rows meet, within the first `columns`.
+Span met_by(trine::Band band, Span rows, int columns) {
+  return Span{0, columns}.within({rows.begin + band.low, rows.end + band.high});
+}
+
+class TaskRunner {
+ public:
+  TaskRunner(const backward::Shared& shared, const backward::Task& task, backward::Buffers& buffers,
+             float* query_sums)
+      : shared_(shared), task_(task), buffers_(buffers), query_sums_(query_sums) {}
+
+  void run() {
+    if (task_.finds_queries) {
+      for_each_query([&](int head, int query) { std::fill_n(query_sums(head, query), width_, 0); });
+    }
+    for (int first = task_.own_keys.begin; first < task_.own_keys.end; first += kBlockKeys) {
+      add_key_block(task_.own_keys.within({first, first + kBlockKeys}));
+    }
+    if (!task_.finds_queries) return;
+    for_each_query([&](int head, int query) HWY_ATTR {
+      float* sums = query_sums(head, query);
+      for (int i = 0; i < width_; i += kLanes) {
+        store(hn::Mul(load(sums + i), splat(forward_.scale)), sums + i);
+      }
+      write(sums, forward_.dim, params_.q_gradient, query_at(params_.q_gradient, head, query));
+    });
+  }
+
+ private:
+  Span heads() const {
+    return {task_.kv_head * forward_.group, (task_.kv_head + 1) * forward_.group};
+  }
+
+  template <class Body>
+  void for_each_query(const Body& body) const {
+    for (int head = heads().begin; head < heads().end; ++head) {
+      for (int query = task_.own_queries.begin; query < task_.own_queries.end; ++query) {
+        body(head, query);
+      }
+    }
+  }
+
+  int64_t query_at(const Heads& view, int head, int query) const {
+    return view.offset(task_.outer, task_.queries.begin + query, head);
+  }
+  int64_t key_at(const Heads& view, int key) const {
+    return view.offset(task_.outer, task_.keys.begin + key, task_.kv_head);
+  }
+  int64_t shared_row(int head, int query) const {
+    return shared_.row_of(task_.outer, head, task_.queries.begin + query);
+  }
+  float* query_sums(int head, int query) const {
+    const Span own = task_.own_queries;
+    return query_sums_ + (int64_t{head - heads().begin} * own.size() + query - own.begin) * width_;
+  }
+
+  void add_key_block(Span keys) {
+    const Span queries = task_.own_queries.within({keys.begin - band_.high, keys.end - band_.low});
+    for (int64_t row = 0; task_.finds_keys && row < round_up(forward_.dim, kQuad); ++row) {
+      for (float* sums : {buffers_.key_sums, buffers_.value_sums}) {
+        std::fill_n(sums + row * kKeyStride, round_up(keys.size(), kColumns), 0);
+      }
+    }
+    if (queries.size() > 0) {
+      read_keys(forward_.v, keys, buffers_.values_by_channel);
+      read_keys(forward_.k, keys, buffers_.keys_by_channel);
+    }
+    for (int head = heads().begin; head < heads().end; ++head) {
+      for (int first = queries.begin; first < queries.end; first += kBlockQueries) {
+        add_block(head, queries.within({first, first + kBlockQueries}), keys);
+      }
+    }
+    if (!task_.finds_keys) return;
+    write_keys(buffers_.key_sums, forward_.scale, params_.k_gradient, keys);
+    write_keys(buffers_.value_sums, 1, params_.v_gradient, keys);
+  }
+
+  // Reads the rows into buffers_.keys, and their transpose into `by_channel`.
+  void read_keys(const Heads& view, Span keys, float* by_channel) const {
+    for (int i = 0; i < keys.size(); ++i) {
+      read_padded(view, key_at(view, keys.begin + i), forward_.dim, width_,
+                  buffers_.keys + i * stride_);
+    }
+    const int padded = round_up(keys.size(), kColumns);
+    std::fill(buffers_.keys + keys.size() * stride_, buffers_.keys + padded * stride_, 0);
+    transpose({buffers_.keys, stride_}, padded, forward_.dim, 1, by_channel, kKeyStride);
+  }
+
+  void write_keys(const float* by_channel, float factor, const Heads& view, Span keys) const {
+    transpose({by_channel, kKeyStride}, forward_.dim, keys.size(), factor, buffers_.keys, stride_);
+    for (int i = 0; i < keys.size(); ++i) {
+      write(buffers_.keys + i * stride_, forward_.dim, view, key_at(view, keys.begin + i));
+    }
+  }
+
+  // A head's rows lie far apart, where the processor would not prefetch them by itself.
+  void prefetch_query(int head, int query) const {
+    if (query >= task_.own_queries.end) return;
+    for (const Heads* view : {&forward_.q, &params_.out_gradient}) {
+      if (view->step != 1) continue;
+      const int64_t size = size_of(view->dtype);
+      const auto* row = static_cast<const char*>(view->data) + query_at(*view, head, query) * size;
+      for (int64_t byte = 0; byte < forward_.dim * size; byte += 64) hwy::Prefetch(row + byte);
+    }
+  }
+
+  void add_block(int head, Span queries, Span keys) {
+    const int rows = queries.size();
+    const int dim = forward_.dim;
+    const int columns = keys.size();
+    for (int i = 0; i < rows; ++i) {
+      read(forward_.q, query_at(forward_.q, head, queries.begin + i), dim,
+           buffers_.queries + i * stride_);
+      read(params_.out_gradient, query_at(params_.out_gradient, head, queries.begin + i), dim,
+           buffers_.out_gradients + i * stride_);
+    }
+    // The mask, with the block's first query and key at 0.
+    const trine::Band band{std::max(queries.begin + band_.low, keys.begin - rows) - keys.begin,
+                           std::min(queries.begin + band_.high, keys.end) - keys.begin};
+    const auto channels = [&](Span tile_rows, Span tile_columns) {
+      return Span{0, met_by(band, tile_rows, columns).within(tile_columns).size() > 0 ? dim : 0};
+    };
+    multiply_block(Matrix{buffers_.queries, stride_}, {buffers_.keys_by_channel, kKeyStride}, rows,
+                   columns, {buffers_.weights, kKeyStride, false}, channels);
+    multiply_block(Matrix{buffers_.out_gradients, stride_},
+                   {buffers_.values_by_channel, kKeyStride}, rows, columns,
+                   {buffers_.slopes, kKeyStride, false}, channels);
+    for (int i = 0; i < rows; ++i) {
+      prefetch_query(head, queries.end + i);
+      differentiate(head, queries.begin + i, met_by(band, {i, i + 1}, columns), columns,
+                    buffers_.weights + int64_t{i} * kKeyStride,
+                    buffers_.slopes + int64_t{i} * kKeyStride);
+    }
+    if (task_.finds_keys) {
+      const auto met = [&](Span, Span tile) { return met_by(band.transposed(), tile, rows); };
+      multiply_block(Transposed{buffers_.out_gradients, stride_}, {buffers_.weights, kKeyStride},
+                     dim, columns, {buffers_.value_sums, kKeyStride, true}, met);
+      multiply_block(Transposed{buffers_.queries, stride_}, {buffers_.slopes, kKeyStride}, dim,
+                     columns, {buffers_.key_sums, kKeyStride, true}, met);
+    }
+    if (task_.finds_queries) {
+      multiply_block(Matrix{buffers_.slopes, kKeyStride}, {buffers_.keys, stride_}, rows, width_,
+                     {query_sums(head, queries.begin), width_, true},
+                     [&](Span tile, Span) { return met_by(band, tile, columns); });
+    }
+  }
+
+  // Turns one query's row of Q K^T into P, and its row of dO V^T into dS.
+  void differentiate(int head, int query, Span seen, int columns, float* weights,
+                     float* slopes) const {
+    const auto* lses = static_cast<const float*>(forward_.lse.data);
+    const Vector lse = splat(lses[query_at(forward_.lse, head, query)]);
+    const Vector delta = splat(shared_.deltas[shared_row(head, query)]);
+    const Vector scale = splat(forward_.scale);
+    const float softcap = forward_.softcap;
+    for (int64_t i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes) {
+      Vector score = hn::Mul(load(weights + i), scale);
+      Vector slope = hn::Sub(load(slopes + i), delta);
+      if (softcap != 0) {
+        const Vector capped = tanh(hn::Div(score, splat(softcap)));
+        score = hn::Mul(capped, splat(softcap));
+        slope = hn::Mul(slope, hn::NegMulAdd(capped, capped, splat(1)));
+      }
+      const Vector weight = exp_of_negative(at_most(hn::Sub(score, lse), 0));
+      store(weight, weights + i);
+      store(hn::Mul(weight, slope), slopes + i);
+    }
+    for (float* row : {weights, slopes}) {
+      std::fill(row, row + seen.begin, 0);
+      std::fill(row + seen.end, row + round_up(columns, kColumns), 0);
+    }
+  }
+
+  const backward::Shared& shared_;
+  const backward::Task& task_;
+  backward::Buffers& buffers_;
+  float* query_sums_;  // [group, own queries, width_]
+  const AttentionBackwardParams& params_ = shared_.params;
+  const AttentionParams& forward_ = params_.forward;
+  const trine::Band band_ = trine::Band::of(forward_, task_.queries.size(), task_.keys.size());
+  const int width_ = round_up(forward_.dim, kColumns);
+  const int64_t stride_ = width_ + backward::kRowPadding;
+};
+
+}  // namespace
+
+void run_backward_task(const backward::Shared& shared, const backward::Task& task,
+                       backward::Buffers& buffers, float* query_sums) {
+  TaskRunner(shared, task, buffers, query_sums).run();
+}
+
+// Finds the delta of each head of one query.
+void find_deltas(const backward::Shared& shared, int outer, int query) {
+  const AttentionBackwardParams& params = shared.params;
+  const int dim = params.forward.dim;
+  const int64_t padded = round_up(dim, kLanes);
+  HWY_ALIGN float out[kMaxHeadDim];
+  HWY_ALIGN float slopes[kMaxHeadDim];
+  for (int head = 0; head < params.heads(); ++head) {
+    const auto at = [&](const Heads& view) { return view.offset(outer, query, head); };
+    read_padded(params.forward.out, at(params.forward.out), dim, padded, out);
+    read_padded(params.out_gradient, at(params.out_gradient), dim, padded, slopes);
+    Vector sum = splat(0);
+    for (int64_t i = 0; i < padded; i += kLanes)
+      sum = hn::MulAdd(load(out + i), load(slopes + i), sum);
+    const auto* of_lse = static_cast<const float*>(params.lse_gradient.data);
+    shared.deltas[shared.row_of(outer, head, query)] =
+        sum_of(sum) - (of_lse != nullptr ? of_lse[at(params.lse_gradient)] : 0);
+  }
+}
+
+}  // namespace trine::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trine::cpu {
+namespace {
+
+// A sink is a key whose value is 0, so its gradient is the sum of -P * delta.
+void find_sink_gradient(const backward::Shared& shared, int head) {
+  const AttentionBackwardParams& params = shared.params;
+  const AttentionParams& forward = params.forward;
+  float sink = 0;
+  visit_float(forward.sinks.dtype, [&]<class T>(T) {
+    sink = static_cast<float>(static_cast<const T*>(forward.sinks.data)[head * forward.sinks.step]);
+  });
+  double sum = 0;
+  for (int outer = 0; outer < params.outer(); ++outer) {
+    for (int query = 0; query < forward.queries; ++query) {
+      const float lse =
+          static_cast<const float*>(forward.lse.data)[forward.lse.offset(outer, query, head)];
+      // Such a row, which may be padding, attends to nothing.
+      if (lse == -INFINITY) continue;
+      sum -= std::exp(sink - lse) * shared.deltas[shared.row_of(outer, head, query)];
+    }
+  }
+  const Heads& to = params.sinks_gradient;
+  visit_float(to.dtype, [&]<class T>(T) {
+    static_cast<T*>(to.data)[to.offset(0, 0, head)] = T(static_cast<float>(sum));
+  });
+}
+
+}  // namespace
+
+size_t attention_backward_scratch(const Cpu& cpu, int64_t rows, int dim) {
+  return cpu.threads * sizeof(backward::Buffers) +
+         rows * (round_up(dim, backward::kMostColumns) + 1) * sizeof(float);
+}
+
+void attention_backward(const Cpu& cpu, const AttentionBackwardParams& params, std::byte* scratch) {
+  const AttentionParams& forward = params.forward;
+  auto* buffers = reinterpret_cast<backward::Buffers*>(scratch);
+  auto* query_sums = reinterpret_cast<float*>(buffers + cpu.threads);
+  const int64_t width = round_up(forward.dim, backward::kMostColumns);
+  const backward::Shared shared{params, query_sums + params.rows() * width};
+  const int64_t elements = params.rows() * forward.dim;
+
+  const auto deltas = TRINE_FOR_TARGET(cpu, find_deltas);
+  const int64_t queries = elements > 0 ? int64_t{params.outer()} * forward.queries : 0;
+  parallel_for(threads_for(cpu.threads, elements), queries, [&](int64_t i, int) {
+    deltas(shared, static_cast<int>(i / forward.queries), static_cast<int>(i % forward.queries));
+  });
+  if (params.sinks_gradient.data != nullptr) {
+    parallel_for(threads_for(cpu.threads, params.rows()), params.heads(),
+                 [&](int64_t head, int) { find_sink_gradient(shared, static_cast<int>(head)); });
+  }
+
+  const auto run = TRINE_FOR_TARGET(cpu, run_backward_task);
+  const int threads = threads_for(cpu.threads, elements * std::min(forward.max_keys, 1 << 20));
+  const std::vector<backward::Task> tasks = backward::plan_tasks(params, threads);
+  // Fresh memory is slow to touch, so if there is room, a thread keeps one place for all its tasks.
+  int64_t most_rows = 0;
+  for (const backward::Task& task : tasks)
+    most_rows = std::max(most_rows, task.rows_of_sums(forward));
+  const bool reuses = threads * most_rows <= params.rows();
+  parallel_for(threads, std::ssize(tasks), [&](int64_t index, int thread) {
+    const backward::Task& task = tasks[index];
+    run(shared, task, buffers[thread],
+        query_sums + (reuses ? thread * most_rows : task.first_sum) * width);
+  });
+}
+
+}  // namespace trine::cpu
+#endif

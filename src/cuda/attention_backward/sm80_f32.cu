@@ -1,0 +1,7 @@
+#include "cuda/attention_backward/sm80.cuh"
+
+namespace trine::cuda::backward {
+
+template void launch_sm80<KeyType::kF32>(const Gpu&, const Arguments&);
+
+}  // namespace trine::cuda::backward
