@@ -72,6 +72,8 @@ def _beside_pytorch(
 
 def causal(bench: Bench) -> None:
     _beside_pytorch(bench, SHAPES if bench.on_gpu else [ON_CPU])
+    if not bench.on_gpu:
+        _beside_pytorch(bench, [ON_CPU], variant=", bf16", dtype=torch.bfloat16)
 
 
 def grouped_heads(bench: Bench) -> None:

@@ -1,4 +1,4 @@
-"""Times the engine's private ops at BitNet 2B-4T's sizes, against PyTorch eager."""
+"""Times the decoder's ops at BitNet 2B-4T's sizes, against PyTorch eager."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,8 @@ from functools import partial
 from torch.nn import functional
 
 import torch
-from timing import Bench, Call, relative_error
+import trine
+from timing import Bench, relative_error
 from trine import _core
 
 HIDDEN, INNER, VOCAB = 2560, 6912, 128256
@@ -22,32 +23,60 @@ SAMPLING = {
 def _compare(
     bench: Bench,
     name: str,
-    ours: Call,
-    out: torch.Tensor,
+    ours: Callable[[], torch.Tensor],
     theirs: Callable[[], torch.Tensor],
     read: int,
 ) -> None:
-    expected = theirs()
-    ours()
+    expected, out = theirs(), ours()
     error = relative_error(out, expected)
     bench.compare(name, [ours], "PyTorch", [theirs], error=error, moved=read + out.nbytes)
 
 
+def _into(out: torch.Tensor, op: Callable[..., None], *inputs: torch.Tensor) -> torch.Tensor:
+    op(*inputs, out)
+    return out
+
+
+def _rope(bench: Bench, tokens: int) -> None:
+    qkv, positions = bench.random(tokens, 30, 128), torch.arange(tokens, device=bench.device)
+    frequencies = 5e5 ** -(torch.arange(64, device=bench.device) / 64)
+
+    def theirs() -> torch.Tensor:
+        angles = (positions[:, None, None] * frequencies).repeat(1, 1, 2)
+        x = qkv[:, :25]
+        turned = torch.cat([-x[..., 64:], x[..., :64]], -1)
+        return x * angles.cos().to(x.dtype) + turned * angles.sin().to(x.dtype)
+
+    def ours() -> torch.Tensor:
+        trine.rope(qkv[:, :20], qkv[:, 20:25], positions, frequencies)
+        return qkv[:, :25]
+
+    _compare(bench, f"rope, {tokens} tokens", ours, theirs, qkv[:, :25].nbytes)
+
+
 def _rowwise(bench: Bench, table: torch.Tensor, tokens: int) -> None:
     ids = torch.randint(VOCAB, (tokens,), device=bench.device)
-    x, out = bench.random(2, tokens, HIDDEN)
-    ours = partial(_core.embedding, table, ids, out)
-    _compare(bench, f"embedding, {tokens} tokens", ours, out, lambda: table[ids], out.nbytes)
+    x, residual = bench.random(2, tokens, HIDDEN)
+    ours = partial(trine.embedding, table, ids, dtype="f32" if x.itemsize == 4 else "bf16")
+    _compare(bench, f"embedding, {tokens} tokens", ours, lambda: table[ids], x.nbytes)
 
     weight = bench.random(HIDDEN)
-    ours = partial(_core.rms_norm, x, weight, 1e-5, out)
-    theirs = partial(functional.rms_norm, x, (HIDDEN,), weight, 1e-5)
-    _compare(bench, f"rms_norm, {tokens} tokens", ours, out, theirs, x.nbytes)
+    theirs = partial(functional.rms_norm, normalized_shape=(HIDDEN,), weight=weight, eps=1e-6)
+    name = f"rms_norm, {tokens} tokens"
+    _compare(bench, name, partial(trine.rms_norm, x, weight), partial(theirs, x), x.nbytes)
+    _compare(
+        bench,
+        f"{name}, with a residual",
+        lambda: trine.rms_norm(x, weight, residual=residual)[0],
+        lambda: theirs(x + residual),
+        3 * x.nbytes,
+    )
+    _rope(bench, tokens)
 
     gate, up, out = bench.random(3, tokens, INNER)
-    ours = partial(_core.silu_gate, gate, up, out)
+    ours = partial(_into, out, _core.silu_gate, gate, up)
     name = f"gated silu, {tokens} tokens"
-    _compare(bench, name, ours, out, lambda: functional.silu(gate) * up, 2 * gate.nbytes)
+    _compare(bench, name, ours, lambda: functional.silu(gate) * up, 2 * gate.nbytes)
 
 
 def decoder(bench: Bench) -> None:
@@ -56,9 +85,9 @@ def decoder(bench: Bench) -> None:
         _rowwise(bench, table, tokens)
 
     x, logits = bench.random(1, HIDDEN), bench.random(1, VOCAB)
-    ours = partial(_core.dense_linear, x, table, logits)
+    ours = partial(_into, logits, _core.dense_linear, x, table)
     name = f"dense {VOCAB} x {HIDDEN}, M=1"
-    _compare(bench, name, ours, logits, partial(functional.linear, x, table), table.nbytes)
+    _compare(bench, name, ours, partial(functional.linear, x, table), table.nbytes)
 
 
 def sample_options(
@@ -77,13 +106,13 @@ def _draw_in_pytorch(logits: torch.Tensor, top_k: int, top_p: float) -> torch.Te
 
 def _sampling(bench: Bench, shape: str, logits: torch.Tensor) -> None:
     rows = len(logits)
-    tokens = torch.zeros(rows, dtype=torch.int32, device=bench.device)
     for name, (temperature, top_k, top_p) in SAMPLING.items():
-        options = sample_options(rows, bench.device, temperature, top_k, top_p)
-        ours = partial(_core.sample, logits, options, tokens)
+        ours = partial(
+            trine.sample, logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=0
+        )
         name = f"{name}, {rows} x {VOCAB} {shape} logits"
         if temperature == 0:
-            _compare(bench, name, ours, tokens, partial(logits.argmax, -1), logits.nbytes)
+            _compare(bench, name, ours, partial(logits.argmax, -1), logits.nbytes)
         else:
             theirs = partial(_draw_in_pytorch, logits, top_k, top_p)
             bench.compare(name, [ours], "PyTorch", [theirs], error=None, moved=logits.nbytes)

@@ -31,12 +31,19 @@ Generate = Callable[..., None]
 
 
 @contextmanager
-def loaded(bench: Bench, name: str = "bitnet", **options: Any) -> Iterator[Generate]:
-    """Loads one of random_models, with these options of `Model.load`."""
+def checkpoint(bench: Bench, name: str) -> Iterator[Path]:
+    """The folder of one of random_models, which is written unless an earlier run has kept it."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = (bench.models or Path(temporary)) / name
         if not folder.exists():
             random_models.write(name, folder)
+        yield folder
+
+
+@contextmanager
+def loaded(bench: Bench, name: str = "bitnet", **options: Any) -> Iterator[Generate]:
+    """Loads one of random_models, with these options of `Model.load`."""
+    with checkpoint(bench, name) as folder:
         model = trine.Model.load(folder, device=bench.device, **options)
         random = np.random.default_rng(0)
 
@@ -69,7 +76,7 @@ def decode_rate(
     return count * tokens / (longer - _seconds(generate, count, length, 1))
 
 
-def _medians(*sides: Callable[[], float]) -> list[float]:
+def medians(*sides: Callable[[], float]) -> list[float]:
     """The sides take turns, and the first round is a warm-up."""
     rounds = [[side() for side in sides] for _ in range(4)]
     return [statistics.median(side) for side in zip(*rounds[1:], strict=True)]
@@ -98,7 +105,7 @@ def throughput(bench: Bench, name: str, batches: Sequence[int], *, in_depth: boo
 
         def decode(what: str, count: int, length: int = PROMPT_TOKENS, **sampling: float) -> None:
             run = partial(generate, **sampling)
-            (rate,) = _medians(partial(decode_rate, run, count, length=length))
+            (rate,) = medians(partial(decode_rate, run, count, length=length))
             _record_decode(bench, f"{name}, decode, {what}", count, rate, floor(count, length))
 
         for count in batches:
@@ -106,7 +113,7 @@ def throughput(bench: Bench, name: str, batches: Sequence[int], *, in_depth: boo
         if in_depth:
             decode("batch 1, top-p 0.95", 1, **TOP_P)
             decode("batch 1, context up to 4096", 1, 4096 - 1 - NEW_TOKENS)
-            (rate,) = _medians(partial(prefill_rate, generate, 8, 2048))
+            (rate,) = medians(partial(prefill_rate, generate, 8, 2048))
             print(f"{name + ', prefill, 8 x 2048':<69}{rate:,.0f} tokens/s")
 
 
@@ -128,7 +135,7 @@ def invariance(bench: Bench, names: Sequence[str] = ("bitnet", "qwen3-8b", "llam
     for name in names:
         with loaded(bench, name, batch_invariant=True) as invariant, loaded(bench, name) as free:
             for what, measure in measures.items():
-                mine, other = _medians(partial(measure, invariant), partial(measure, free))
+                mine, other = medians(partial(measure, invariant), partial(measure, free))
                 label, rate = f"{name}, invariant, {what}", f"{mine:,.0f} tokens/s"
                 bench.record(Result(label, 1e6 / mine, rate, "default", 1e6 / other, None))
 

@@ -25,6 +25,7 @@ Formula = Callable[..., Any]
 Shape = tuple[int, ...]
 
 ROWS, HIDDEN, EPSILON = 16384, 4096, 1e-5
+FUNCTIONS = ("exp", "expm1", "log", "log1p", "sin", "sqrt", "rsqrt", "tanh", "sigmoid", "erf")
 
 
 @trine.fuse
@@ -57,6 +58,13 @@ def column_sums(x: Any) -> Any:
 def bias_gelu(x: Any, bias: Any) -> Any:
     y = x + bias
     return 0.5 * y * (1 + trine.erf(y * 0.5**0.5))
+
+
+def _sinkhorn(x: Any) -> Any:
+    for _ in range(100):
+        x = x / x.sum(1, keepdims=True)
+        x = x / x.sum(0, keepdims=True)
+    return x
 
 
 def _tanh_l1(x: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -193,6 +201,10 @@ def _cpu_kernels(bench: Bench) -> None:
         ours, theirs = zip(*(_tanh_l1_calls(bench, size, torch) for _ in copies), strict=True)
         name, error = f"tanh_l1, {size:,} f32", _error(ours[0], theirs[0])
         bench.compare(name, ours, "PyTorch", theirs, error=error, tolerance=1e-5, moved=moved)
+    x = bench.random(512, 512, dtype=torch.float32).exp().numpy()
+    mine, other = partial(trine.fuse(_sinkhorn), x), partial(_sinkhorn, x)
+    name, error = "Sinkhorn, 100 rounds on 512 x 512 f32", _error(mine, other)
+    bench.compare(name, [mine], "NumPy", [other], error=error, tolerance=1e-5, moved=2 * x.nbytes)
 
 
 def functions(bench: Bench) -> None:
@@ -200,8 +212,7 @@ def functions(bench: Bench) -> None:
     x, out, expected = bench.random(3, 98_304, dtype=torch.float32)
     x.abs_().add_(0.01)
     formulas: dict[str, tuple[Formula, Formula]] = {
-        name: (getattr(trine, name), getattr(torch, name))
-        for name in ("exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "erf")
+        name: (getattr(trine, name), getattr(torch, name)) for name in FUNCTIONS
     }
     formulas["pow"] = (lambda x: x**2.5, partial(torch.pow, exponent=2.5))
     for name, (formula, peer) in formulas.items():

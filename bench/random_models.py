@@ -1,6 +1,6 @@
 """Writes checkpoints with the architecture, size and storage of published models.
 
-The weights are random, and there is no tokenizer. `python bench/random_models.py NAME FOLDER`.
+The weights are random, and most have no tokenizer. `python bench/random_models.py NAME FOLDER`.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import random_gguf
+import random_tokenizer
 from random_gguf import Stored
 
 Shape = tuple[int, int]
@@ -39,6 +40,7 @@ class Spec:
     head_type: str = "BF16"
     tied: bool = True
     gguf_architecture: str | None = None
+    has_tokenizer: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -97,6 +99,7 @@ BITNET = Spec(
 )  # fmt: skip
 MODELS = {
     "bitnet": BITNET,
+    "bitnet-text": replace(BITNET, has_tokenizer=True),
     # As in the official GGUF file of BitNet 2B-4T.
     "bitnet-gguf": replace(
         BITNET, linear_type="I2_S", head_type="F16", gguf_architecture="bitnet-b1.58"
@@ -215,6 +218,8 @@ def write(name: str, folder: Path | str) -> Path:
         path = folder / "model.safetensors"
         _write_safetensors(path, list(_tensors(spec)))
         (folder / "config.json").write_text(json.dumps(spec.config))
+    if spec.has_tokenizer:
+        random_tokenizer.write(folder, spec.vocab)
     return path
 
 

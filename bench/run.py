@@ -5,21 +5,28 @@ import os
 from functools import partial
 from pathlib import Path
 
+import backward_suite
 import cache_suite
 import causal_suite
+import cpu_engine_suite
 import decode_suite
 import decoder_suite
 import engine_suite
+import experts_suite
 import fused_suite
 import grouped_suite
 import head_suite
 import llama_cpp_suite
 import load_suite
+import lookup_suite
 import model_suite
+import requests_suite
 import scaling_suite
+import serve_suite
 import ternary_suite
 import threads_suite
 import torch
+import training_suite
 import transformers_suite
 from timing import Bench
 from trine import _core
@@ -37,6 +44,9 @@ SUITES = {
     "causal-f32": causal_suite.f32,
     "causal-gqa": causal_suite.grouped_heads,
     "causal-256": causal_suite.dim_256,
+    "backward": backward_suite.backward,
+    "backward-other": backward_suite.other_kernels,
+    "training": training_suite.training_step,
     "ternary": ternary_suite.ternary,
     "ternary-f32": ternary_suite.ternary_f32,
     "ternary-groups": grouped_suite.ternary_groups,
@@ -44,6 +54,8 @@ SUITES = {
     "int4": grouped_suite.int4,
     "int8": grouped_suite.int8,
     "int-small-groups": grouped_suite.small_groups,
+    "experts": experts_suite.ternary,
+    "experts-formats": experts_suite.other_formats,
     "fused": fused_suite.fused,
     "fused-backward": fused_suite.fused_backward,
     "fused-functions": fused_suite.functions,
@@ -63,8 +75,14 @@ SUITES = {
     "engine-sweep": engine_suite.sweep,
     "engine-invariant": engine_suite.invariance,
     "engine-profile": engine_suite.step_profile,
+    "request-options": requests_suite.options,
+    "request-sharing": requests_suite.sharing,
+    "serve": serve_suite.streams,
+    "serve-soak": serve_suite.soak,
+    "lookup": lookup_suite.lookup,
     "scaling": scaling_suite.scaling,
     "threads": threads_suite.threads,
+    "cpu-engine": cpu_engine_suite.cpu_engine,
     "load": load_suite.load,
     "llama-cpp": llama_cpp_suite.beside_llama_cpp,
 }
@@ -77,9 +95,14 @@ FOR_GPU = {
     "head",
     "head-candidates",
     "load",
+    "lookup",
+    "request-options",
+    "request-sharing",
     "scaling",
+    "serve",
     "ternary-f32",
     "ternary-sweep",
+    "training",
     "transformers",
 }
 
@@ -103,15 +126,20 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if on_gpu else "cpu")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--models", type=Path, help="keep the engine's random checkpoints here")
+    parser.add_argument(
+        "--baseline", metavar="PYTHON", help="a Python with another trine, for cpu-engine"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
 
-    bench = Bench(arguments.device, arguments.models)
-    # llama.cpp is optional, and the sweep over threads is slow.
-    skipped = {"llama-cpp", "threads"} | (set() if bench.on_gpu else FOR_GPU)
+    bench = Bench(arguments.device, arguments.models, arguments.baseline)
+    # llama.cpp is optional, and the soak and the suites of a large model on the CPU are slow.
+    skipped = {"llama-cpp", "serve-soak", "threads", "cpu-engine"}
+    if not bench.on_gpu:
+        skipped |= FOR_GPU
     if os.environ.get("HF_HUB_OFFLINE") == "1":
-        skipped |= {"smollm2", "head-candidates"}
+        skipped |= {"smollm2", "head-candidates", "lookup", "request-options", "serve"}
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"
     print(machine)
     torch.manual_seed(0)

@@ -22,7 +22,7 @@ def _measures(threads: int) -> dict[str, Callable[[Generate], float]]:
 
 
 @contextmanager
-def _busy_core() -> Iterator[None]:
+def busy_core() -> Iterator[None]:
     with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as process:
         try:
             yield
@@ -30,7 +30,7 @@ def _busy_core() -> Iterator[None]:
             process.kill()
 
 
-def _record(bench: Bench, name: str, rate: float, peer: str, peer_rate: float) -> None:
+def record_rate(bench: Bench, name: str, rate: float, peer: str, peer_rate: float) -> None:
     bench.record(Result(name, 1e6 / rate, f"{rate:,.1f} tokens/s", peer, 1e6 / peer_rate, None))
 
 
@@ -44,7 +44,9 @@ def threads(bench: Bench, counts: Sequence[int] = ()) -> None:
             generate(1, 8, 2)
             for what, measure in _measures(count).items():
                 name, rate = f"CPU {what}, threads {count}", measure(generate)
-                _record(bench, name, rate, f"threads {counts[0]}", first.setdefault(what, rate))
+                record_rate(bench, name, rate, f"threads {counts[0]}", first.setdefault(what, rate))
                 if count == counts[-1]:
-                    with _busy_core():
-                        _record(bench, f"{name}, one core busy", measure(generate), "quiet", rate)
+                    with busy_core():
+                        record_rate(
+                            bench, f"{name}, one core busy", measure(generate), "quiet", rate
+                        )

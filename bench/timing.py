@@ -78,6 +78,7 @@ def relative_error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
 class Bench:
     device: str
     models: Path | None = None  # Where random checkpoints are kept between runs.
+    baseline: str | None = None  # A command that runs Python with another version of trine.
     results: list[Result] = field(default_factory=list)
 
     @property
