@@ -29,6 +29,22 @@ namespace trine::cpu {
 template <class Isa>
 concept NarrowSums = requires { Isa::kProductsPerStep; };
 
+inline int32_t four_at(const int8_t* x) {
+  int32_t four = 0;
+  std::memcpy(&four, x, sizeof(four));
+  return four;
+}
+
+template <NarrowSums Isa>
+[[gnu::target(TRINE_DOT_TARGET)]] void store_widened(typename Isa::Sums sums, bool adds,
+                                                     int32_t* to) {
+  auto total = Isa::widen(sums);
+  decltype(total) earlier = {};
+  if (adds) std::memcpy(&earlier, to, sizeof(earlier));
+  total += earlier;
+  std::memcpy(to, &total, sizeof(total));
+}
+
 template <class Isa, int kBits, int kPanels, int kTokens>
 [[gnu::target(TRINE_DOT_TARGET)]] void dot_steps(const Int8Block& block, int64_t first_panel,
                                                  int64_t begin, int64_t end) {
@@ -59,8 +75,7 @@ template <class Isa, int kBits, int kPanels, int kTokens>
         const int v = kTokens < kVectors ? i / kTokens : i % kVectors;
         const uint8_t* words =
             line + v / kLineVectors * panel_bytes + v % kLineVectors * sizeof(Sums);
-        int32_t four = 0;
-        std::memcpy(&four, x + token * x_stride + quad * sizeof(four), sizeof(four));
+        const int32_t four = four_at(x + token * x_stride + quad * sizeof(int32_t));
         const auto operand = Isa::template codes<kBits>(words, quad % kFields);
         sums[token][v] = Isa::dot(sums[token][v], operand, Isa::broadcast(four));
       }
@@ -74,11 +89,7 @@ template <class Isa, int kBits, int kPanels, int kTokens>
     int32_t* to = block.sums[i / kVectors] + first_panel * kPanelRows +
                   i % kVectors * (kPanelRows / kLineVectors);
     if constexpr (NarrowSums<Isa>) {
-      auto total = Isa::widen(sums[i / kVectors][i % kVectors]);
-      decltype(total) earlier = {};
-      if (begin > 0) std::memcpy(&earlier, to, sizeof(earlier));
-      total += earlier;
-      std::memcpy(to, &total, sizeof(total));
+      store_widened<Isa>(sums[i / kVectors][i % kVectors], begin > 0, to);
     } else {
       const Sums total = sums[i / kVectors][i % kVectors];
       std::memcpy(to, &total, sizeof(total));
