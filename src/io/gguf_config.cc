@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 
+#include "core/expert_params.h"
 #include "core/params.h"
 #include "io/file_limits.h"
 
@@ -14,10 +15,11 @@ namespace {
 
 using nlohmann::json;
 
-constexpr std::array<GgufArchitecture, 6> kArchitectures{{
+constexpr std::array<GgufArchitecture, 7> kArchitectures{{
     {.name = "llama", .model_type = "llama", .pairs_rows = true},
     {.name = "qwen2", .model_type = "qwen2"},
     {.name = "qwen3", .model_type = "qwen3"},
+    {.name = "qwen3moe", .model_type = "qwen3_moe", .has_experts = true},
     {.name = "bitnet", .model_type = "bitnet", .has_int8_activations = true},
     {.name = "bitnet-b1.58",
      .model_type = "bitnet",
@@ -63,6 +65,18 @@ void add_sizes(const GgufFile& file, json& config) {
   config["num_hidden_layers"] = count("block_count", kMaxLayers);
   config["intermediate_size"] = count("feed_forward_length", kMaxLayerWidth);
   config["max_position_embeddings"] = count("context_length", kMaxPositions);
+}
+
+// No key says that the chosen experts' weights add up to 1, which llama.cpp takes for granted.
+void add_experts(const GgufFile& file, json& config) {
+  const int64_t count = file.integer(model_key(file, "expert_count"), 1, kMaxRoutedExperts);
+  const int64_t chosen = file.integer(model_key(file, "expert_used_count"), 1, count);
+  config["num_experts"] = count;
+  config["num_experts_per_tok"] = chosen;
+  config["moe_intermediate_size"] =
+      file.integer(model_key(file, "expert_feed_forward_length"), 1, kMaxLayerWidth,
+                   config["intermediate_size"].get<int64_t>() / chosen);
+  config["norm_topk_prob"] = true;
 }
 
 json read_rope(const GgufFile& file) {
@@ -136,8 +150,8 @@ const GgufArchitecture& gguf_architecture(const GgufFile& file) {
     file.fail("the architecture ", name, " is not supported; from GGUF, trine runs ", known);
   }
   if (const std::string key = model_key(file, "expert_count");
-      file.integer(key, 0, INT64_MAX, 0) > 1) {
-    file.fail("mixtures of experts (", key, ") are not supported");
+      !found->has_experts && file.integer(key, 0, INT64_MAX, 0) > 1) {
+    file.fail("mixtures of experts (", key, ") are supported only in qwen3moe");
   }
   constexpr std::string_view kRotated = "prism.hadamard.";
   if (const auto next = file.keys().lower_bound(kRotated);
@@ -157,6 +171,7 @@ JsonObject gguf_config(const GgufFile& file, const GgufTensors& tensors) {
   config["hidden_act"] = vocab == kVocabOfSiluBitnets ? "silu" : architecture.activation;
   config["vocab_size"] = vocab;
   add_sizes(file, config);
+  if (architecture.has_experts) add_experts(file, config);
   add_window(file, config);
   config["rms_norm_eps"] = file.positive(model_key(file, "attention.layer_norm_rms_epsilon"));
   config["rope_parameters"] = read_rope(file);

@@ -16,6 +16,7 @@ struct GgufArchitecture {
   // Whether the rows of q and k are ordered for a RoPE that turns neighbouring pairs.
   bool pairs_rows = false;
   bool has_int8_activations = false;
+  bool has_experts = false;
 };
 
 // Refuses, by name, a model that the engine cannot run.

@@ -34,7 +34,20 @@ constexpr Prefixes kInsideLayers[] = {{"attn_norm.", "input_layernorm."},
                                       {"ffn_gate.", "mlp.gate_proj."},
                                       {"ffn_up.", "mlp.up_proj."},
                                       {"ffn_sub_norm.", "mlp.ffn_sub_norm."},
-                                      {"ffn_down.", "mlp.down_proj."}};
+                                      {"ffn_down.", "mlp.down_proj."},
+                                      {"ffn_gate_inp.", "mlp.gate."},
+                                      {"ffn_gate_exps.", "mlp.experts.gate_proj."},
+                                      {"ffn_up_exps.", "mlp.experts.up_proj."},
+                                      {"ffn_down_exps.", "mlp.experts.down_proj."}};
+
+// GGUF stacks a layer's experts in one tensor. transformers has a tensor for each, with its number
+// at this position in the name.
+std::optional<size_t> expert_position(std::string_view name) {
+  constexpr std::string_view kExperts = ".mlp.experts.";
+  const size_t found = name.find(kExperts);
+  if (found == std::string_view::npos) return std::nullopt;
+  return found + kExperts.size();
+}
 
 // The name in the other naming, if it has one there.
 std::optional<std::string> translate(std::string_view name, Naming from) {
@@ -55,6 +68,14 @@ std::optional<std::string> translate(std::string_view name, Naming from) {
   return std::nullopt;
 }
 
+GgufTensor matrix_of(const GgufTensor& stack, int64_t expert) {
+  const Tensor& all = stack.array.view;
+  const int64_t bytes = all.elements() / stack.shape[0];
+  const Tensor own = stack.blocks == nullptr ? all.select(0, expert)
+                                             : all.slice(0, expert * bytes, (expert + 1) * bytes);
+  return {{stack.shape[1], stack.shape[2]}, stack.blocks, {own, stack.array.owner}};
+}
+
 class GgufSource final : public TensorSource {
  public:
   explicit GgufSource(const std::filesystem::path& first)
@@ -66,7 +87,9 @@ class GgufSource final : public TensorSource {
   std::string name() const override { return file_.name(); }
   std::string config_name() const override { return "its metadata"; }
   std::string stored_name(const std::string& tensor) const override {
-    return translate(tensor, kTransformers).value_or(tensor);
+    std::string name = tensor;
+    if (const auto at = expert_position(name)) name.erase(*at, name.find('.', *at) + 1 - *at);
+    return translate(name, kTransformers).value_or(tensor);
   }
   JsonObject config() const override { return config_; }
   std::optional<JsonObject> generation_config() const override { return std::nullopt; }
@@ -76,9 +99,19 @@ class GgufSource final : public TensorSource {
     for (const auto& [name, tensor] : tensors_.by_name) {
       if (is_factor(name)) continue;
       const std::optional<std::string> known = translate(name, kGguf);
-      if (!known)
+      const std::optional<size_t> at = known ? expert_position(*known) : std::nullopt;
+      if (!known || (at && !architecture_.has_experts)) {
         file_.fail("the tensor ", name, " has no place in a ", architecture_.name, " model");
-      stored[*known] = describe(name, tensor);
+      }
+      if (!at) {
+        stored[*known] = describe(name, tensor);
+        continue;
+      }
+      check_stack(name, tensor, stored.size());
+      for (int64_t expert = 0; expert < tensor.shape[0]; ++expert) {
+        stored[std::string(*known).insert(*at, concat(expert, "."))] =
+            describe(name, matrix_of(tensor, expert));
+      }
     }
     // Reading the vocabulary and the factors has brought their pages in.
     for (const MappedFile& file : tensors_.files)
@@ -91,6 +124,21 @@ class GgufSource final : public TensorSource {
   }
 
  private:
+  void check_stack(std::string_view name, const GgufTensor& stack, size_t earlier_tensors) const {
+    const int64_t experts = config_.count("num_experts", INT64_MAX);
+    if (stack.shape.size() != 3 || stack.shape[0] != experts) {
+      file_.fail("the tensor ", name, " must hold a matrix for each of ", experts, " experts, got ",
+                 stack.shape);
+    }
+    if (stack.blocks != nullptr && stack.blocks->blocks_cross_rows) {
+      file_.fail("the tensor ", name, " has the type ", stack.blocks->name,
+                 ", which is not supported for experts");
+    }
+    if (earlier_tensors + experts > kMaxTensors) {
+      file_.fail("more tensors than the limit of ", kMaxTensors, ", counting each expert's");
+    }
+  }
+
   const GgufTensor* sibling(std::string_view name, std::string_view ending) const {
     const auto found = tensors_.by_name.find(concat(name.substr(0, name.rfind('.')), ending));
     return found == tensors_.by_name.end() ? nullptr : &found->second;
@@ -98,7 +146,8 @@ class GgufSource final : public TensorSource {
 
   bool is_projection(std::string_view name) const {
     const GgufTensor* weight = sibling(name, ".weight");
-    return name.starts_with(kLayers[kGguf]) && weight != nullptr && weight->shape.size() == 2;
+    return name.starts_with(kLayers[kGguf]) && weight != nullptr && weight->shape.size() == 2 &&
+           name.find(".ffn_gate_inp.") == std::string_view::npos;
   }
 
   bool is_factor(std::string_view name) const {

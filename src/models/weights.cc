@@ -10,6 +10,7 @@
 #include <cmath>
 #include <iomanip>
 #include <new>
+#include <ranges>
 #include <string>
 #include <utility>
 #include <variant>
@@ -205,7 +206,8 @@ class Loader {
     add({&projection.weight, std::move(layers)});
   }
 
-  // A stack has one format, so its matrices become ternary only if they all do.
+  // A stack has one format, so its floats become ternary only if they all do. Codes of several
+  // widths all take the widest.
   void read_stack(const ExpertsSpec& experts, const ProjectionSpec& spec, StackedWeight& stack) {
     std::vector<PlannedLayer> layers;
     for (const Search search : {Search::kPlainTrits, Search::kNone}) {
@@ -217,11 +219,12 @@ class Loader {
                            {linear.rows, spec.columns}, search));
         }
       }
-      if (std::ranges::count(layers, bits_of(layers.front()), bits_of) == std::ssize(layers)) {
+      const auto [least, most] = std::ranges::minmax(layers | std::views::transform(bits_of));
+      if (least == most || (least > 0 && search == Search::kNone)) {
         return add({&stack, std::move(layers), experts.count});
       }
     }
-    fail("the experts ", experts.prefix, "* must all have one format");
+    fail("the experts ", experts.prefix, "* must be all floats or all quantised");
   }
 
   void read_experts(const LayerSpec& layer, const ExpertsSpec& spec, Experts& experts) {

@@ -131,6 +131,7 @@ CodeMatrix stack_rows(std::vector<CodeMatrix> parts) {
   for (const CodeMatrix& part : parts) groups = std::lcm(groups, part.scales.groups());
   for (const CodeMatrix& part : parts) {
     stacked.rows += part.rows;
+    stacked.bits = std::max(stacked.bits, part.bits);
     const int64_t repeats = groups / part.scales.groups();
     for (int64_t row = 0; row < part.rows; ++row) {
       for (int64_t group = 0; group < part.scales.groups(); ++group) {

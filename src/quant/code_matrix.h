@@ -44,8 +44,8 @@ CodeMatrix trits_by_abs_mean(const std::string& what, const Tensor& matrix);
 // The one scale of that rule, from the sum of the magnitudes in each row.
 GroupScales abs_mean_scale(const std::vector<double>& row_sums, int64_t elements);
 
-// Stacks the rows of matrices with the same columns and bits. The result has the largest scale
-// groups that suit them all.
+// Stacks the rows of matrices with the same columns. The result has the most bits among them, and
+// the largest scale groups that suit them all.
 CodeMatrix stack_rows(std::vector<CodeMatrix> parts);
 
 }  // namespace trine

@@ -22,6 +22,7 @@ MODULES = {
     "lm_head": "output",
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
+    "gate": "ffn_gate_inp",
     "o_proj": "attn_output",
     "attn_sub_norm": "attn_sub_norm",
     "ffn_sub_norm": "ffn_sub_norm",
@@ -29,7 +30,7 @@ MODULES = {
     **{f"{part}_norm": f"attn_{part}_norm" for part in "qk"},
     **{f"{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
 }
-ARCHITECTURES = {"mistral": "llama", "bitnet": "bitnet-b1.58"}
+ARCHITECTURES = {"mistral": "llama", "bitnet": "bitnet-b1.58", "qwen3_moe": "qwen3moe"}
 # The id and the weights of a block, for the types that share Q2_0's packing.
 TWO_BIT = {"Q2_0": (42, 64), "Q2_0_128": (42, 128), "PQ2_0": (142, 128)}
 # Where each f16 of a block lies, and a size for it that keeps the weights near 1.
@@ -49,7 +50,8 @@ class Encoded(NamedTuple):
 def gguf_name(name):
     *_, module, kind = name.split(".")
     layer = re.match(r"model\.layers\.(\d+)\.", name)
-    return (f"blk.{layer[1]}." if layer else "") + f"{MODULES[module]}.{kind}"
+    stacked = "_exps" if ".experts." in name else ""
+    return (f"blk.{layer[1]}." if layer else "") + f"{MODULES[module]}{stacked}.{kind}"
 
 
 def _with_scales(scales, codes):
@@ -131,6 +133,9 @@ def model_keys(config, architecture):
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
         "feed_forward_length": config["intermediate_size"],
+        "expert_count": config.get("num_local_experts", config.get("num_experts")),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
         "attention.head_count": config["num_attention_heads"],
         "attention.head_count_kv": config.get("num_key_value_heads"),
         "attention.key_length": config.get("head_dim"),
@@ -209,7 +214,7 @@ def convert(folder, path, types="F32", *, architecture=None, keys=(), tensors=()
 
     Args:
         types: The type of every matrix, or a dict from a part of a GGUF name to a type, in which
-            the first match counts. Vectors, and matrices that nothing matches, are F32.
+            the first match counts. Vectors, routers and unmatched matrices are F32.
         keys: Further keys, by their full names. None removes a key.
         tensors: Further F32 tensors, by their GGUF names. None removes a tensor.
         layout: `split` and `alignment`, as in `write_file`.
@@ -218,14 +223,20 @@ def convert(folder, path, types="F32", *, architecture=None, keys=(), tensors=()
     architecture = architecture or ARCHITECTURES.get(config["model_type"], config["model_type"])
     types = {"": types} if isinstance(types, str) else types
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    stored, weights = {}, {}
+    stored, weights, stacks = {}, {}, {}
     for name, weight in read_floats(folder).items():
         order = np.arange(len(weight))
         if architecture == "llama" and (count := heads.get(name.split(".")[-2])):
             order = order.reshape(count, 2, -1).swapaxes(1, 2).reshape(-1)
         kinds = (kind for part, kind in types.items() if part in gguf_name(name))
-        encoded = encode(weight[order], next(kinds, "F32") if weight.ndim == 2 else "F32")
-        stored[gguf_name(name)] = (weight.shape, encoded.type_id, encoded.data)
+        is_plain = weight.ndim != 2 or name.endswith("mlp.gate.weight")
+        encoded = encode(weight[order], "F32" if is_plain else next(kinds, "F32"))
+        shape, data = weight.shape, encoded.data
+        if expert := re.search(r"\.experts\.(\d+)", name):
+            stack = stacks.setdefault(gguf_name(name), {})
+            stack[int(expert[1])] = data
+            shape, data = (len(stack), *shape), np.stack([stack[at] for at in sorted(stack)])
+        stored[gguf_name(name)] = (shape, encoded.type_id, data)
         weights[name] = encoded.values[order.argsort()].astype(np.float32)
     for name, values in dict(tensors).items():
         stored.pop(name, None)

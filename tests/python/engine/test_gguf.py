@@ -133,6 +133,54 @@ def test_architectures(name, tmp_path, path, check):
     check(folder, convert(folder, path, {"attn_k": "F16", "": "Q8_0"}))
 
 
+@pytest.fixture
+def mixture(tmp_path):
+    experts = {"num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    return checkpoints.write_dense(tmp_path, "qwen3_moe", norm_topk_prob=True, **SIZES | experts)
+
+
+@pytest.mark.parametrize(
+    "types",
+    [
+        {"": "BF16"},
+        {"down": "Q6_K", "": "Q4_K"},
+        {"gate": "TQ2_0", "up": "Q5_K", "": "Q4_0"},
+    ],
+    ids=lambda types: "-".join(types.values()),
+)
+def test_experts(types, mixture, path, check):
+    # Without its key, an expert's size is the MLP's divided among the chosen.
+    keys = {"qwen3moe.expert_feed_forward_length": None}
+    check(mixture, convert(mixture, path, types, keys=keys))
+
+
+def test_one_experts_code_for_plus_two_widens_its_stack(mixture, path, check):
+    checkpoints.round_to_ternary(mixture, ("experts",), group=128)
+    name = "model.layers.0.mlp.experts.10.down_proj.weight"
+    weight = checkpoints.read_tensors(mixture)[name]
+    weight[-1, -1] = 2 * weight[-1, -128:].abs().max()
+    checkpoints.edit_tensors(mixture, {name: weight})
+    info = check(mixture, convert(mixture, path, {"exps": "Q2_0_128"}))
+    assert info["ternary_parameters"] == 11 * 2 * weight.numel()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"keys": {"qwen3moe.expert_count": 12}}, "each of 12 experts"),
+        ({"keys": {"qwen3moe.expert_used_count": 12}}, "expert_used_count .* from 1 to 11"),
+        ({"keys": {"qwen3moe.expert_feed_forward_length": 64}}, r"blk\.0\.ffn_gate_exps\.weight"),
+        ({"tensors": {"blk.0.ffn_up_exps.weight": None}}, r"ffn_up_exps\.weight is missing"),
+        ({"tensors": {"blk.0.ffn_gate_inp.scale": [2.0]}}, r"ffn_gate_inp\.scale"),
+        ({"types": {"up_exps": "Q8_0"}}, "all floats or all quantised"),
+        ({"architecture": "qwen3"}, "only in qwen3moe"),
+    ],
+)
+def test_bad_experts_are_refused(changes, message, mixture, path):
+    with pytest.raises(ValueError, match=message):
+        trine.Model.load(convert(mixture, path, **changes).path, device="cpu")
+
+
 def test_rope_freqs_stand_for_llama3_scaling(tmp_path, path, check):
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope |= {"original_max_position_embeddings": 64, "rope_theta": 10000.0}
