@@ -28,6 +28,7 @@ import threads_suite
 import torch
 import training_suite
 import transformers_suite
+import variants_suite
 from timing import Bench
 from trine import _core
 
@@ -38,6 +39,7 @@ SUITES = {
     "decode-fp8": decode_suite.fp8,
     "decode-f32": decode_suite.f32_layouts,
     "decode-invariant": decode_suite.batch_invariant,
+    "decode-variants": variants_suite.variants,
     "causal": causal_suite.causal,
     "causal-paged": causal_suite.paged,
     "causal-sm80": causal_suite.sm80,
@@ -136,8 +138,8 @@ def main() -> None:
     bench = Bench(arguments.device, arguments.models, arguments.baseline)
     # llama.cpp is optional, and the soak and the suites of a large model on the CPU are slow.
     skipped = {"llama-cpp", "serve-soak", "threads", "cpu-engine"}
-    if not bench.on_gpu:
-        skipped |= FOR_GPU
+    # Only the CPU takes the variants of attention.
+    skipped |= {"decode-variants"} if bench.on_gpu else FOR_GPU
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         skipped |= {"smollm2", "head-candidates", "lookup", "request-options", "serve"}
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"

@@ -5,7 +5,10 @@
 // - Float tensors are f32, f16 or bf16. A cache may also be fp8, and its dtype may differ from that
 //   of q. Index tensors are int32 or int64.
 // - With grouped-query attention (GQA), query head h reads KV head h / (heads / kv_heads).
-// - The head size, dim, is at most 256.
+// - The head size, dim, is at most 576. That of V, value_dim, may differ, and is at most 512. It is
+//   also that of the result.
+// - The GPU does not yet take heads above 256, a value_dim other than dim, alibi_slopes, a tree, or
+//   a window that looks ahead.
 // - A query that attends to no key gives an output of 0.
 #pragma once
 
@@ -22,13 +25,24 @@
 namespace trine {
 
 // The quantisation scale of an fp8 cache, which stores x / scale, saturated at -448 and 448. It is
-// a positive number, or an f32 tensor of shape [] or [kv_heads]. For a cache of any other dtype,
-// leave it at 1.
+// a positive number, or an f32 tensor of shape [] or [kv_heads]. For a cache of any other dtype it
+// must be 1, and on the GPU a number. A tensor with other values is reported as a bad index is.
 using CacheScale = std::variant<float, Tensor>;
 
 struct CacheWriteOptions {
   CacheScale k_scale = 1.0F;
   CacheScale v_scale = 1.0F;
+  // Lets k and v have more rows than `slots`, as in a batch that is padded for a CUDA graph. The
+  // extra rows are not read.
+  bool padded = false;
+};
+
+// FlashAttention's window_size: a query attends to its own key, to `back` keys before it and to
+// `ahead` keys after it. -1 means no limit. As in a causal mask, the last query's own key is the
+// last key.
+struct WindowSize {
+  int64_t back = -1;
+  int64_t ahead = -1;
 };
 
 struct AttentionOptions {
@@ -55,6 +69,11 @@ struct AttentionOptions {
   // those of k and v. Rows of q past the last offset are padding, and give 0.
   std::optional<Tensor> q_starts{};
   std::optional<Tensor> kv_starts{};
+  // A window that may look ahead, in place of `window`. With `causal`, it does not.
+  std::optional<WindowSize> window_size{};
+  // ALiBi: f32 of shape [heads]. After any softcap, a score loses its head's slope times the
+  // distance from its key to the query's own.
+  std::optional<Tensor> alibi_slopes{};
 };
 
 // A field that is also in AttentionOptions has the same meaning here.
@@ -71,6 +90,13 @@ struct PagedAttentionOptions {
   std::optional<Tensor> lse{};
   CacheScale k_scale = 1.0F;
   CacheScale v_scale = 1.0F;
+  std::optional<WindowSize> window_size{};
+  std::optional<Tensor> alibi_slopes{};
+  // A tree mask, of shape [tokens]: each query's parent, counted among its own sequence's queries,
+  // or -1 for a root. A parent comes before its children. A query attends to its sequence's older
+  // keys, to its ancestors and to itself. A sequence then has at most 64 queries. It requires
+  // `causal`, and excludes windows and alibi_slopes.
+  std::optional<Tensor> tree{};
 };
 
 // The gradients of a loss with respect to attention's tensors. Each has the shape of the tensor of
@@ -106,11 +132,16 @@ TRINE_API void attention(const Context& context, const Tensor& q, const Tensor& 
                          const Tensor& out, Scratch scratch, const AttentionOptions& options = {});
 
 // These return the bytes of scratch that the two attention ops need. The size holds for any batch
-// size and sequence length. No tensor's data is read.
+// size and sequence length. No tensor's data is read. Give v too if its heads are larger than q's.
 TRINE_API size_t attention_scratch(const Context& context, const Tensor& q,
                                    const AttentionOptions& options = {});
 TRINE_API size_t paged_attention_scratch(const Context& context, const Tensor& q,
                                          const PagedAttentionOptions& options = {});
+TRINE_API size_t attention_scratch(const Context& context, const Tensor& q, const Tensor& v,
+                                   const AttentionOptions& options);
+TRINE_API size_t paged_attention_scratch(const Context& context, const Tensor& q,
+                                         const Tensor& v_cache,
+                                         const PagedAttentionOptions& options);
 
 // The backward pass of attention. Give it the tensors and options of the forward call, which must
 // have had options.lse. Here out and options.lse are only read. Padding rows get gradients of 0.
@@ -125,7 +156,8 @@ TRINE_API size_t attention_backward_scratch(const Context& context, const Tensor
 
 // Merges up to 32 attention results over disjoint sets of keys into the result over all the keys,
 // by weighting each with its log-sum-exp. outs and out are [..., dim] with at most four axes. lses
-// and lse are f32, and have that shape without its last axis.
+// and lse are f32, and have that shape without its last axis. A part whose LSE is -inf or +inf is
+// empty, and its output is ignored.
 TRINE_API void merge_attention(const Context& context, std::span<const Tensor> outs,
                                std::span<const Tensor> lses, const Tensor& out, const Tensor& lse);
 

@@ -127,14 +127,15 @@ TRINE_API trine_status trine_context_check(const trine_context* context);
  * A KV cache has the logical shape [pages, page_size, kv_heads, dim]. To use another memory layout,
  * pass a view of that shape with other strides. Float tensors are f32, f16 or bf16, and a cache may
  * also be fp8. Index tensors are int32 or int64. With grouped-query attention (GQA), query head h
- * reads KV head h / (heads / kv_heads). The head size, dim, is at most 256. A query that attends to
- * no key gives an output of 0. */
+ * reads KV head h / (heads / kv_heads). The head size, dim, is at most 576. That of V may differ,
+ * and is at most 512. A query that attends to no key gives an output of 0. trine/attention.h lists
+ * what only the CPU takes. */
 
 /* Writes new keys and values into a paged cache. */
 typedef struct trine_cache_write_args {
   size_t struct_size;
   const trine_tensor* k;       /* Required: [tokens, kv_heads, dim]. */
-  const trine_tensor* v;       /* Required: like k. */
+  const trine_tensor* v;       /* Required: like k, but for its dim. */
   const trine_tensor* k_cache; /* Required. */
   const trine_tensor* v_cache; /* Required. */
   /* Required: [tokens]. Each token goes to the slot page * page_size + offset. A token with a
@@ -146,6 +147,8 @@ typedef struct trine_cache_write_args {
   float v_scale;
   const trine_tensor* k_scales;
   const trine_tensor* v_scales;
+  int32_t padded; /* Lets k and v have more rows than slots. The extra rows are not read. */
+  int32_t reserved;
 } trine_cache_write_args;
 
 TRINE_API trine_status trine_cache_write(const trine_context* context,
@@ -156,8 +159,8 @@ typedef struct trine_attention_args {
   size_t struct_size;
   const trine_tensor* q;   /* Required: [batch, queries, heads, dim]. */
   const trine_tensor* k;   /* Required: [batch, keys, kv_heads, dim]. */
-  const trine_tensor* v;   /* Required: like k. */
-  const trine_tensor* out; /* Required: shaped like q. */
+  const trine_tensor* v;   /* Required: like k, but for its dim. */
+  const trine_tensor* out; /* Required: shaped like q, with the dim of v. */
   void* scratch;
   size_t scratch_bytes;
   /* A packed (variable-length) batch has no batch axis, and sets both of these, which are
@@ -180,6 +183,11 @@ typedef struct trine_attention_args {
   /* Makes a sequence's result bitwise independent of the rest of the batch. */
   int32_t batch_invariant;
   int32_t reserved;
+  /* In place of `window`, two numbers as in FlashAttention: how many keys before a query's own it
+   * attends to, and, unless it is causal, how many after. -1 means no limit. */
+  const int64_t* window_size;
+  /* ALiBi: f32, [heads]. A score loses the slope times its key's distance from the query's own. */
+  const trine_tensor* alibi_slopes;
 } trine_attention_args;
 
 TRINE_API trine_status trine_attention(const trine_context* context,
@@ -220,7 +228,7 @@ typedef struct trine_paged_attention_args {
   const trine_tensor* v_cache;    /* Required. */
   const trine_tensor* page_table; /* Required: [seqs, max_pages]. */
   const trine_tensor* seq_lens;   /* Required: [seqs]. Lengths include the new tokens. */
-  const trine_tensor* out;        /* Required: shaped like q. */
+  const trine_tensor* out;        /* Required: shaped like q, with the dim of v_cache. */
   void* scratch;
   size_t scratch_bytes;
   const trine_tensor* q_starts; /* [seqs + 1]. By default each sequence has one query. */
@@ -236,6 +244,11 @@ typedef struct trine_paged_attention_args {
   float v_scale;
   const trine_tensor* k_scales;
   const trine_tensor* v_scales;
+  const int64_t* window_size;
+  const trine_tensor* alibi_slopes;
+  /* A tree mask, [tokens]: each query's parent among its sequence's earlier queries, or -1. A query
+   * attends to the older keys, its ancestors and itself. A sequence has at most 64 such queries. */
+  const trine_tensor* tree;
 } trine_paged_attention_args;
 
 TRINE_API trine_status trine_paged_attention(const trine_context* context,
@@ -245,7 +258,8 @@ TRINE_API trine_status trine_paged_attention_scratch(const trine_context* contex
                                                      size_t* bytes);
 
 /* Merges up to 32 attention results over disjoint sets of keys into the result over all the keys,
- * by weighting each with its log-sum-exp. Every field is required. */
+ * by weighting each with its log-sum-exp. A part whose LSE is infinite is empty. Every field is
+ * required. */
 typedef struct trine_merge_attention_args {
   size_t struct_size;
   const trine_tensor* const* outs; /* Each [..., dim], with at most four axes. */

@@ -6,6 +6,7 @@
 #include "bindings.h"
 #include "call.h"
 #include "core/fail.h"
+#include "ops/cache_checks.h"
 
 namespace trine::python {
 namespace {
@@ -18,12 +19,13 @@ nb::tuple as_tuple(const char* op, const char* name, const char* expected, nb::h
   return nb::tuple(arrays);
 }
 
-// A result like the call's first array, and its LSE if that is wanted.
+// A result like the call's first array, with the head size of `values`, and its LSE if that is
+// wanted.
 class Results {
  public:
-  Results(Call& call, nb::handle given, bool with_lse) {
+  Results(Call& call, const Tensor& values, nb::handle given, bool with_lse) {
     const DType dtype = call.first().dtype();
-    const Dims& shape = call.first().shape();
+    const Dims shape = with_dim_of(call.first(), values);
     if (!with_lse) {
       out_ = call.output(given, dtype, shape);
       return;
@@ -54,6 +56,14 @@ class Results {
   Call::Output lse_;
 };
 
+std::optional<WindowSize> window_size(const Call& call, nb::handle pair) {
+  if (pair.is_none()) return std::nullopt;
+  const auto side = [&](int index) {
+    return call.optional_integer("window", pair[index]).value_or(-1);
+  };
+  return WindowSize{side(0), side(1)};
+}
+
 // The options that both kinds of attention have. `softmax` is a _Softmax of _core.pyi.
 template <class Options>
 Options shared_options(Call& call, const nb::tuple& softmax, const std::optional<Tensor>& lse) {
@@ -61,22 +71,25 @@ Options shared_options(Call& call, const nb::tuple& softmax, const std::optional
   options.causal = call.flag("causal", softmax[0]);
   options.scale = call.optional_number("scale", softmax[1]);
   options.window = call.optional_integer("window", softmax[2]);
-  options.softcap = call.optional_number("softcap", softmax[3]);
-  options.sinks = call.optional_view("sinks", softmax[4]);
-  options.batch_invariant = call.flag("batch_invariant", softmax[5]);
+  options.window_size = window_size(call, softmax[3]);
+  options.softcap = call.optional_number("softcap", softmax[4]);
+  options.alibi_slopes = call.optional_view("alibi_slopes", softmax[5]);
+  options.sinks = call.optional_view("sinks", softmax[6]);
+  options.batch_invariant = call.flag("batch_invariant", softmax[7]);
   options.lse = lse;
   return options;
 }
 
 void call_cache_write(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_cache,
-                      nb::handle slots, nb::handle k_scale, nb::handle v_scale) {
+                      nb::handle slots, nb::handle k_scale, nb::handle v_scale, nb::handle padded) {
   Call call("cache_write", "k", k);
   const Tensor values = call.view("v", v);
   const Tensor keys_to = call.written("k_cache", k_cache);
   const Tensor values_to = call.written("v_cache", v_cache);
   const Tensor indices = call.view("slots", slots);
   const CacheWriteOptions options{.k_scale = call.number_or_view("k_scale", k_scale),
-                                  .v_scale = call.number_or_view("v_scale", v_scale)};
+                                  .v_scale = call.number_or_view("v_scale", v_scale),
+                                  .padded = call.flag("padded", padded)};
   call.run([&](const Context& context) {
     cache_write(context, call.first(), values, keys_to, values_to, indices, options);
   });
@@ -84,20 +97,21 @@ void call_cache_write(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle
 
 nb::object call_paged_attention(nb::handle q, nb::handle k_cache, nb::handle v_cache,
                                 nb::handle page_table, nb::handle seq_lens, nb::handle q_starts,
-                                nb::handle k_scale, nb::handle v_scale, const nb::tuple& softmax,
-                                nb::handle return_lse, nb::handle out) {
+                                nb::handle tree, nb::handle k_scale, nb::handle v_scale,
+                                const nb::tuple& softmax, nb::handle return_lse, nb::handle out) {
   Call call("paged_attention", "q", q);
   const Tensor keys = call.view("k_cache", k_cache);
   const Tensor values = call.view("v_cache", v_cache);
   const Tensor table = call.view("page_table", page_table);
   const Tensor lengths = call.view("seq_lens", seq_lens);
-  const Results results(call, out, call.flag("return_lse", return_lse));
+  const Results results(call, values, out, call.flag("return_lse", return_lse));
   auto options = shared_options<PagedAttentionOptions>(call, softmax, results.lse());
   options.q_starts = call.optional_view("q_starts", q_starts);
+  options.tree = call.optional_view("tree", tree);
   options.k_scale = call.number_or_view("k_scale", k_scale);
   options.v_scale = call.number_or_view("v_scale", v_scale);
   const Scratch scratch =
-      call.scratch(paged_attention_scratch(call.context(), call.first(), options));
+      call.scratch(paged_attention_scratch(call.context(), call.first(), values, options));
   call.run([&](const Context& context) {
     paged_attention(context, call.first(), keys, values, table, lengths, results.out(), scratch,
                     options);
@@ -111,11 +125,12 @@ nb::object call_attention(nb::handle q, nb::handle k, nb::handle v, nb::handle q
   Call call("attention", "q", q);
   const Tensor keys = call.view("k", k);
   const Tensor values = call.view("v", v);
-  const Results results(call, out, call.flag("return_lse", return_lse));
+  const Results results(call, values, out, call.flag("return_lse", return_lse));
   auto options = shared_options<AttentionOptions>(call, softmax, results.lse());
   options.q_starts = call.optional_view("q_starts", q_starts);
   options.kv_starts = call.optional_view("kv_starts", kv_starts);
-  const Scratch scratch = call.scratch(attention_scratch(call.context(), call.first(), options));
+  const Scratch scratch =
+      call.scratch(attention_scratch(call.context(), call.first(), values, options));
   call.run([&](const Context& context) {
     attention(context, call.first(), keys, values, results.out(), scratch, options);
   });
@@ -162,7 +177,7 @@ nb::object call_merge_attention(nb::handle outs, nb::handle lses, nb::handle out
   Call call(kOp, "outs[0]", out_arrays[0]);
   const std::vector<Tensor> out_parts = view_each(call, "outs", out_arrays);
   const std::vector<Tensor> lse_parts = view_each(call, "lses", lse_arrays);
-  const Results results(call, out, true);
+  const Results results(call, call.first(), out, true);
   call.run([&](const Context& context) {
     merge_attention(context, out_parts, lse_parts, results.out(), results.lse().value_or(Tensor()));
   });

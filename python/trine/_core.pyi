@@ -23,11 +23,21 @@ class Workload:
     def __init__(self, name: str, device: int, /) -> None: ...
     def seconds(self, passes: int, /) -> float: ...
 
-# causal, scale, window, softcap, sinks, batch_invariant
-_Softmax: TypeAlias = tuple[bool, float | None, int | None, float | None, Any, bool]
+# causal, scale, window as a number and as a pair, softcap, alibi_slopes, sinks, batch_invariant
+_Softmax: TypeAlias = tuple[
+    bool, float | None, int | None, Sequence[int] | None, float | None, Any, Any, bool
+]
 
 def cache_write(
-    k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: Any, v_scale: Any, /
+    k: Any,
+    v: Any,
+    k_cache: Any,
+    v_cache: Any,
+    slots: Any,
+    k_scale: Any,
+    v_scale: Any,
+    padded: bool,
+    /,
 ) -> None: ...
 def paged_attention(
     q: Any,
@@ -36,6 +46,7 @@ def paged_attention(
     page_table: Any,
     seq_lens: Any,
     q_starts: Any,
+    tree: Any,
     k_scale: Any,
     v_scale: Any,
     softmax: _Softmax,

@@ -21,6 +21,8 @@ Options shared_options(const Call& call, const Args& in) {
   options.sinks = call.optional_tensor("sinks", in.sinks);
   options.scale = unless_null(in.scale);
   options.window = unless_zero(in.window);
+  if (in.window_size != nullptr) options.window_size = {in.window_size[0], in.window_size[1]};
+  options.alibi_slopes = call.optional_tensor("alibi_slopes", in.alibi_slopes);
   options.softcap = unless_zero(in.softcap);
   options.batch_invariant = in.batch_invariant != 0;
   return options;
@@ -36,6 +38,7 @@ AttentionOptions options_of(const Call& call, const trine_attention_args& in) {
 PagedAttentionOptions options_of(const Call& call, const trine_paged_attention_args& in) {
   auto options = shared_options<PagedAttentionOptions>(call, in);
   options.causal = in.non_causal == 0;
+  options.tree = call.optional_tensor("tree", in.tree);
   read_cache_scales(call, in, options);
   return options;
 }
@@ -44,7 +47,7 @@ PagedAttentionOptions options_of(const Call& call, const trine_paged_attention_a
 
 trine_status trine_cache_write(const trine_context* context, const trine_cache_write_args* args) {
   return run_op(__func__, context, args, [](const Call& call, const Context& on, const auto& in) {
-    CacheWriteOptions options;
+    CacheWriteOptions options{.padded = in.padded != 0};
     read_cache_scales(call, in, options);
     cache_write(on, call.tensor("k", in.k), call.tensor("v", in.v),
                 call.tensor("k_cache", in.k_cache), call.tensor("v_cache", in.v_cache),
@@ -62,7 +65,9 @@ trine_status trine_attention(const trine_context* context, const trine_attention
 trine_status trine_attention_scratch(const trine_context* context, const trine_attention_args* args,
                                      size_t* bytes) {
   return run_query(__func__, context, args, bytes, [](const Call& call, auto& on, const auto& in) {
-    return attention_scratch(on, call.tensor("q", in.q), options_of(call, in));
+    const Tensor q = call.tensor("q", in.q);
+    return attention_scratch(on, q, call.optional_tensor("v", in.v).value_or(q),
+                             options_of(call, in));
   });
 }
 
@@ -104,7 +109,9 @@ trine_status trine_paged_attention(const trine_context* context,
 trine_status trine_paged_attention_scratch(const trine_context* context,
                                            const trine_paged_attention_args* args, size_t* bytes) {
   return run_query(__func__, context, args, bytes, [](const Call& call, auto& on, const auto& in) {
-    return paged_attention_scratch(on, call.tensor("q", in.q), options_of(call, in));
+    const Tensor q = call.tensor("q", in.q);
+    return paged_attention_scratch(on, q, call.optional_tensor("v_cache", in.v_cache).value_or(q),
+                                   options_of(call, in));
   });
 }
 

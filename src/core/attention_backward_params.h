@@ -34,7 +34,8 @@ struct Band {
   TRINE_HOST_DEVICE static Band of(const AttentionParams& params, int queries, int keys) {
     if (!params.causal) return {-queries, keys};
     const int window = params.window < keys ? params.window : keys;
-    return {keys - queries - window + 1, keys - queries};
+    const int ahead = params.ahead < queries ? params.ahead : queries;
+    return {keys - queries - window + 1, keys - queries + ahead};
   }
 
   TRINE_HOST_DEVICE Band transposed() const { return {-high, -low}; }

@@ -9,7 +9,13 @@
 
 namespace trine {
 
+// The largest head of a model, and of the fastest attention kernels.
 inline constexpr int kMaxHeadDim = 256;
+// Attention itself takes the larger heads of latent attention.
+inline constexpr int kMaxKeyDim = 576;
+inline constexpr int kMaxValueDim = 512;
+// A query's ancestors in a tree are the bits of one word.
+inline constexpr int kMaxTreeQueries = 64;
 // The most keys in a sequence, and the most (query, head) pairs in a call, so that kernels can
 // count both in 32 bits.
 inline constexpr int64_t kMaxAttentionLength = int64_t{1} << 30;
@@ -22,34 +28,47 @@ enum class SumOrder { kFree, kDecode, kPrefill };
 struct CacheWriteParams {
   Heads k, v, k_cache, v_cache;
   Indices slots;
-  HeadScales k_scale, v_scale;  // 1 unless the cache is fp8.
+  HeadScales k_scale, v_scale;  // They must be 1 unless the cache is fp8.
   int64_t tokens = 0;
   int64_t pages = 0;
   int64_t page_size = 0;
   int64_t kv_heads = 0;
   int64_t dim = 0;
+  int64_t value_dim = 0;
 };
 
 // Serves paged and unpaged attention alike. An unpaged batch is treated as a cache in which
 // sequence s fills page s. A packed (variable-length) batch has a single page, in which the keys of
 // sequence s begin at kv_starts[s].
 struct AttentionParams {
+  int widest_dim() const { return dim > value_dim ? dim : value_dim; }
+  // Whether every kernel takes this call's heads, and its scores need no more than a band's mask.
+  bool is_plain() const {
+    return dim == value_dim && dim <= kMaxHeadDim && tree.data == nullptr &&
+           alibi_slopes.data == nullptr;
+  }
+
   Heads q, k, v, out;
   Heads lse;           // May be absent. Its strides follow the same axes as those of out.
   Indices page_table;  // Present if paged, like seq_lens.
   Indices seq_lens;
   Indices kv_starts;  // With neither this nor seq_lens, each sequence has max_keys keys.
   Indices q_starts;   // Absent: each sequence has `queries` queries, at its outer index of q.
+  Indices tree;       // May be absent, like the next two.
   Floats sinks;
-  HeadScales k_scale, v_scale;  // 1 unless the cache is fp8.
+  HeadScales alibi_slopes;
+  HeadScales k_scale, v_scale;  // They must be 1 unless the cache is fp8.
   int seqs = 0;
   int queries = 0;  // With q_starts, the rows of q in all.
   int kv_heads = 0;
   int group = 0;  // Query heads for each KV head.
-  int dim = 0;
+  int dim = 0;    // Of q and k.
+  int value_dim = 0;
   int page_size = 0;
   int max_keys = 0;
+  // Under `causal`, a query sees `window` keys that end with its own, and the `ahead` after those.
   int window = kMaxAttentionLength;
+  int ahead = 0;  // Below kMaxAttentionLength, so that adding it to a key's index cannot overflow.
   int64_t pages = 0;
   float scale = 1;
   float softcap = 0;  // 0 for none.

@@ -74,7 +74,7 @@ struct Heads {
   int64_t step = 1;
 };
 
-// The scales of an fp8 cache: an f32 for each KV head, or `number` for all if `data` is null.
+// An f32 for each head, such as an fp8 cache's scales, or `number` for all if `data` is null.
 struct HeadScales {
   TRINE_HOST_DEVICE float at(int64_t head) const {
     return data != nullptr ? data[head * step] : number;

@@ -1,6 +1,7 @@
 #include "cpu/indices.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/fail.h"
 
@@ -28,9 +29,37 @@ void check_ids(const Indices& ids, int64_t count, int64_t rows) {
   }
 }
 
+// Engines pass their scales whatever the cache's dtype, so an array of ones is no error.
+template <class Params>
+void check_scales(const char* op, const Params& params, DType cache) {
+  if (cache == DType::kF8E4M3) return;
+  for (const auto& [name, scales] :
+       {std::pair{"k_scale", params.k_scale}, {"v_scale", params.v_scale}}) {
+    for (int64_t head = 0; scales.data != nullptr && head < params.kv_heads; ++head) {
+      if (scales.at(head) == 1) continue;
+      fail(op, ": ", name, " is only for an fp8 cache, so with one of ", cache,
+           " it must be 1, got ", scales.at(head));
+    }
+  }
+}
+
+void check_tree(const Indices& tree, int seq, int64_t first, int64_t queries) {
+  if (queries > kMaxTreeQueries) {
+    fail("paged_attention: with a tree, a sequence has at most ", kMaxTreeQueries,
+         " queries, but q_starts gives sequence ", seq, " ", queries);
+  }
+  for (int64_t query = 0; query < queries; ++query) {
+    if (const int64_t parent = tree.at(first + query); parent < -1 || parent >= query) {
+      fail("paged_attention: tree[", first + query, "] must be -1 or one of the ", query,
+           " earlier queries of its sequence, got ", parent);
+    }
+  }
+}
+
 }  // namespace
 
 void check_indices(const CacheWriteParams& params) {
+  check_scales("cache_write", params, params.k_cache.dtype);
   const int64_t slots = params.pages * params.page_size;
   for (int64_t token = 0; token < params.tokens; ++token) {
     if (const int64_t slot = params.slots.at(token); slot >= slots) {
@@ -47,10 +76,14 @@ void check_indices(const AttentionParams& params) {
     check_starts(params, "kv_starts", params.kv_starts, "k", params.max_keys);
   }
   if (!params.paged) return;
+  check_scales("paged_attention", params, params.k.dtype);
   for (int seq = 0; seq < params.seqs; ++seq) {
     const int64_t queries =
         ragged ? params.q_starts.at(seq + 1) - params.q_starts.at(seq) : params.queries;
     if (queries == 0) continue;
+    if (params.tree.data != nullptr) {
+      check_tree(params.tree, seq, ragged ? params.q_starts.at(seq) : seq, queries);
+    }
     const int64_t length = params.seq_lens.at(seq);
     if (length < 0 || length > params.max_keys) {
       fail("paged_attention: seq_lens[", seq, "] must be from 0 to the ", params.max_keys,

@@ -89,11 +89,15 @@ class CudaAttention final : public AttentionKernels, public OnGpu {
  public:
   using OnGpu::OnGpu;
 
-  void cache_write(const CacheWriteParams& params) override { run(cuda::cache_write, params); }
+  void cache_write(const CacheWriteParams& params) override {
+    require_support(params);
+    run(cuda::cache_write, params);
+  }
   size_t attention_scratch(int dim, bool batch_invariant) const override {
     return cuda::attention_scratch(dim, batch_invariant, gpu_.facts);
   }
   void attention(const AttentionParams& params, std::byte* scratch) override {
+    require_support(params);
     run(cuda::attention, params, scratch);
   }
   void merge_attention(const MergeParams& params) override { run(cuda::merge_attention, params); }
@@ -130,6 +134,7 @@ class CudaBackward final : public BackwardKernels, public OnGpu {
     return cuda::attention_backward_scratch(rows);
   }
   void attention_backward(const AttentionBackwardParams& params, std::byte* scratch) override {
+    require_support(params.forward);
     run(cuda::attention_backward, params, scratch);
   }
 };

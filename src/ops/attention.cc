@@ -11,11 +11,13 @@
 namespace trine {
 namespace {
 
-int checked_dim(const OpCheck& check, const Tensor& q) {
-  if (q.rank() < 3) check.fail("q must be [..., tokens, heads, dim], got shape ", q.shape());
-  const int64_t dim = q.size(q.rank() - 1);
-  if (dim < 1 || dim > kMaxHeadDim) {
-    check.fail("dim, the last axis of q, must be from 1 to ", kMaxHeadDim, ", got ", dim);
+int checked_dim(const OpCheck& check, const char* name, const Tensor& tensor, int most) {
+  if (tensor.rank() < 3) {
+    check.fail(name, " must be [..., tokens, heads, dim], got shape ", tensor.shape());
+  }
+  const int64_t dim = tensor.size(tensor.rank() - 1);
+  if (dim < 1 || dim > most) {
+    check.fail("dim, the last axis of ", name, ", must be from 1 to ", most, ", got ", dim);
   }
   return static_cast<int>(dim);
 }
@@ -26,16 +28,35 @@ int checked_length(const OpCheck& check, const char* what, int64_t length) {
 }
 
 template <class Options>
-void set_softmax(OpCheck& check, const Options& options, int64_t heads, AttentionParams& params) {
+void set_mask(const OpCheck& check, const Options& options, AttentionParams& params) {
   params.causal = options.causal;
-  params.batch_invariant = options.batch_invariant;
-  params.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(params.dim)));
-  if (!std::isfinite(params.scale)) check.fail("scale must be finite, got ", params.scale);
   if (options.window) {
     if (*options.window < 1) check.fail("window must be at least 1, got ", *options.window);
     if (!options.causal) check.fail("window ends at each query's own key, so causal must be true");
+    if (options.window_size) check.fail("give window or window_size, but not both");
     params.window = static_cast<int>(std::min(*options.window, kMaxAttentionLength));
   }
+  if (!options.window_size) return;
+  const auto [back, ahead] = *options.window_size;
+  if (back < -1 || ahead < -1) {
+    check.fail("each side of a window must be a number of keys, or -1 for no limit, got (", back,
+               ", ", ahead, ")");
+  }
+  const auto reach = [](int64_t keys) {
+    constexpr int64_t kAll = kMaxAttentionLength - 1;
+    return static_cast<int>(keys < 0 ? kAll : std::min(keys, kAll));
+  };
+  params.window = reach(back) + 1;
+  if (options.causal || (back < 0 && ahead < 0)) return;
+  params.causal = true;
+  params.ahead = reach(ahead);
+}
+
+template <class Options>
+void set_softmax(OpCheck& check, const Options& options, int64_t heads, AttentionParams& params) {
+  params.batch_invariant = options.batch_invariant;
+  params.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(params.dim)));
+  if (!std::isfinite(params.scale)) check.fail("scale must be finite, got ", params.scale);
   if (options.softcap) {
     params.softcap = *options.softcap;
     if (!std::isnormal(params.softcap) || params.softcap < 0) {
@@ -47,6 +68,11 @@ void set_softmax(OpCheck& check, const Options& options, int64_t heads, Attentio
     check.shape("sinks", *options.sinks, {heads}, "[heads]");
     params.sinks = floats_of(*options.sinks);
   }
+  if (const auto& slopes = options.alibi_slopes) {
+    check.typed("alibi_slopes", *slopes, DType::kF32);
+    check.shape("alibi_slopes", *slopes, {heads}, "[heads]");
+    params.alibi_slopes = {static_cast<const float*>(slopes->data()), slopes->stride(0)};
+  }
 }
 
 // What the ops share, once q, k, v and the indices are declared and their shapes match. It does not
@@ -55,15 +81,17 @@ template <class Options>
 AttentionParams common_params(OpCheck& check, const Tensor& q, const Tensor& k, const Tensor& v,
                               const Tensor& out, const Options& options) {
   AttentionParams params;
-  params.dim = checked_dim(check, q);
+  params.dim = checked_dim(check, "q", q, kMaxKeyDim);
+  params.value_dim = checked_dim(check, "v", v, kMaxValueDim);
   const int64_t heads = q.size(q.rank() - 2);
   const int64_t kv_heads = k.size(k.rank() - 2);
   if (kv_heads == 0 || heads % kv_heads != 0) {
     check.fail("the heads of q must be a multiple of the KV heads, got ", heads, " and ", kv_heads);
   }
+  set_mask(check, options, params);
   set_softmax(check, options, heads, params);
   checked_length(check, "queries times heads", q.elements() / params.dim);
-  check.shape("out", out, q.shape(), "the shape of q");
+  check.shape("out", out, with_dim_of(q, v), "the shape of q with the last axis of v");
   if (options.lse) {
     check.shape("lse", *options.lse, Dims(std::span(q.shape().begin(), q.shape().end() - 1)),
                 "the shape of q without its last axis");
@@ -98,12 +126,18 @@ void launch(const Launcher& to, OpCheck& check, AttentionParams params, int64_t 
             Scratch scratch) {
   set_sequences(check, seqs, params);
   const AttentionKernels& kernels = Backend::of(to.context()).attention();
-  const size_t needed = kernels.attention_scratch(params.dim, params.batch_invariant);
+  const size_t needed = kernels.attention_scratch(params.widest_dim(), params.batch_invariant);
   to.launch({params, check.scratch(scratch, needed)});
 }
 
-size_t scratch_for(const char* op, const Context& context, const Tensor& q, bool batch_invariant) {
-  const int dim = checked_dim(OpCheck(op, context.device()), q);
+size_t scratch_for(const char* op, const Context& context, const Tensor& q, const Tensor* v,
+                   bool batch_invariant) {
+  const OpCheck check(op, context.device());
+  int dim = checked_dim(check, "q", q, kMaxKeyDim);
+  // A v that is wrong in any way is left for the op to refuse.
+  if (v != nullptr && v->rank() > 0) {
+    dim = static_cast<int>(std::clamp<int64_t>(v->size(v->rank() - 1), dim, kMaxKeyDim));
+  }
   return with_alignment_slack(
       Backend::of(context).attention().attention_scratch(dim, batch_invariant));
 }
@@ -145,8 +179,20 @@ int64_t check_unpaged(OpCheck& check, const Tensor& q, const Tensor& k, const Te
   check.typed("v", v, k.dtype());
   const int64_t seqs = options.q_starts || options.kv_starts ? check_packed(check, q, k, options)
                                                              : check_batched(check, q, k);
-  check.shape("v", v, k.shape(), "the shape of k");
+  check.shape("v", v, with_dim_of(k, v), "the shape of k, but for its last axis");
   return seqs;
+}
+
+Indices checked_tree(OpCheck& check, const Tensor& q, const PagedAttentionOptions& options) {
+  if (!options.tree) return {};
+  check.indices("tree", *options.tree);
+  check.shape("tree", *options.tree, {q.size(0)}, "[tokens]");
+  if (!options.causal) check.fail("tree refines the causal mask, so causal must be true");
+  if (options.window || options.window_size || options.alibi_slopes) {
+    check.fail("tree cannot be combined with ", options.alibi_slopes ? "alibi_slopes" : "window",
+               ", because a query's place in q is not its position in the text");
+  }
+  return indices_of(*options.tree);
 }
 
 void run_paged(const Launcher& to, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
@@ -163,7 +209,7 @@ void run_paged(const Launcher& to, const Tensor& q, const Tensor& k_cache, const
   check.rank("page_table", page_table, 2, "[seqs, max_pages]");
   check.shape("k_cache", k_cache, {k_cache.size(0), k_cache.size(1), k_cache.size(2), q.size(2)},
               kCacheAxes);
-  check.shape("v_cache", v_cache, k_cache.shape(), kCacheAxes);
+  check.shape("v_cache", v_cache, with_dim_of(k_cache, v_cache), kCacheAxes);
   const int64_t seqs = page_table.size(0);
   check.shape("seq_lens", seq_lens, {seqs}, "[seqs]");
   if (options.q_starts) {
@@ -175,6 +221,7 @@ void run_paged(const Launcher& to, const Tensor& q, const Tensor& k_cache, const
   }
   const HeadScales k_scale = checked_scales(check, "k_scale", options.k_scale, k_cache);
   const HeadScales v_scale = checked_scales(check, "v_scale", options.v_scale, k_cache);
+  const Indices tree = checked_tree(check, q, options);
 
   AttentionParams params = common_params(check, q, k_cache, v_cache, out, options);
   declare_results(check, out, options.lse);
@@ -185,6 +232,7 @@ void run_paged(const Launcher& to, const Tensor& q, const Tensor& k_cache, const
   params.only_prefill = to.order() == SumOrder::kPrefill;
   params.page_table = indices_of(page_table);
   params.seq_lens = indices_of(seq_lens);
+  params.tree = tree;
   params.k_scale = k_scale;
   params.v_scale = v_scale;
   const int64_t max_pages = std::min(page_table.size(1), kMaxAttentionLength);
@@ -236,7 +284,7 @@ void attention_backward(const Context& context, const Tensor& q, const Tensor& k
   check.floats("out", out);
   check.typed("lse", *options.lse, DType::kF32);
   check.floats("the gradient of out", gradients.out);
-  check.shape("the gradient of out", gradients.out, q.shape(), "the shape of q");
+  check.shape("the gradient of out", gradients.out, out.shape(), "the shape of out");
   params.out_gradient = heads_of(gradients.out);
   if (gradients.lse) {
     check.typed("the gradient of lse", *gradients.lse, DType::kF32);
@@ -263,19 +311,29 @@ void attention_backward(const Context& context, const Tensor& q, const Tensor& k
 
 size_t attention_backward_scratch(const Context& context, const Tensor& q) {
   const OpCheck check("attention_backward", context.device());
-  const int dim = checked_dim(check, q);
+  const int dim = checked_dim(check, "q", q, kMaxKeyDim);
   const int rows = checked_length(check, "queries times heads", q.elements() / dim);
   return with_alignment_slack(
       Backend::of(context).backward().attention_backward_scratch(rows, dim));
 }
 
 size_t attention_scratch(const Context& context, const Tensor& q, const AttentionOptions& options) {
-  return scratch_for("attention", context, q, options.batch_invariant);
+  return scratch_for("attention", context, q, nullptr, options.batch_invariant);
+}
+
+size_t attention_scratch(const Context& context, const Tensor& q, const Tensor& v,
+                         const AttentionOptions& options) {
+  return scratch_for("attention", context, q, &v, options.batch_invariant);
 }
 
 size_t paged_attention_scratch(const Context& context, const Tensor& q,
                                const PagedAttentionOptions& options) {
-  return scratch_for("paged_attention", context, q, options.batch_invariant);
+  return scratch_for("paged_attention", context, q, nullptr, options.batch_invariant);
+}
+
+size_t paged_attention_scratch(const Context& context, const Tensor& q, const Tensor& v_cache,
+                               const PagedAttentionOptions& options) {
+  return scratch_for("paged_attention", context, q, &v_cache, options.batch_invariant);
 }
 
 }  // namespace trine

@@ -37,7 +37,19 @@ def straight_through(x, weight, bias=None):
     return torch.nn.functional.linear(x, weight, None if bias is None else bias.double())
 
 
-def attend(q, k, v, *, causal, scale=None, window=None, softcap=None, sinks=None):
+def attend(
+    q,
+    k,
+    v,
+    *,
+    causal,
+    scale=None,
+    window=None,
+    softcap=None,
+    sinks=None,
+    alibi_slopes=None,
+    tree=None,
+):
     """The (out, lse) of one sequence [tokens, heads, dim]."""
     q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
     k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
@@ -45,11 +57,17 @@ def attend(q, k, v, *, causal, scale=None, window=None, softcap=None, sinks=None
     scores = q @ k.mT * (dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    if causal:
-        seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-        if window is not None:
-            seen = seen.triu(keys - queries - window + 1)
-        scores = scores.masked_fill(~seen, -torch.inf)
+    own = torch.arange(keys - queries, keys, device=q.device)
+    back = own[:, None] - torch.arange(keys, device=q.device)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.double()[:, None, None] * back.abs()
+    most_back, most_ahead = window if isinstance(window, tuple) else ((window or 0) - 1, -1)
+    hidden = (back < 0) & causal
+    hidden |= (back > most_back) & (most_back >= 0) | (-back > most_ahead) & (most_ahead >= 0)
+    for query, parent in enumerate([] if tree is None else tree.tolist()):
+        hidden[query] = hidden[parent] if parent >= 0 else back[0] <= 0
+        hidden[query, own[query]] = False
+    scores = scores.masked_fill(hidden, -torch.inf)
     sinks = q.new_full((heads,), -torch.inf) if sinks is None else sinks.double()
     lse = torch.cat([scores, sinks[:, None, None].expand(-1, queries, 1)], -1).logsumexp(-1)
     weights = (scores - lse[..., None]).exp().nan_to_num(0)
@@ -67,7 +85,7 @@ def assert_attention(result, expected):
 
 
 def assert_paged(
-    result, q, k_cache, v_cache, table, lengths, q_starts=None, causal=True, **options
+    result, q, k_cache, v_cache, table, lengths, q_starts=None, causal=True, tree=None, **options
 ):
     """Checks each sequence by itself, since a long one has far smaller values than a short one."""
     starts = range(len(q) + 1) if q_starts is None else q_starts.tolist()
@@ -75,5 +93,6 @@ def assert_paged(
         rows = slice(starts[seq], starts[seq + 1])
         if rows.start < rows.stop:
             k, v = (cache[table[seq]].flatten(0, 1)[:length] for cache in (k_cache, v_cache))
-            expected = attend(q[rows], k, v, causal=causal, **options)
+            parents = None if tree is None else tree[rows]
+            expected = attend(q[rows], k, v, causal=causal, tree=parents, **options)
             assert_attention([x[rows] for x in result], expected)

@@ -53,6 +53,10 @@ def attend(
         "sinks": options.get("s_aux"),
     }
     q = query.transpose(1, 2)
+    if attention_mask is None and options.get("cu_seq_lens_q") is not None:  # Continuous batching.
+        starts = {"q_starts": options["cu_seq_lens_q"], "kv_starts": options["cu_seq_lens_k"]}
+        k, v = (states.transpose(1, 2).flatten(0, 1) for states in (key, value))
+        return attention(q.flatten(0, 1), k, v, **starts, **softmax).unflatten(0, q.shape[:2]), None
     if visible.keys is not None:
         return _attend_to_listed(q, key, value, visible, softmax), None
     if visible.count is not None and visible.count != key.shape[2]:

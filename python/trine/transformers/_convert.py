@@ -8,12 +8,14 @@ import torch
 import transformers
 from trine.torch._bit_linear import BitLinear
 from trine.transformers._attention import attend
+from trine.transformers._batching import allow_continuous_batching
 from trine.transformers._bitnet import BitNetLayer
 from trine.transformers._masks import visible_keys
 from trine.transformers._trainable import BITNET_LAYERS, trainable_layer
 
 transformers.AttentionInterface.register("trine", attend)
 transformers.AttentionMaskInterface.register("trine", visible_keys)
+allow_continuous_batching()
 
 Modules = dict[str, torch.nn.Module]
 

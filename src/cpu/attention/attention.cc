@@ -108,8 +108,8 @@ void for_each_singly(int threads, int64_t count, const Body& body) {
 
 // The choice must not depend on the number of queries, or decode and prefill would differ in bits.
 SegmentKernels choose_segment_kernels(const Cpu& cpu, const AttentionParams& params) {
-  const bool suits_unit =
-      params.k.dtype == DType::kBF16 && params.k.step == 1 && params.v.step == 1;
+  const bool suits_unit = params.is_plain() && params.k.dtype == DType::kBF16 &&
+                          params.k.step == 1 && params.v.step == 1;
   return cpu.target.bf16 != nullptr && suits_unit ? matrix_segment_kernels(cpu)
                                                   : segment_kernels(cpu);
 }
@@ -128,8 +128,8 @@ class Runner {
         state_(state_kernels(cpu)),
         threads_(threads),
         scratch_(scratch),
-        workspace_floats_(workspace_floats(cpu, params.dim)),
-        states_{scratch + threads * workspace_floats_, row_stride(params.dim)} {}
+        workspace_floats_(workspace_floats(cpu, params.widest_dim())),
+        states_{scratch + threads * workspace_floats_, row_stride(params.widest_dim())} {}
 
   // Runs each job on a single thread, which merges the segments as it goes.
   void run_whole(std::span<const Job> jobs) const {
@@ -241,7 +241,7 @@ size_t attention_scratch(const Cpu& cpu, int dim) {
 void attention(const Cpu& cpu, const AttentionParams& params, std::byte* scratch) {
   std::vector<Job> jobs = plan_jobs(params, cpu.threads);
   const int64_t total_cost = cost_of(jobs);
-  const int threads = threads_for(cpu.threads, total_cost * params.dim);
+  const int threads = threads_for(cpu.threads, total_cost * params.widest_dim());
 
   // A job that is a large part of one thread's share is split by segment over all threads. Large
   // jobs with a single segment run in the same waves, so that they need no parallel region of their

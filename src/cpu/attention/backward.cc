@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "cpu/attention/backward_work.h"
 #include "cpu/kernels.h"
@@ -131,14 +132,16 @@ class TaskRunner {
 
   void add_key_block(Span keys) {
     const Span queries = task_.own_queries.within({keys.begin - band_.high, keys.end - band_.low});
-    for (int64_t row = 0; task_.finds_keys && row < round_up(forward_.dim, kQuad); ++row) {
-      for (float* sums : {buffers_.key_sums, buffers_.value_sums}) {
+    const auto clear = [&](float* sums, int dim) {
+      for (int64_t row = 0; task_.finds_keys && row < round_up(dim, kQuad); ++row) {
         std::fill_n(sums + row * kKeyStride, round_up(keys.size(), kColumns), 0);
       }
-    }
+    };
+    clear(buffers_.key_sums, forward_.dim);
+    clear(buffers_.value_sums, forward_.value_dim);
     if (queries.size() > 0) {
-      read_keys(forward_.v, keys, buffers_.values_by_channel);
-      read_keys(forward_.k, keys, buffers_.keys_by_channel);
+      read_keys(forward_.v, forward_.value_dim, keys, buffers_.values_by_channel);
+      read_keys(forward_.k, forward_.dim, keys, buffers_.keys_by_channel);
     }
     for (int head = heads().begin; head < heads().end; ++head) {
       for (int first = queries.begin; first < queries.end; first += kBlockQueries) {
@@ -146,70 +149,75 @@ class TaskRunner {
       }
     }
     if (!task_.finds_keys) return;
-    write_keys(buffers_.key_sums, forward_.scale, params_.k_gradient, keys);
-    write_keys(buffers_.value_sums, 1, params_.v_gradient, keys);
+    write_keys(buffers_.key_sums, forward_.scale, params_.k_gradient, forward_.dim, keys);
+    write_keys(buffers_.value_sums, 1, params_.v_gradient, forward_.value_dim, keys);
   }
 
   // Reads the rows into buffers_.keys, and their transpose into `by_channel`.
-  void read_keys(const Heads& view, Span keys, float* by_channel) const {
+  void read_keys(const Heads& view, int dim, Span keys, float* by_channel) const {
     for (int i = 0; i < keys.size(); ++i) {
-      read_padded(view, key_at(view, keys.begin + i), forward_.dim, width_,
+      read_padded(view, key_at(view, keys.begin + i), dim, round_up(dim, kColumns),
                   buffers_.keys + i * stride_);
     }
     const int padded = round_up(keys.size(), kColumns);
     std::fill(buffers_.keys + keys.size() * stride_, buffers_.keys + padded * stride_, 0);
-    transpose({buffers_.keys, stride_}, padded, forward_.dim, 1, by_channel, kKeyStride);
+    transpose({buffers_.keys, stride_}, padded, dim, 1, by_channel, kKeyStride);
   }
 
-  void write_keys(const float* by_channel, float factor, const Heads& view, Span keys) const {
-    transpose({by_channel, kKeyStride}, forward_.dim, keys.size(), factor, buffers_.keys, stride_);
+  void write_keys(const float* by_channel, float factor, const Heads& view, int dim,
+                  Span keys) const {
+    transpose({by_channel, kKeyStride}, dim, keys.size(), factor, buffers_.keys, stride_);
     for (int i = 0; i < keys.size(); ++i) {
-      write(buffers_.keys + i * stride_, forward_.dim, view, key_at(view, keys.begin + i));
+      write(buffers_.keys + i * stride_, dim, view, key_at(view, keys.begin + i));
     }
   }
 
   // A head's rows lie far apart, where the processor would not prefetch them by itself.
   void prefetch_query(int head, int query) const {
     if (query >= task_.own_queries.end) return;
-    for (const Heads* view : {&forward_.q, &params_.out_gradient}) {
+    for (const auto& [view, dim] :
+         {std::pair{&forward_.q, forward_.dim}, {&params_.out_gradient, forward_.value_dim}}) {
       if (view->step != 1) continue;
       const int64_t size = size_of(view->dtype);
       const auto* row = static_cast<const char*>(view->data) + query_at(*view, head, query) * size;
-      for (int64_t byte = 0; byte < forward_.dim * size; byte += 64) hwy::Prefetch(row + byte);
+      for (int64_t byte = 0; byte < dim * size; byte += 64) hwy::Prefetch(row + byte);
     }
   }
 
   void add_block(int head, Span queries, Span keys) {
     const int rows = queries.size();
     const int dim = forward_.dim;
+    const int value_dim = forward_.value_dim;
     const int columns = keys.size();
     for (int i = 0; i < rows; ++i) {
       read(forward_.q, query_at(forward_.q, head, queries.begin + i), dim,
            buffers_.queries + i * stride_);
-      read(params_.out_gradient, query_at(params_.out_gradient, head, queries.begin + i), dim,
+      read(params_.out_gradient, query_at(params_.out_gradient, head, queries.begin + i), value_dim,
            buffers_.out_gradients + i * stride_);
     }
     // The mask, with the block's first query and key at 0.
     const trine::Band band{std::max(queries.begin + band_.low, keys.begin - rows) - keys.begin,
                            std::min(queries.begin + band_.high, keys.end) - keys.begin};
-    const auto channels = [&](Span tile_rows, Span tile_columns) {
-      return Span{0, met_by(band, tile_rows, columns).within(tile_columns).size() > 0 ? dim : 0};
+    const auto channels = [&](int all) {
+      return [=](Span tile_rows, Span tile_columns) {
+        return Span{0, met_by(band, tile_rows, columns).within(tile_columns).size() > 0 ? all : 0};
+      };
     };
     multiply_block(Matrix{buffers_.queries, stride_}, {buffers_.keys_by_channel, kKeyStride}, rows,
-                   columns, {buffers_.weights, kKeyStride, false}, channels);
+                   columns, {buffers_.weights, kKeyStride, false}, channels(dim));
     multiply_block(Matrix{buffers_.out_gradients, stride_},
                    {buffers_.values_by_channel, kKeyStride}, rows, columns,
-                   {buffers_.slopes, kKeyStride, false}, channels);
+                   {buffers_.slopes, kKeyStride, false}, channels(value_dim));
     for (int i = 0; i < rows; ++i) {
       prefetch_query(head, queries.end + i);
-      differentiate(head, queries.begin + i, met_by(band, {i, i + 1}, columns), columns,
+      differentiate(head, queries.begin + i, met_by(band, {i, i + 1}, columns), keys,
                     buffers_.weights + int64_t{i} * kKeyStride,
                     buffers_.slopes + int64_t{i} * kKeyStride);
     }
     if (task_.finds_keys) {
       const auto met = [&](Span, Span tile) { return met_by(band.transposed(), tile, rows); };
       multiply_block(Transposed{buffers_.out_gradients, stride_}, {buffers_.weights, kKeyStride},
-                     dim, columns, {buffers_.value_sums, kKeyStride, true}, met);
+                     value_dim, columns, {buffers_.value_sums, kKeyStride, true}, met);
       multiply_block(Transposed{buffers_.queries, stride_}, {buffers_.slopes, kKeyStride}, dim,
                      columns, {buffers_.key_sums, kKeyStride, true}, met);
     }
@@ -221,13 +229,16 @@ class TaskRunner {
   }
 
   // Turns one query's row of Q K^T into P, and its row of dO V^T into dS.
-  void differentiate(int head, int query, Span seen, int columns, float* weights,
+  void differentiate(int head, int query, Span seen, Span keys, float* weights,
                      float* slopes) const {
     const auto* lses = static_cast<const float*>(forward_.lse.data);
     const Vector lse = splat(lses[query_at(forward_.lse, head, query)]);
     const Vector delta = splat(shared_.deltas[shared_row(head, query)]);
     const Vector scale = splat(forward_.scale);
     const float softcap = forward_.softcap;
+    const bool has_alibi = forward_.alibi_slopes.data != nullptr;
+    const Vector alibi_slope = splat(forward_.alibi_slopes.at(head));
+    const int own_column = task_.keys.size() - task_.queries.size() + query - keys.begin;
     for (int64_t i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes) {
       Vector score = hn::Mul(load(weights + i), scale);
       Vector slope = hn::Sub(load(slopes + i), delta);
@@ -236,13 +247,17 @@ class TaskRunner {
         score = hn::Mul(capped, splat(softcap));
         slope = hn::Mul(slope, hn::NegMulAdd(capped, capped, splat(1)));
       }
+      if (has_alibi) {
+        const auto distance = hn::Abs(hn::Iota(kI32, static_cast<int>(i) - own_column));
+        score = hn::NegMulAdd(hn::ConvertTo(kF32, distance), alibi_slope, score);
+      }
       const Vector weight = exp_of_negative(at_most(hn::Sub(score, lse), 0));
       store(weight, weights + i);
       store(hn::Mul(weight, slope), slopes + i);
     }
     for (float* row : {weights, slopes}) {
       std::fill(row, row + seen.begin, 0);
-      std::fill(row + seen.end, row + round_up(columns, kColumns), 0);
+      std::fill(row + seen.end, row + round_up(keys.size(), kColumns), 0);
     }
   }
 
@@ -254,7 +269,7 @@ class TaskRunner {
   const AttentionParams& forward_ = params_.forward;
   const trine::Band band_ = trine::Band::of(forward_, task_.queries.size(), task_.keys.size());
   const int width_ = round_up(forward_.dim, kColumns);
-  const int64_t stride_ = width_ + backward::kRowPadding;
+  const int64_t stride_ = round_up(forward_.widest_dim(), kColumns) + backward::kRowPadding;
 };
 
 }  // namespace
@@ -267,10 +282,10 @@ void run_backward_task(const backward::Shared& shared, const backward::Task& tas
 // Finds the delta of each head of one query.
 void find_deltas(const backward::Shared& shared, int outer, int query) {
   const AttentionBackwardParams& params = shared.params;
-  const int dim = params.forward.dim;
+  const int dim = params.forward.value_dim;
   const int64_t padded = round_up(dim, kLanes);
-  HWY_ALIGN float out[kMaxHeadDim];
-  HWY_ALIGN float slopes[kMaxHeadDim];
+  HWY_ALIGN float out[kMaxValueDim];
+  HWY_ALIGN float slopes[kMaxValueDim];
   for (int head = 0; head < params.heads(); ++head) {
     const auto at = [&](const Heads& view) { return view.offset(outer, query, head); };
     read_padded(params.forward.out, at(params.forward.out), dim, padded, out);

@@ -24,7 +24,7 @@ inline constexpr int kMostColumns = 64;
 // Rows whose distance is a large power of two would share a few sets of the cache.
 inline constexpr int kRowPadding = 16;
 inline constexpr int kKeyStride = kBlockKeys + kRowPadding;
-inline constexpr int kChannelStride = kMaxHeadDim + kRowPadding;
+inline constexpr int kChannelStride = kMaxKeyDim + kRowPadding;
 
 struct Span {
   int size() const { return end - begin; }
@@ -57,10 +57,10 @@ struct alignas(64) Buffers {
   float keys[kBlockKeys * kChannelStride];
   float queries[kBlockQueries * kChannelStride];
   float out_gradients[kBlockQueries * kChannelStride];
-  float keys_by_channel[kMaxHeadDim * kKeyStride];  // This and the next three are transposed.
-  float values_by_channel[kMaxHeadDim * kKeyStride];
-  float key_sums[kMaxHeadDim * kKeyStride];
-  float value_sums[kMaxHeadDim * kKeyStride];
+  float keys_by_channel[kMaxKeyDim * kKeyStride];  // This and the next three are transposed.
+  float values_by_channel[kMaxValueDim * kKeyStride];
+  float key_sums[kMaxKeyDim * kKeyStride];
+  float value_sums[kMaxValueDim * kKeyStride];
   float weights[kBlockQueries * kKeyStride];  // Q K^T, and then P.
   float slopes[kBlockQueries * kKeyStride];   // dO V^T, and then dS.
 };

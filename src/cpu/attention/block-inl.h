@@ -170,8 +170,7 @@ HWY_INLINE bool side_by_side(const int64_t* offsets) {
 // Converts one KV head's vectors for `keys` to f32, in consecutive rows of `buffer`. Each row is
 // padded with zeros to a multiple of the vector width and of kDepthStep.
 HWY_NOINLINE inline void widen_rows(const Heads& cache, int head, const int64_t* offsets,
-                                    Range keys, int dim, float* buffer) {
-  const int64_t stride = row_stride(dim);
+                                    Range keys, int dim, float* buffer, int64_t stride) {
   constexpr int kPadded = std::max<int>(kLanes, kDepthStep);
   if (dim % kPadded != 0) {
     for (int row = 0; row < keys.size(); ++row) {

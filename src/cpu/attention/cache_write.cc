@@ -41,7 +41,7 @@ HWY_INLINE void convert_row(const From* from, int64_t from_step, int64_t count, 
 }  // namespace
 
 void write_token(const CacheWriteParams& params, const Heads& source, const Heads& cache,
-                 const HeadScales& scales, int64_t token, int64_t slot) {
+                 const HeadScales& scales, int64_t dim, int64_t token, int64_t slot) {
   const int64_t place = cache.offset(slot / params.page_size, slot % params.page_size, 0);
   visit_float(source.dtype, [&]<class From>(From) HWY_ATTR {
     visit_cached(cache.dtype, [&]<class To>(To) HWY_ATTR {
@@ -49,11 +49,11 @@ void write_token(const CacheWriteParams& params, const Heads& source, const Head
         const From* from = static_cast<const From*>(source.data) + source.offset(0, token, head);
         To* to = static_cast<To*>(cache.data) + place + head * cache.head_stride;
         if constexpr (!std::is_same_v<From, To>) {
-          convert_row(from, source.step, params.dim, scales.at(head), to, cache.step);
+          convert_row(from, source.step, dim, scales.at(head), to, cache.step);
         } else if (source.step == 1 && cache.step == 1) {
-          std::memcpy(to, from, params.dim * sizeof(To));
+          std::memcpy(to, from, dim * sizeof(To));
         } else {
-          for (int64_t i = 0; i < params.dim; ++i) to[i * cache.step] = from[i * source.step];
+          for (int64_t i = 0; i < dim; ++i) to[i * cache.step] = from[i * source.step];
         }
       }
     });
@@ -73,8 +73,8 @@ void cache_write(const Cpu& cpu, const CacheWriteParams& params) {
   parallel_for(threads, params.tokens, [&](int64_t token, int) {
     const int64_t slot = params.slots.at(token);
     if (slot < 0) return;
-    write(params, params.k, params.k_cache, params.k_scale, token, slot);
-    write(params, params.v, params.v_cache, params.v_scale, token, slot);
+    write(params, params.k, params.k_cache, params.k_scale, params.dim, token, slot);
+    write(params, params.v, params.v_cache, params.v_scale, params.value_dim, token, slot);
   });
 }
 

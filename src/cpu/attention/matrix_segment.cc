@@ -60,7 +60,7 @@ class MatrixSegment {
         keys_(seen_by({0, tile.rows})),
         steps_(in_steps(keys_)),
         streamed_(tile.rows <= kBandRows),
-        ahead_(DType::kBF16, tile.kv_heads, params.dim) {
+        ahead_(DType::kBF16, tile.kv_heads) {
     for (int block = 0; block < std::ssize(blocks_); ++block) {
       blocks_[block].locate(params, tile, tile.span(params), first_key_ + block * kBlockKeys);
     }
@@ -128,7 +128,8 @@ class MatrixSegment {
   // Each of those two counts one unit of work for each element.
   void prefetch(Side side, int key) {
     const int work = tile_.kv_heads * kBlockKeys * work_.depth * (streamed_ ? 2 : 1);
-    ahead_.aim(cache(side), part_of(offsets(side, key), blocks_[key / kBlockKeys].keys), work);
+    ahead_.aim(cache(side), params_.dim,
+               part_of(offsets(side, key), blocks_[key / kBlockKeys].keys), work);
   }
 
   // Calls pack(head, keys) for each block and each KV head.
@@ -340,7 +341,7 @@ void split_queries(const AttentionParams& params, const AttentionTile& tile, flo
   BF16* to = work.queries;
   for (int head = 0; head < tile.kv_heads; ++head) {
     for (int row = 0; row < tile.rows; ++row, to += parts * work.query_stride) {
-      prefetch_later_row(params, tile, params.q, head, row);
+      prefetch_later_row(params, tile, params.q, params.dim, head, row);
       read_padded(params.q, tile.offset(params, params.q, head, row), params.dim, work.depth,
                   query);
       split(query, work.depth, parts, to, work.query_stride);

@@ -22,14 +22,15 @@ void merge_row(const MergeParams& params, int64_t row) {
   const int64_t outer = row / params.heads / params.tokens;
   const auto offset = [&](const Heads& view) { return view.offset(outer, token, head); };
 
-  // A part that saw no key is skipped, because its output may hold anything, even NaN.
+  // A part that saw no key is skipped, because its output may hold anything, even NaN. Its LSE is
+  // -inf, or +inf if it comes from FlashAttention.
   const Heads* outs[kMaxMergedParts];
   float weights[kMaxMergedParts];
   int parts = 0;
   float max = -kInfinity;
   for (int part = 0; part < params.parts; ++part) {
     const float lse = static_cast<const float*>(params.lses[part].data)[offset(params.lses[part])];
-    if (lse == -kInfinity) continue;
+    if (std::isinf(lse)) continue;
     max = std::max(max, lse);
     outs[parts] = &params.outs[part];
     weights[parts++] = lse;

@@ -41,15 +41,15 @@ class Lookahead {
  public:
   static constexpr int kMostRows = 1024;
 
-  Lookahead(DType dtype, int heads, int dim)
-      : element_bytes_(size_of(dtype)), row_bytes_(dim * element_bytes_), heads_(heads) {}
+  Lookahead(DType dtype, int heads) : element_bytes_(size_of(dtype)), heads_(heads) {}
 
   // Sets the tokens to prefetch over the next `work` units of advance(). `offsets` locate the first
   // head of each token. Whatever remains from the previous call is prefetched first.
-  void aim(const Heads& cache, std::span<const int64_t> offsets, int work) {
+  void aim(const Heads& cache, int dim, std::span<const int64_t> offsets, int work) {
     work_per_row_ = credit_ = 0;
     advance(0);
     if (cache.step != 1 || offsets.empty()) return;
+    row_bytes_ = dim * element_bytes_;
     const auto tokens = static_cast<int>(offsets.size());
     const std::byte** row = rows_;
     const auto add_heads = [&](int first, int end) {
@@ -83,7 +83,7 @@ class Lookahead {
 
  private:
   int64_t element_bytes_;
-  int64_t row_bytes_;
+  int64_t row_bytes_ = 0;
   int heads_;
   int next_ = 0;
   int end_ = 0;

@@ -18,6 +18,7 @@
 #define TRINE_CPU_ATTENTION_SCORES_INL_H
 #endif
 
+#include <bit>
 #include <cstring>
 
 #include "cpu/attention/block-inl.h"
@@ -44,7 +45,19 @@ struct Band {
     return keys.within({visible(0).begin - block.first, visible(rows - 1).end - block.first});
   }
   Range seen_by_all(const Block& block, Range keys) const {
-    return keys.within({visible(rows - 1).begin - block.first, visible(0).end - block.first});
+    return keys.within({visible(rows - 1).begin - block.first, shared_end(block, 0)});
+  }
+  // The end of the block's keys that `row` and all later rows attend to.
+  int shared_end(const Block& block, int row) const {
+    const int end = visible(row).end;
+    return (hidden == nullptr ? end : std::min(end, first_own_key)) - block.first;
+  }
+  // A bit for each key of the block that a tree hides from the row.
+  uint64_t hidden_in(const Block& block, int row) const {
+    static_assert(kBlockKeys == 64 && kMaxTreeQueries == 64);
+    const int shift = first_own_key - block.first;
+    if (hidden == nullptr || std::abs(shift) >= kBlockKeys) return 0;
+    return shift < 0 ? hidden[row] >> -shift : hidden[row] << shift;
   }
 
   int rows;
@@ -52,9 +65,14 @@ struct Band {
   const float* queries;
   const int32_t* begins;  // [rows, kQuad]: each row's range of unmasked keys, repeated in its quad.
   const int32_t* ends;
-  float* maxima;   // [rows, kQuad]: the running maximum, repeated in the row's quad.
-  float* sums;     // [rows, kQuad]: the running sum. Each lane adds every fourth weight.
-  float* shrinks;  // [rows, kQuad]: the rescaling factor, exp(old maximum - new maximum).
+  // With a tree, bit i of a row's word says that query i comes earlier but is not its ancestor.
+  const uint64_t* hidden;
+  int first_own_key;        // The key of query 0.
+  const float* slopes;      // [rows, kQuad], or null without ALiBi.
+  const int32_t* own_keys;  // [rows, kQuad], for ALiBi.
+  float* maxima;            // [rows, kQuad]: the running maximum, repeated in the row's quad.
+  float* sums;              // [rows, kQuad]: the running sum. Each lane adds every fourth weight.
+  float* shrinks;           // [rows, kQuad]: the rescaling factor, exp(old maximum - new maximum).
   float* scores;
   float* weights;  // [rows, kBlockKeys]: exp(score - maximum).
   float* pieces;   // The partial P V of the current block, laid out like the state's values.
@@ -132,12 +150,31 @@ HWY_NOINLINE void score(const Band& band, KeyRows<T> rows, Range keys, int depth
   }
 }
 
-// The next three functions work on the scores of the kVectorRows rows that share a vector.
+// The next five functions work on the scores of the kVectorRows rows that share a vector.
 HWY_INLINE void cap_scores(float* scores, Range keys, float softcap) {
   const Vector cap = splat(softcap);
   for (int key = keys.begin; key < keys.end; key += kQuad) {
     float* at = scores + key * kVectorRows;
     store(hn::Mul(tanh(hn::Div(load(at), cap)), cap), at);
+  }
+}
+
+HWY_INLINE void add_alibi(float* scores, Range keys, int first, const float* slopes,
+                          const int32_t* own_keys) {
+  const auto lane = hn::And(hn::Iota(kI32, 0), hn::Set(kI32, kQuad - 1));
+  const auto from_own = hn::Sub(lane, hn::LoadU(kI32, own_keys));
+  for (int key = keys.begin; key < keys.end; key += kQuad) {
+    const auto distance = hn::Abs(hn::Add(from_own, hn::Set(kI32, first + key)));
+    float* at = scores + key * kVectorRows;
+    store(hn::NegMulAdd(hn::ConvertTo(kF32, distance), load(slopes), load(at)), at);
+  }
+}
+
+// `row` counts within the vector.
+HWY_INLINE void hide_scores(float* scores, int row, uint64_t hidden) {
+  for (; hidden != 0; hidden &= hidden - 1) {
+    const int key = std::countr_zero(hidden);
+    scores[(key / kQuad * kVectorRows + row) * kQuad + key % kQuad] = -kInfinity;
   }
 }
 
@@ -164,8 +201,8 @@ HWY_INLINE Vector largest_score(const float* scores, Range keys, Vector so_far) 
   return max_in_quads(hn::Max(even, odd));
 }
 
-// One step of the online softmax: caps and masks the band's scores, turns them into weights, and
-// updates its maxima, sums and rescaling factors.
+// One step of the online softmax: caps, biases and masks the band's scores, turns them into
+// weights, and updates its maxima, sums and rescaling factors.
 HWY_NOINLINE inline void weigh(const Band& band, const Block& block, float softcap) {
   const Range keys = whole_steps(band.seen_by_any(block, block.keys));
   const bool masked = band.seen_by_all(block, keys).size() != keys.size();
@@ -175,7 +212,13 @@ HWY_NOINLINE inline void weigh(const Band& band, const Block& block, float softc
     float* scores = band.scores + row * kBlockKeys;
     const int at = row * kQuad;
     if (softcap != 0) cap_scores(scores, keys, softcap);
-    if (masked) mask_scores(scores, keys, block.first, band.begins + at, band.ends + at);
+    if (band.slopes != nullptr) {
+      add_alibi(scores, keys, block.first, band.slopes + at, band.own_keys + at);
+    }
+    if (masked) {
+      mask_scores(scores, keys, block.first, band.begins + at, band.ends + at);
+      for (int i = 0; i < kVectorRows; ++i) hide_scores(scores, i, band.hidden_in(block, row + i));
+    }
     const Vector old_max = load(band.maxima + at);
     const Vector max = largest_score(scores, keys, old_max);
     store(max, band.maxima + at);

@@ -33,7 +33,7 @@ constexpr int kStreamedKeys = 16;
 // Whether each key's vectors lie at one distance from those of the next head, and of the next run.
 bool has_regular_runs(const AttentionParams& params, const AttentionTile& tile) {
   return params.k.dtype == DType::kF32 && params.dim % kLineFloats == 0 &&
-         has_adjacent_heads(params.k, tile.kv_heads) &&
+         params.value_dim % kLineFloats == 0 && has_adjacent_heads(params.k, tile.kv_heads) &&
          has_adjacent_heads(params.v, tile.kv_heads) &&
          (!params.paged || params.page_size % kStreamedKeys == 0);
 }
@@ -56,14 +56,16 @@ class Segment {
         regular_(has_regular_runs(params, tile)),
         run_keys_(regular_ ? keys_of_regular_run() : kStreamedKeys),
         depth_(round_up(params.dim, kDepthStep)),
-        width_(round_up(params.dim, int{kLanes})),
-        ahead_(params.k.dtype, tile.kv_heads, params.dim),
-        values_ahead_(params.k.dtype, tile.kv_heads, params.dim) {
+        width_(round_up(params.value_dim, int{kLanes})),
+        ahead_(params.k.dtype, tile.kv_heads),
+        values_ahead_(params.k.dtype, tile.kv_heads) {
     for (int row = 0; row < tile.padded_rows(); ++row) {
       const Range visible = tile.visible(params, std::min(row, tile.rows - 1));
       std::fill_n(begins_ + row * kQuad, kQuad, visible.begin);
       std::fill_n(ends_ + row * kQuad, kQuad, visible.end);
     }
+    if (params.tree.data != nullptr && tile.seq < params.seqs) read_tree();
+    if (params.alibi_slopes.data != nullptr) read_slopes();
     // The streamed order reuses the first few rows of the buffers, so that they stay in L1.
     for (int key = 0; key < kBlockKeys; ++key) {
       buffer_offsets_[key] = (streamed_ ? key % kStreamedKeys : key) * state.stride;
@@ -98,6 +100,37 @@ class Segment {
   }
 
  private:
+  void read_tree() {
+    uint64_t lineages[kMaxTreeQueries];  // A bit for a query, and one for each of its ancestors.
+    // Without q_starts, each sequence has one row.
+    const int first = params_.q_starts.data != nullptr ? tile_.first_query : tile_.seq;
+    for (int query = 0; query < tile_.queries; ++query) {
+      const int64_t parent = params_.tree.at(first + query);
+      lineages[query] = uint64_t{1} << query | (parent < 0 ? 0 : lineages[parent]);
+    }
+    for (int row = 0; row < tile_.padded_rows(); ++row) {
+      const int query = tile_.query(params_, std::min(row, tile_.rows - 1));
+      hidden_[row] = ~lineages[query] & ((uint64_t{1} << query) - 1);
+    }
+    has_tree_ = true;
+  }
+
+  void read_slopes() {
+    for (int row = 0; row < tile_.padded_rows(); ++row) {
+      const int real = std::min(row, tile_.rows - 1);
+      std::fill_n(own_keys_ + row * kQuad, kQuad,
+                  tile_.first_own_key() + tile_.query(params_, real));
+      for (int head = 0; head < tile_.kv_heads; ++head) {
+        std::fill_n(slopes_ + (head * tile_.padded_rows() + row) * kQuad, kQuad,
+                    params_.alibi_slopes.at(tile_.query_head(params_, head, real)));
+      }
+    }
+  }
+
+  int dim_of(const Heads& cache) const {
+    return &cache == &params_.k ? params_.dim : params_.value_dim;
+  }
+
   Band band_at(int head, int row) {
     const int state_row = head * tile_.padded_rows() + row;
     const int block_row = streamed_ ? state_row : 0;
@@ -107,6 +140,10 @@ class Segment {
             .queries = work_.queries + state_row * depth_,
             .begins = begins_ + row * kQuad,
             .ends = ends_ + row * kQuad,
+            .hidden = has_tree_ ? hidden_ + row : nullptr,
+            .first_own_key = tile_.first_own_key(),
+            .slopes = params_.alibi_slopes.data != nullptr ? slopes_ + state_row * kQuad : nullptr,
+            .own_keys = own_keys_ + row * kQuad,
             .maxima = maxima_ + state_row * kQuad,
             .sums = sums_ + state_row * kQuad,
             .shrinks = shrinks_ + block_row * kQuad,
@@ -130,14 +167,16 @@ class Segment {
 
   KeyRows<float> buffered(const Heads& cache, int head, const int64_t* offsets, Range keys,
                           float* buffer) const {
-    widen_rows(cache, head, offsets, keys, params_.dim, buffer + buffer_offsets_[keys.begin]);
+    widen_rows(cache, head, offsets, keys, dim_of(cache), buffer + buffer_offsets_[keys.begin],
+               state_.stride);
     return {buffer, buffer_offsets_};
   }
 
   void attend_buffered(const Block& block, const Block& next) {
-    const int work = tile_.rows * block.keys.size() * depth_;
-    ahead_.aim(params_.k, part_of(next.k_offsets, next.keys), work);
-    values_ahead_.aim(params_.v, part_of(next.v_offsets, next.keys), work);
+    const int pairs = tile_.rows * block.keys.size();
+    ahead_.aim(params_.k, params_.dim, part_of(next.k_offsets, next.keys), pairs * depth_);
+    values_ahead_.aim(params_.v, params_.value_dim, part_of(next.v_offsets, next.keys),
+                      pairs * width_);
     const auto keys = buffered(params_.k, 0, block.k_offsets, whole_steps(block.keys), work_.keys);
     const auto values = buffered(params_.v, 0, block.v_offsets, block.keys, work_.values);
     for (int row = 0; row < tile_.rows; row += kBandRows) {
@@ -161,7 +200,8 @@ class Segment {
       run_start_ = next_start_;
       if (!keys.empty()) next_start_ = static_cast<const float*>(cache.data) + offsets[keys.begin];
     } else {
-      ahead_.aim(cache, part_of(offsets, keys), tile_.kv_heads * tile_.rows * run.size() * depth_);
+      ahead_.aim(cache, dim_of(cache), part_of(offsets, keys),
+                 tile_.kv_heads * tile_.rows * run.size() * depth_);
     }
   }
 
@@ -201,7 +241,7 @@ class Segment {
 
   void stream_values(const Block& block, const Block& next) {
     const Heads& v = params_.v;
-    const bool direct = is_float(v.dtype) && v.step == 1 && width_ == params_.dim;
+    const bool direct = is_float(v.dtype) && v.step == 1 && width_ == params_.value_dim;
     for (int head = 0; head < tile_.kv_heads; ++head) clear_pieces(band_at(head, 0));
     for (Range run = run_at(block, block.keys.begin); !run.empty(); run = run_at(block, run.end)) {
       if (run.end < block.keys.end) {
@@ -230,12 +270,13 @@ class Segment {
   SoftmaxState state_;
   bool streamed_;
   bool regular_;
+  bool has_tree_ = false;
   int run_keys_;  // A power of two.
   // With regular runs: the first key or value of the run being read, and that of the next.
   const float* run_start_ = nullptr;
   const float* next_start_ = nullptr;
   int depth_;  // dim, rounded up to a multiple of kDepthStep.
-  int width_;  // dim, rounded up to whole vectors.
+  int width_;  // value_dim, rounded up to whole vectors.
   Lookahead ahead_;
   // The buffered order needs a second prefetcher, because its bands alternate between keys and
   // values.
@@ -243,6 +284,9 @@ class Segment {
   int64_t buffer_offsets_[kBlockKeys];
   HWY_ALIGN int32_t begins_[kTileRows * kQuad];
   HWY_ALIGN int32_t ends_[kTileRows * kQuad];
+  uint64_t hidden_[kTileRows];
+  HWY_ALIGN int32_t own_keys_[kTileRows * kQuad];
+  HWY_ALIGN float slopes_[kTileRows * kQuad];
   HWY_ALIGN float maxima_[kTileRows * kQuad];
   HWY_ALIGN float sums_[kTileRows * kQuad];
   HWY_ALIGN float shrinks_[kStreamedRows * kQuad];
@@ -251,13 +295,13 @@ class Segment {
 }  // namespace
 
 void load_queries(const AttentionParams& params, const AttentionTile& tile, float* memory) {
-  const AttentionWorkspace work(memory, params.dim);
+  const AttentionWorkspace work(memory, params.widest_dim());
   const Heads& q = params.q;
   const int depth = round_up(params.dim, kDepthStep);
-  HWY_ALIGN float query[kMaxHeadDim];
+  HWY_ALIGN float query[kMaxKeyDim];
   for (int head = 0; head < tile.kv_heads; ++head) {
     for (int row = 0; row < round_up(tile.rows, kVectorRows); ++row) {
-      prefetch_later_row(params, tile, q, head, row);
+      prefetch_later_row(params, tile, q, params.dim, head, row);
       const int64_t offset = tile.offset(params, q, head, std::min(row, tile.rows - 1));
       read_padded(q, offset, params.dim, depth, query);
       pack_query(query, row, tile.rows, depth, work.queries + head * tile.padded_rows() * depth);
@@ -267,7 +311,7 @@ void load_queries(const AttentionParams& params, const AttentionTile& tile, floa
 
 void attend_segment(const Cpu& /*cpu*/, const AttentionParams& params, const AttentionTile& tile,
                     int segment, float* memory, SoftmaxState state) {
-  const AttentionWorkspace work(memory, params.dim);
+  const AttentionWorkspace work(memory, params.widest_dim());
   Segment(params, tile, work, state).run(segment);
 }
 

@@ -20,7 +20,7 @@ namespace trine::cpu::HWY_NAMESPACE {
 // state depends on the tiling.
 void merge_states(const AttentionParams& params, const AttentionTile& tile, int head,
                   SoftmaxState next, SoftmaxState total) {
-  const int dim = params.dim;
+  const int dim = params.value_dim;
   const int first = head * tile.padded_rows();
   for (int row = first; row < first + tile.rows; ++row) {
     if (next.sum(row) == 0) continue;
@@ -45,11 +45,11 @@ void merge_states(const AttentionParams& params, const AttentionTile& tile, int 
 void finish_rows(const AttentionParams& params, const AttentionTile& tile, int head,
                  SoftmaxState total) {
   const Heads& out = params.out;
-  const int dim = params.dim;
+  const int dim = params.value_dim;
   const SoftmaxState state = total.from(head * tile.padded_rows());
   const bool has_sinks = params.sinks.data != nullptr && tile.seq < params.seqs;
   for (int row = 0; row < tile.rows; ++row) {
-    prefetch_later_row(params, tile, out, head, row);
+    prefetch_later_row(params, tile, out, dim, head, row);
     float max = state.max(row);
     float sum = state.sum(row);
     float factor = cache_scale(params.v, params.v_scale, tile.first_kv_head + head);

@@ -135,11 +135,16 @@ void add_piece(const Band& band, const Block& block, KeyRows<T> values, Range ke
   for (int first = 0; first < band.rows; first += kValueRows) {
     const Range rows{first, std::min(first + kValueRows, band.rows)};
     const int begin = seen_by(rows.end - 1).begin;
-    const Range shared{begin, std::max(begin, seen_by(first).end)};
+    const Range shared{begin, std::max(begin, std::min(keys.end, band.shared_end(block, first)))};
+    // A tree's hidden keys divide a row's range into runs.
     const auto add_singly = [&](Range part) HWY_ATTR {
       for (int row = rows.begin; row < rows.end; ++row) {
-        add_rows(band, {row, row + 1}, values, seen_by(row).within(part), {0, width}, Chain::kPiece,
-                 ahead);
+        const uint64_t hidden = band.hidden_in(block, row);
+        for (Range rest = seen_by(row).within(part); !rest.empty();) {
+          const Range run = rest.within({0, rest.begin + std::countr_zero(hidden >> rest.begin)});
+          add_rows(band, {row, row + 1}, values, run, {0, width}, Chain::kPiece, ahead);
+          rest.begin = run.end + 1;
+        }
       }
     };
     add_singly({0, shared.begin});

@@ -19,7 +19,7 @@
 //
 // attention.cc schedules the tiles, segment.cc loops over the blocks, scores-inl.h and values-inl.h
 // have the micro-kernels, and state.cc merges and normalises the states. On a matrix unit,
-// matrix_segment.cc takes the place of segment.cc.
+// matrix_segment.cc takes the place of segment.cc for plain calls.
 #pragma once
 
 #include <algorithm>
@@ -58,12 +58,19 @@ struct Range {
 };
 
 struct AttentionTile {
-  // The keys that a row attends to under the causal mask and the sliding window. Neither end of the
-  // range decreases from one row to the next.
+  int query(const AttentionParams& params, int row) const {
+    return (first_row + row) / params.group;
+  }
+
+  // The key of the sequence's first query. It is negative if there are more queries than keys.
+  int first_own_key() const { return keys - queries; }
+
+  // The keys that a row attends to under the causal mask and the window, of which a tree may hide
+  // some. Neither end of the range decreases from one row to the next.
   Range visible(const AttentionParams& params, int row) const {
     if (!params.causal) return {0, keys};
-    const int end = std::max(keys - queries + (first_row + row) / params.group + 1, 0);
-    return {std::max(end - params.window, 0), end};
+    const int next = first_own_key() + query(params, row) + 1;
+    return {std::max(next - params.window, 0), std::clamp(next + params.ahead, 0, keys)};
   }
 
   // The keys that at least one row attends to.
@@ -88,8 +95,7 @@ struct AttentionTile {
 
   // The offset of a row in q, out or lse.
   int64_t offset(const AttentionParams& params, const Heads& view, int head, int row) const {
-    return view.offset(seq, first_query + (first_row + row) / params.group,
-                       query_head(params, head, row));
+    return view.offset(seq, first_query + query(params, row), query_head(params, head, row));
   }
 
   int seq = 0;
@@ -105,17 +111,17 @@ struct AttentionTile {
 
 // Prefetches the row of q or out that comes a little after this one.
 inline void prefetch_later_row(const AttentionParams& params, const AttentionTile& tile,
-                               const Heads& view, int head, int row) {
+                               const Heads& view, int dim, int head, int row) {
   constexpr int kRowsAhead = 8;
   if (view.step != 1 || row + kRowsAhead >= tile.rows) return;
   const int64_t bytes = size_of(view.dtype);
   const int64_t later = tile.offset(params, view, head, row + kRowsAhead);
-  prefetch(static_cast<const std::byte*>(view.data) + later * bytes, params.dim * bytes);
+  prefetch(static_cast<const std::byte*>(view.data) + later * bytes, dim * bytes);
 }
 
-// The stride between the rows of a buffer, in floats. It leaves room for `dim` channels in whole
-// vectors, and for SoftmaxState's max and sum. It is an odd number of cache lines, so that rows do
-// not map to the same cache sets.
+// The stride between the rows of a buffer, in floats. It leaves room for `dim` channels, which are
+// the more of K's and V's, in whole vectors, and for SoftmaxState's max and sum. It is an odd
+// number of cache lines, so that rows do not map to the same cache sets.
 constexpr int64_t row_stride(int dim) { return ((ceil_div(dim, 16) + 1) | 1) * int64_t{16}; }
 
 // The state of the online softmax over some keys, for each of a tile's state_rows().

@@ -27,8 +27,10 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeP
     const int64_t token = row / params.heads % params.tokens;
     const int64_t head = row % params.heads;
     const auto start = [&](const Heads& view) { return view.offset(outer, token, head); };
+    // FlashAttention marks an empty part with +inf.
     const auto lse_of = [&](int part) {
-      return load_float(params.lses[part], start(params.lses[part]));
+      const float lse = load_float(params.lses[part], start(params.lses[part]));
+      return lse == INFINITY ? -INFINITY : lse;
     };
     float largest = -INFINITY;
     for (int part = 0; part < params.parts; ++part) largest = max(largest, lse_of(part));

@@ -149,7 +149,32 @@ std::optional<LeanPlan> plan_parts(const AttentionParams& params, const DeviceFa
   return plan;
 }
 
+void refuse_if(bool is_asked, const char* op, const char* what) {
+  if (is_asked) fail(op, ": only the CPU takes ", what);
+}
+
+template <class Params>
+void require_cache_support(const char* op, const Params& params, DType cache) {
+  refuse_if(params.dim != params.value_dim, op, "a v whose head size differs from that of k");
+  const bool has_arrays = params.k_scale.data != nullptr || params.v_scale.data != nullptr;
+  refuse_if(has_arrays && cache != DType::kF8E4M3, op,
+            "an array as k_scale or v_scale of a cache that is not fp8");
+}
+
 }  // namespace
+
+void require_support(const AttentionParams& params) {
+  const char* op = params.paged ? "paged_attention" : "attention";
+  require_cache_support(op, params, params.k.dtype);
+  refuse_if(params.dim > kMaxHeadDim, op, "a head size above 256");
+  refuse_if(params.tree.data != nullptr, op, "a tree");
+  refuse_if(params.alibi_slopes.data != nullptr, op, "alibi_slopes");
+  refuse_if(params.ahead > 0, op, "a window that looks ahead");
+}
+
+void require_support(const CacheWriteParams& params) {
+  require_cache_support("cache_write", params, params.k_cache.dtype);
+}
 
 AttentionPlan plan_attention(const AttentionParams& params, const DeviceFacts& facts) {
   AttentionPlan plan;

@@ -83,6 +83,10 @@ struct AttentionPlan {
   PrefillPlan prefill;
 };
 
+// These throw for what only the CPU's kernels take.
+void require_support(const AttentionParams& params);
+void require_support(const CacheWriteParams& params);
+
 AttentionPlan plan_attention(const AttentionParams& params, const DeviceFacts& facts);
 
 size_t attention_scratch(int dim, bool batch_invariant, const DeviceFacts& facts);

@@ -18,7 +18,7 @@ class CAttention : public CApiTest {
   template <class Args, class Problem>
   Attended attend(auto op, auto query, Args args, const Problem& problem, const Types& types) {
     const Settings& settings = problem.settings;
-    const TestTensor out(context(), types.out, problem.q.shape);
+    const TestTensor out(context(), types.out, out_shape(problem));
     const TestTensor lse(context(), DType::kF32, without_last_axis(problem.q.shape));
     args.q = input(problem.q, types.q);
     args.out = c(out);
@@ -27,6 +27,10 @@ class CAttention : public CApiTest {
     if (settings.sinks) args.sinks = input(*settings.sinks);
     if (settings.scale) args.scale = &*settings.scale;
     args.window = settings.window.value_or(0);
+    const WindowSize window = settings.window_size.value_or(WindowSize{});
+    const int64_t sides[] = {window.back, window.ahead};
+    if (settings.window_size) args.window_size = sides;
+    if (settings.alibi_slopes) args.alibi_slopes = input(*settings.alibi_slopes);
     args.softcap = settings.softcap.value_or(0);
     args.batch_invariant = settings.batch_invariant;
     EXPECT_TRUE(run(op, query, args));
@@ -47,6 +51,7 @@ class CAttention : public CApiTest {
     args.v_cache = input(problem.v, types.cache);
     args.page_table = indices(problem.page_table);
     args.seq_lens = indices(problem.seq_lens);
+    args.tree = indices(problem.settings.tree);
     args.non_causal = !problem.settings.causal;
     set_scale(problem.settings.k_scale, args.k_scale, args.k_scales);
     set_scale(problem.settings.v_scale, args.v_scale, args.v_scales);
@@ -74,6 +79,7 @@ TEST_P(CAttention, EveryOptionReachesBothOps) {
                           {.causal = false},
                           {.scale = 0.3F, .batch_invariant = true},
                           {.scale = 0.0F},
+                          {.window_size = WindowSize{9, 3}},
                           all_options(4, 5)};
   for (const Settings& settings : all) {
     SCOPED_TRACE(&settings - all);
@@ -84,6 +90,20 @@ TEST_P(CAttention, EveryOptionReachesBothOps) {
     const UnpagedProblem batch = problem.batched();
     EXPECT_TRUE(attention_near(unpaged(batch), reference(batch), target(), kF32));
   }
+}
+
+TEST_P(CAttention, TheCpuTakesTheVariants) {
+  if (on_gpu()) GTEST_SKIP() << "only the CPU takes these";
+  Geometry geometry = uniform(2, 7, 40, 4, 2, 32);
+  geometry.value_dim = 300;
+  const Settings biased{
+      .causal = false, .window_size = WindowSize{9, 3}, .alibi_slopes = head_slopes(4)};
+  auto problem = PagedProblem::random(geometry, kF32, biased);
+  EXPECT_TRUE(attention_near(paged(problem), problem.reference(), target(), kF32));
+  EXPECT_TRUE(attention_near(unpaged(problem.packed()), problem.reference(), target(), kF32));
+  Random random;
+  problem = PagedProblem::random(geometry, kF32, {.tree = random_tree(random, geometry)});
+  EXPECT_TRUE(attention_near(paged(problem), problem.reference(), target(), kF32));
 }
 
 TEST_P(CAttention, AnFp8CacheTakesNumbersOrTensorsAsScales) {
@@ -99,8 +119,9 @@ TEST_P(CAttention, CacheWriteScalesAndReportsABadSlot) {
   const TestTensor k_cache(context(), kFp8, Dims{2, 1, 1, 1});
   const TestTensor v_cache(context(), kFp8, Dims{2, 1, 1, 1});
   auto args = blank<trine_cache_write_args>();
-  args.k = input(Values::filled({1, 1, 1}, 3));
-  args.v = input(Values::filled({1, 1, 1}, 5));
+  args.k = input(Values::filled({2, 1, 1}, 3));
+  args.v = input(Values::filled({2, 1, 1}, 5));
+  args.padded = 1;
   args.k_cache = c(k_cache);
   args.v_cache = c(v_cache);
   args.slots = input(Values::list({1}), DType::kI64);

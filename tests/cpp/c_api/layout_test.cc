@@ -40,10 +40,12 @@ TEST(CLayouts, OfStructsAreFrozen) {
          F(reserved, 4));
   LAYOUT(trine_context_info, F(device, 4), F(device_index, 4), F(description, 8));
   LAYOUT(trine_cache_write_args, F(k, 8), F(v, 8), F(k_cache, 8), F(v_cache, 8), F(slots, 8),
-         F(k_scale, 4), F(v_scale, 4), F(k_scales, 8), F(v_scales, 8));
+         F(k_scale, 4), F(v_scale, 4), F(k_scales, 8), F(v_scales, 8), F(padded, 4),
+         F(reserved, 4));
   LAYOUT(trine_attention_args, F(q, 8), F(k, 8), F(v, 8), F(out, 8), F(scratch, 8),
          F(scratch_bytes, 8), F(q_starts, 8), F(kv_starts, 8), F(lse, 8), F(sinks, 8), F(scale, 8),
-         F(window, 8), F(softcap, 4), F(causal, 4), F(batch_invariant, 4), F(reserved, 4));
+         F(window, 8), F(softcap, 4), F(causal, 4), F(batch_invariant, 4), F(reserved, 4),
+         F(window_size, 8), F(alibi_slopes, 8));
   LAYOUT(trine_attention_backward_args, F(forward, 8), F(out_gradient, 8), F(q_gradient, 8),
          F(k_gradient, 8), F(v_gradient, 8), F(scratch, 8), F(scratch_bytes, 8), F(lse_gradient, 8),
          F(sinks_gradient, 8));
@@ -51,7 +53,7 @@ TEST(CLayouts, OfStructsAreFrozen) {
          F(seq_lens, 8), F(out, 8), F(scratch, 8), F(scratch_bytes, 8), F(q_starts, 8), F(lse, 8),
          F(sinks, 8), F(scale, 8), F(window, 8), F(softcap, 4), F(non_causal, 4),
          F(batch_invariant, 4), F(reserved, 4), F(k_scale, 4), F(v_scale, 4), F(k_scales, 8),
-         F(v_scales, 8));
+         F(v_scales, 8), F(window_size, 8), F(alibi_slopes, 8), F(tree, 8));
   LAYOUT(trine_merge_attention_args, F(outs, 8), F(lses, 8), F(count, 8), F(out, 8), F(lse, 8));
   LAYOUT(trine_ternary_weight_args, F(data, 8), F(format, 4), F(reserved, 4), F(scale, 8),
          F(scales, 8));

@@ -23,7 +23,7 @@ AttentionParams decode_params(int seqs, int max_keys, int group = 4, int dim = 1
   params.queries = 1;
   params.kv_heads = 2;
   params.group = group;
-  params.dim = dim;
+  params.dim = params.value_dim = dim;
   params.pages = 1000;
   params.page_size = 16;
   params.max_keys = max_keys;
@@ -337,6 +337,22 @@ TEST(PanelLayout, PutsEachCodeWhereItsHeaderSaysAndReadsItBack) {
                              unpacked.data());
     EXPECT_EQ(unpacked, codes);
   }
+}
+
+TEST(AttentionPlan, RefusesWhatOnlyTheCpuTakes) {
+  const auto refuses = [](std::string_view what, const auto& change) {
+    AttentionParams params = decode_params(1, 16);
+    change(params);
+    return test::throws([&] { require_support(params); }, {"only the CPU takes", what});
+  };
+  const float one = 1;
+  require_support(decode_params(1, 16, 1, 256));
+  EXPECT_TRUE(refuses("head size differs", [](auto& params) { params.value_dim = 64; }));
+  EXPECT_TRUE(refuses("above 256", [](auto& params) { params.dim = params.value_dim = 257; }));
+  EXPECT_TRUE(refuses("tree", [&](auto& params) { params.tree.data = &one; }));
+  EXPECT_TRUE(refuses("alibi_slopes", [&](auto& params) { params.alibi_slopes.data = &one; }));
+  EXPECT_TRUE(refuses("looks ahead", [](auto& params) { params.ahead = 1; }));
+  EXPECT_TRUE(refuses("not fp8", [&](auto& params) { params.v_scale.data = &one; }));
 }
 
 }  // namespace

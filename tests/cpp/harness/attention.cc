@@ -1,6 +1,7 @@
 #include "harness/attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "core/arithmetic.h"
@@ -32,7 +33,7 @@ Values gather(const PagedProblem& problem, const Values& cache, int64_t spare_ro
   int64_t start = 0;
   for (int64_t seq = 0; seq < problem.seqs(); start += problem.length(seq++)) {
     for (int64_t token = problem.first_key(seq); token < problem.length(seq); ++token) {
-      std::copy_n(&cache.data[problem.locate(seq, token, 0)], cache.offset({0, 1}),
+      std::copy_n(&cache.data[problem.locate(seq, token, 0, &cache)], cache.offset({0, 1}),
                   &tokens.at(0, start + token));
     }
   }
@@ -69,6 +70,24 @@ Values head_sinks(int64_t heads) {
   return sinks;
 }
 
+Values head_slopes(int64_t heads) {
+  Values slopes = Values::filled({heads}, 0);
+  for (int head = 0; head < heads; ++head) slopes.at(head) = std::exp2(-1 - head * 3 % 8);
+  return slopes;
+}
+
+Values random_tree(Random& random, const Geometry& geometry) {
+  std::vector<double> parents(geometry.queries.empty() ? geometry.lengths.size() : 0, -1);
+  for (const int64_t queries : geometry.queries) {
+    for (int64_t query = 0; query < queries; ++query) {
+      const bool chains = random.integer(0, 1) == 0;
+      parents.push_back(static_cast<double>(chains ? query - 1 : random.integer(-1, query - 1)));
+    }
+  }
+  parents.resize(parents.size() + geometry.padding, kHugeIndex);
+  return Values::list(parents);
+}
+
 Dims without_last_axis(const Dims& shape) {
   return Dims(std::span(shape.begin(), shape.end() - 1));
 }
@@ -93,7 +112,9 @@ PagedProblem PagedProblem::random(const Geometry& geometry, const Types& types,
     pages += ceil_div(problem.length(seq), page_size) - problem.first_key(seq) / page_size;
     entries = std::max(entries, ceil_div(problem.length(seq), page_size));
   }
-  problem.k = problem.v = Values::filled({pages, page_size, geometry.kv_heads, geometry.dim}, kNan);
+  const int64_t value_dim = geometry.value_dim.value_or(geometry.dim);
+  problem.k = Values::filled({pages, page_size, geometry.kv_heads, geometry.dim}, kNan);
+  problem.v = Values::filled({pages, page_size, geometry.kv_heads, value_dim}, kNan);
   problem.page_table =
       Values::filled({problem.seqs(), entries + geometry.spare_entries}, kHugeIndex);
 
@@ -103,12 +124,13 @@ PagedProblem PagedProblem::random(const Geometry& geometry, const Types& types,
       problem.page_table.at(seq, token / page_size) = free_pages.back();
       free_pages.pop_back();
       const int64_t count = std::min(page_size - token % page_size, problem.length(seq) - token);
-      const Dims shape{count, geometry.kv_heads, geometry.dim};
-      const int64_t place = problem.locate(seq, token, 0);
-      std::ranges::copy(draw_tokens(random, shape, types.cache, settings.k_scale).data,
-                        &problem.k.data[place]);
-      std::ranges::copy(draw_tokens(random, shape, types.cache, settings.v_scale).data,
-                        &problem.v.data[place]);
+      const auto fill = [&](Values& cache, const ScaleValues& scale) {
+        const Dims shape{count, geometry.kv_heads, cache.shape[3]};
+        std::ranges::copy(draw_tokens(random, shape, types.cache, scale).data,
+                          &cache.data[problem.locate(seq, token, 0, &cache)]);
+      };
+      fill(problem.k, settings.k_scale);
+      fill(problem.v, settings.v_scale);
       token += count;
     }
   }
@@ -149,16 +171,19 @@ int64_t PagedProblem::first_row(int64_t seq) const {
 }
 
 int64_t PagedProblem::first_key(int64_t seq) const {
-  if (!settings.window) return 0;
+  const int64_t back =
+      settings.window ? *settings.window - 1 : settings.window_size.value_or(WindowSize{}).back;
+  if (back < 0) return 0;
   const int64_t first_query =
       std::max<int64_t>(length(seq) - std::max<int64_t>(queries(seq), 1), 0);
-  return std::max<int64_t>(first_query + 1 - *settings.window, 0);
+  return std::max<int64_t>(first_query - back, 0);
 }
 
-int64_t PagedProblem::locate(int64_t seq, int64_t token, int64_t kv_head) const {
+int64_t PagedProblem::locate(int64_t seq, int64_t token, int64_t kv_head,
+                             const Values* cache) const {
   const int64_t page_size = k.shape[1];
   const auto page = static_cast<int64_t>(page_table.at(seq, token / page_size));
-  return k.offset({page, token % page_size, kv_head});
+  return (cache != nullptr ? *cache : k).offset({page, token % page_size, kv_head});
 }
 
 UnpagedProblem PagedProblem::packed() const {
@@ -172,10 +197,13 @@ UnpagedProblem PagedProblem::packed() const {
 }
 
 UnpagedProblem PagedProblem::batched() const {
-  const Dims keys{seqs(), length(0), k.shape[2], k.shape[3]};
+  const auto rows = [&](const Values& cache) {
+    return Values{{seqs(), length(0), cache.shape[2], cache.shape[3]},
+                  gather(*this, cache, 0).data};
+  };
   return {.q = {{seqs(), queries(0), q.shape[1], q.shape[2]}, q.data},
-          .k = {keys, gather(*this, k, 0).data},
-          .v = {keys, gather(*this, v, 0).data},
+          .k = rows(k),
+          .v = rows(v),
           .settings = settings};
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "harness/values.h"
+#include "trine/attention.h"
 
 namespace trine::test {
 
@@ -24,6 +25,7 @@ struct Geometry {
   int64_t dim = 64;
   int64_t page_size = 16;
   int64_t spare_entries = 1;  // Columns of the table that no sequence uses.
+  std::optional<int64_t> value_dim{};
 };
 
 struct Types {
@@ -44,6 +46,10 @@ float scale_of_head(const ScaleValues& scale, int64_t kv_head);
 Values head_scales(int64_t kv_heads, double least);
 // Exact in every float type, and large enough to matter beside hundreds of keys.
 Values head_sinks(int64_t heads);
+// From 1/2 down to 1/256, as in the ALiBi paper.
+Values head_slopes(int64_t heads);
+// Parents for every row of q. Those of padding are out of range.
+Values random_tree(Random& random, const Geometry& geometry);
 
 struct Settings {
   bool causal = true;
@@ -54,6 +60,9 @@ struct Settings {
   bool batch_invariant = false;
   ScaleValues k_scale = 1.0F;
   ScaleValues v_scale = 1.0F;
+  std::optional<WindowSize> window_size{};
+  std::optional<Values> alibi_slopes{};
+  std::optional<Values> tree{};
 };
 
 struct Attended {
@@ -65,6 +74,13 @@ struct Attended {
 };
 
 Dims without_last_axis(const Dims& shape);
+
+template <class Problem>
+Dims out_shape(const Problem& problem) {
+  Dims shape = without_last_axis(problem.q.shape);
+  shape.push_back(problem.v.shape[3]);
+  return shape;
+}
 
 // q is [batch, queries, heads, dim]; k and v are [batch, keys, kv_heads, dim]. A packed problem has
 // offsets, no batch axis in q, and a batch of one in k and v.
@@ -93,8 +109,8 @@ struct PagedProblem {
   int64_t queries(int64_t seq) const { return first_row(seq + 1) - first_row(seq); }
   // The earliest key in the window of any query.
   int64_t first_key(int64_t seq) const;
-  // The index in the caches' data of the first channel of a key.
-  int64_t locate(int64_t seq, int64_t token, int64_t kv_head) const;
+  // The index in a cache's data of the first channel of a key. By default the cache is k.
+  int64_t locate(int64_t seq, int64_t token, int64_t kv_head, const Values* cache = nullptr) const;
 
   // The same keys end to end, and then rows of NaN.
   UnpagedProblem packed() const;

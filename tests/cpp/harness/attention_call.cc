@@ -63,16 +63,19 @@ AttentionCall::AttentionCall(const Context& context, const Problem& problem, con
     : context_(context),
       q_(context, types.q, problem.q, layouts.q),
       cache_(place_cache(context, problem.k, problem.v, types.cache, layouts)),
-      out_(context, types.out, problem.q.shape, layouts.out),
+      out_(context, types.out, out_shape(problem), layouts.out),
       lse_(context, DType::kF32, without_last_axis(problem.q.shape), layouts.lse),
       inputs_(context, layouts) {
   const Settings& settings = problem.settings;
   options.causal = settings.causal;
   options.scale = settings.scale;
   options.window = settings.window;
+  options.window_size = settings.window_size;
   options.softcap = settings.softcap;
   options.batch_invariant = settings.batch_invariant;
   if (settings.sinks) options.sinks = inputs_.place(*settings.sinks, types.sinks);
+  if (settings.alibi_slopes)
+    options.alibi_slopes = inputs_.place(*settings.alibi_slopes, DType::kF32);
   if (problem.q_starts) options.q_starts = inputs_.indices(*problem.q_starts);
   options_ = options;
 }
@@ -83,6 +86,7 @@ AttentionCall::AttentionCall(const Context& context, const PagedProblem& problem
   page_table_ = inputs_.indices(problem.page_table);
   seq_lens_ = inputs_.indices(problem.seq_lens);
   auto& options = std::get<PagedAttentionOptions>(options_);
+  if (problem.settings.tree) options.tree = inputs_.indices(*problem.settings.tree);
   options.k_scale = inputs_.scale(problem.settings.k_scale);
   options.v_scale = inputs_.scale(problem.settings.v_scale);
 }
@@ -97,15 +101,16 @@ AttentionCall::AttentionCall(const Context& context, const UnpagedProblem& probl
 
 void AttentionCall::launch(PagedAttentionOptions options, const std::optional<Tensor>& lse) const {
   options.lse = lse;
-  with_scratch(context_, paged_attention_scratch(context_, q_, options), [&](Scratch scratch) {
-    paged_attention(context_, q_, cache_.k, cache_.v, page_table_, seq_lens_, out_, scratch,
-                    options);
-  });
+  with_scratch(context_, paged_attention_scratch(context_, q_, cache_.v, options),
+               [&](Scratch scratch) {
+                 paged_attention(context_, q_, cache_.k, cache_.v, page_table_, seq_lens_, out_,
+                                 scratch, options);
+               });
 }
 
 void AttentionCall::launch(AttentionOptions options, const std::optional<Tensor>& lse) const {
   options.lse = lse;
-  with_scratch(context_, attention_scratch(context_, q_, options), [&](Scratch scratch) {
+  with_scratch(context_, attention_scratch(context_, q_, cache_.v, options), [&](Scratch scratch) {
     attention(context_, q_, cache_.k, cache_.v, out_, scratch, options);
   });
 }

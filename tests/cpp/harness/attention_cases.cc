@@ -12,7 +12,7 @@ Solved solve(const AttentionCase& test) {
   Solved solved{PagedProblem::random(test.geometry, test.types, test.settings), {}};
   solved.expected = solved.problem.reference();
   if (test.form == Form::kBatched) {
-    solved.expected.out.shape = solved.problem.batched().q.shape;
+    solved.expected.out.shape = out_shape(solved.problem.batched());
     solved.expected.lse.shape = without_last_axis(solved.expected.out.shape);
   }
   return solved;

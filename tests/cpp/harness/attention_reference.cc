@@ -21,33 +21,67 @@ double dot(const double* a, const double* b, int64_t count) {
   return total;
 }
 
-// Adds one row's attention over the keys at `places` in k and v to `out`, and returns its LSE.
-double attend(const PagedProblem& problem, int64_t row, int64_t head,
-              std::span<const int64_t> places, double* out) {
+struct SeenKey {
+  int64_t k_place, v_place;  // In the caches' data, for the first KV head.
+  int64_t distance;          // From the query's own key.
+};
+
+std::vector<SeenKey> keys_seen(const PagedProblem& problem, int64_t seq, int64_t query) {
+  const Settings& settings = problem.settings;
+  const WindowSize window = settings.window_size.value_or(WindowSize{});
+  const int64_t older = problem.length(seq) - problem.queries(seq);
+  const auto in_lineage = [&](int64_t other) {
+    int64_t node = query;
+    while (node > other)
+      node = static_cast<int64_t>(settings.tree->at(problem.first_row(seq) + node));
+    return node == other;
+  };
+  std::vector<SeenKey> seen;
+  for (int64_t key = problem.first_key(seq); key < problem.length(seq); ++key) {
+    const int64_t back = older + query - key;
+    if (settings.causal && back < 0) break;
+    if (settings.window && back >= *settings.window) continue;
+    if ((window.back >= 0 && back > window.back) || (window.ahead >= 0 && -back > window.ahead))
+      continue;
+    if (settings.tree && key >= older && !in_lineage(key - older)) continue;
+    seen.push_back(
+        {problem.locate(seq, key, 0), problem.locate(seq, key, 0, &problem.v), std::abs(back)});
+  }
+  return seen;
+}
+
+// Adds one row's attention over some keys to `out`, and returns its LSE.
+double attend(const PagedProblem& problem, int64_t row, int64_t head, std::span<const SeenKey> keys,
+              double* out) {
   const Settings& settings = problem.settings;
   const double sink = settings.sinks ? settings.sinks->at(head) : -kInf;
-  if (places.empty()) return sink;
+  if (keys.empty()) return sink;
 
   const int64_t dim = problem.q.shape[2];
+  const int64_t value_dim = problem.v.shape[3];
   const int64_t kv_head = head / (problem.q.shape[1] / problem.k.shape[2]);
   const double scale = (settings.scale ? *settings.scale : 1 / std::sqrt(dim)) *
                        scale_of_head(settings.k_scale, kv_head);
   const double* q = &problem.q.at(row, head);
-  std::vector<double> weights(places.size());
+  std::vector<double> weights(keys.size());
   double max = sink;
-  for (size_t key = 0; key < places.size(); ++key) {
-    const double score = scale * dot(q, &problem.k.data[places[key]], dim);
+  for (size_t key = 0; key < keys.size(); ++key) {
+    const double score = scale * dot(q, &problem.k.data[keys[key].k_place + kv_head * dim], dim);
     weights[key] =
         settings.softcap ? *settings.softcap * std::tanh(score / *settings.softcap) : score;
+    if (settings.alibi_slopes) {
+      weights[key] -= settings.alibi_slopes->at(head) * static_cast<double>(keys[key].distance);
+    }
     max = std::max(max, weights[key]);
   }
   double sum = std::exp(sink - max);
   for (double& weight : weights) sum += weight = std::exp(weight - max);
   const double factor = scale_of_head(settings.v_scale, kv_head) / sum;
-  for (size_t key = 0; key < places.size(); ++key) {
+  for (size_t key = 0; key < keys.size(); ++key) {
     const double share = weights[key] * factor;
-    const double* value = &problem.v.data[places[key]];
-    for (int64_t channel = 0; channel < dim; ++channel) out[channel] += share * value[channel];
+    const double* value = &problem.v.data[keys[key].v_place + kv_head * value_dim];
+    for (int64_t channel = 0; channel < value_dim; ++channel)
+      out[channel] += share * value[channel];
   }
   return max + std::log(sum);
 }
@@ -55,20 +89,13 @@ double attend(const PagedProblem& problem, int64_t row, int64_t head,
 }  // namespace
 
 Attended PagedProblem::reference() const {
-  Attended result{Values::filled(q.shape, 0), Values::filled(without_last_axis(q.shape), -kInf)};
-  const int64_t group = q.shape[1] / k.shape[2];
+  Attended result{Values::filled(out_shape(*this), 0),
+                  Values::filled(without_last_axis(q.shape), -kInf)};
   for (int64_t seq = 0; seq < seqs(); ++seq) {
-    std::vector<int64_t> places(length(seq));
-    for (int64_t head = 0; head < q.shape[1]; ++head) {
-      for (int64_t key = first_key(seq); head % group == 0 && key < length(seq); ++key) {
-        places[key] = locate(seq, key, head / group);
-      }
-      for (int64_t row = first_row(seq); row < first_row(seq + 1); ++row) {
-        const int64_t later = settings.causal ? first_row(seq + 1) - 1 - row : 0;
-        const int64_t end = std::max<int64_t>(length(seq) - later, 0);
-        const int64_t count = std::min(end, settings.window.value_or(end));
-        result.lse.at(row, head) = attend(
-            *this, row, head, std::span(places).first(end).last(count), &result.out.at(row, head));
+    for (int64_t row = first_row(seq); row < first_row(seq + 1); ++row) {
+      const std::vector<SeenKey> keys = keys_seen(*this, seq, row - first_row(seq));
+      for (int64_t head = 0; head < q.shape[1]; ++head) {
+        result.lse.at(row, head) = attend(*this, row, head, keys, &result.out.at(row, head));
       }
     }
   }
@@ -77,7 +104,7 @@ Attended PagedProblem::reference() const {
 
 Attended reference(const UnpagedProblem& batch) {
   Attended result = PagedProblem::of(batch).reference();
-  result.out.shape = batch.q.shape;
+  result.out.shape = out_shape(batch);
   result.lse.shape = without_last_axis(batch.q.shape);
   return result;
 }

@@ -20,6 +20,12 @@ class AttentionErrors : public ErrorTest {
                          {"window", "at least 1", concat("got ", window)}));
     }
     EXPECT_TRUE(throws(given({.causal = false, .window = 4}), {"window", "causal must be true"}));
+    EXPECT_TRUE(throws(given({.window_size = WindowSize{3, -2}}), {"window", "-1", "(3, -2)"}));
+    EXPECT_TRUE(
+        throws(given({.causal = true, .window = 4, .window_size = WindowSize{}}), {"not both"}));
+    EXPECT_TRUE(throws(given({.alibi_slopes = make({2})}), {"alibi_slopes", "[4]", "[2]"}));
+    EXPECT_TRUE(throws(given({.alibi_slopes = make({4}, DType::kF16)}),
+                       {"alibi_slopes must be f32"}, kType));
     for (const float softcap : {0.0F, -1.0F, INFINITY, NAN}) {
       EXPECT_TRUE(throws(given({.softcap = softcap}), {"softcap must be positive and finite"}));
     }
@@ -49,7 +55,6 @@ class AttentionErrors : public ErrorTest {
       EXPECT_TRUE(throws(given(kFp8, make({2}, DType::kF16)), {name, "f32", "f16"}, kType));
       EXPECT_TRUE(throws(given(kFp8, elsewhere(make({}))), {name, "must be on"}));
       EXPECT_TRUE(throws(given(DType::kBF16, 2.0F), {name, "only for an fp8 cache", "bf16"}));
-      EXPECT_TRUE(throws(given(DType::kBF16, make({})), {name, "only for an fp8 cache"}));
     }
   }
 };
@@ -100,6 +105,18 @@ TEST_P(AttentionErrors, PagedAttention) {
                      {"q_starts", "[3]", "[2]"}));
   EXPECT_TRUE(
       throws(with(good, [](Call& call) { call.options.scale = kInf; }), {"scale must be finite"}));
+  const auto with_options = [&](const PagedAttentionOptions& options) {
+    return with(good, [&](Call& call) { call.options = options; });
+  };
+  const Tensor tree = indices({2});
+  EXPECT_TRUE(throws(with_options({.tree = indices({3})}), {"tree", "[tokens] = [2]", "[3]"}));
+  EXPECT_TRUE(throws(with_options({.tree = make({2})}), {"tree", "int32 or int64"}, kType));
+  EXPECT_TRUE(throws(with_options({.causal = false, .tree = tree}), {"tree", "causal must be"}));
+  EXPECT_TRUE(throws(with_options({.window = 4, .tree = tree}), {"tree", "with window"}));
+  EXPECT_TRUE(throws(with_options({.window_size = WindowSize{4, 0}, .tree = tree}),
+                     {"tree", "with window"}));
+  EXPECT_TRUE(throws(with_options({.alibi_slopes = make({4}), .tree = tree}),
+                     {"tree", "with alibi_slopes"}));
   const size_t needed = paged_attention_scratch(context(), good.q);
   EXPECT_TRUE(throws(with(good, [&](Call& call) { call.scratch = scratch(100); }),
                      {"scratch", concat(needed), "got 100"}));
@@ -116,10 +133,16 @@ TEST_P(AttentionErrors, Attention) {
       throws(call({1, 3, 2, 8}, keys, keys), {"k must be", "[1, 5, 1, 8]", "[2, 5, 1, 8]"}));
   EXPECT_TRUE(throws(call({2, 3, 2, 8}, keys, {2, 6, 1, 8}), {"v must be", "[2, 6, 1, 8]"}));
   EXPECT_TRUE(throws(call({2, 3, 2, 8}, {2, 5, 0, 8}, {2, 5, 0, 8}), {"KV heads", "2 and 0"}));
-  for (const int64_t dim : {0, 257}) {
+  for (const int64_t dim : {0, 577}) {
     const Dims shape{1, 1, 1, dim};
-    EXPECT_TRUE(throws(call(shape, shape, shape), {"dim", "1 to 256", concat("got ", dim)}));
+    EXPECT_TRUE(
+        throws(call(shape, shape, shape), {"dim", "of q", "1 to 576", concat("got ", dim)}));
   }
+  for (const int64_t dim : {0, 513}) {
+    EXPECT_TRUE(throws(call({2, 3, 2, 8}, keys, {2, 5, 1, dim}),
+                       {"dim", "of v", "1 to 512", concat("got ", dim)}));
+  }
+  EXPECT_TRUE(throws(call({2, 3, 2, 8}, keys, {2, 5, 1, 4}), {"out must be", "[2, 3, 2, 4]"}));
 }
 
 TEST_P(AttentionErrors, CacheWrite) {

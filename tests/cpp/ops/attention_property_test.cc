@@ -62,6 +62,31 @@ Settings draw_settings(Draw& draw, const Geometry& geometry, const Types& types)
   return draw.one_in(4) ? settings : with_scales(settings, types, geometry.kv_heads);
 }
 
+// What only the CPU takes.
+void draw_variants(Draw& draw, Form form, Geometry& geometry, Settings& settings) {
+  if (draw.one_in(4)) geometry.dim = draw.one_of({draw.integer(257, 576), int64_t{576}});
+  if (draw.one_in(2) || geometry.dim > 512) {
+    geometry.value_dim = draw.one_of<int64_t>({draw.integer(1, 512), 32, 64, 128});
+  }
+  if (form == Form::kPaged && draw.one_in(3)) {
+    for (int64_t& queries : geometry.queries) queries = std::min<int64_t>(queries, 64);
+    settings.causal = true;
+    settings.window.reset();
+    settings.tree = random_tree(draw, geometry);
+  } else {
+    if (draw.one_in(2)) settings.alibi_slopes = head_slopes(geometry.heads);
+    if (!settings.window) settings.window_size = {draw.size(300) - 1, draw.size(300) - 1};
+    // ALiBi costs a query the accuracy of f32 if all its keys are far away.
+    for (size_t seq = 0; settings.alibi_slopes && seq < geometry.queries.size(); ++seq) {
+      geometry.queries[seq] = std::min(geometry.queries[seq], geometry.lengths[seq] + 8);
+    }
+  }
+  const WindowSize window = settings.window_size.value_or(WindowSize{});
+  draw.note("then dims ", geometry.dim, " and ", geometry.value_dim.value_or(geometry.dim),
+            ", tree ", settings.tree.has_value(), ", ALiBi ", settings.alibi_slopes.has_value(),
+            ", window (", window.back, ", ", window.ahead, ")");
+}
+
 Layouts draw_layouts(Draw& draw, Form form) {
   constexpr unsigned kHeads = 0b0100, kChannels = 0b1000;
   const int rank = form == Form::kBatched ? 4 : 3;
@@ -99,9 +124,12 @@ void fit(Draw& draw, const Types& types, const Layouts& layouts, Problem& proble
 
 testing::AssertionResult drawn_attention(Draw& draw, Form form) {
   const Types types = draw_types(draw, form);
-  const Geometry geometry = draw_geometry(draw, form);
-  const Settings settings = draw_settings(draw, geometry, types);
-  const Layouts layouts = draw_layouts(draw, form);
+  Geometry geometry = draw_geometry(draw, form);
+  Settings settings = draw_settings(draw, geometry, types);
+  Layouts layouts = draw_layouts(draw, form);
+  if (!draw.target.device.is_cuda() && draw.one_in(3))
+    draw_variants(draw, form, geometry, settings);
+  if (geometry.value_dim) layouts.interleave.reset();
   const auto compare = [&](const AttentionCall& call, const Attended& expected) {
     Attended actual = draw.one_in(4) ? Attended{call.run(), expected.lse} : call.run_with_lse();
     actual.out = forgiven(std::move(actual.out), expected.out, types.out, 0);

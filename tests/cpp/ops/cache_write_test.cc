@@ -204,11 +204,11 @@ class CacheWrite : public TargetTest {
     return place_cache(context(), nines_, nines_, DType::kF16, {});
   }
 
-  void write(const KeysAndValues& cache, const Values& rows,
-             const std::vector<double>& slots) const {
+  void write(const KeysAndValues& cache, const Values& rows, const std::vector<double>& slots,
+             const CacheWriteOptions& options = {}) const {
     const TestTensor source(context(), DType::kF16, rows);
     const TestTensor places(context(), DType::kI64, Values::list(slots));
-    cache_write(context(), source, source, cache.k, cache.v, places);
+    cache_write(context(), source, source, cache.k, cache.v, places, options);
   }
 
   static testing::AssertionResult holds(const KeysAndValues& cache, const Values& expected) {
@@ -234,6 +234,15 @@ TEST_P(CacheWrite, EachRowNeedsASlot) {
   const KeysAndValues cache = two_pages();
   EXPECT_TRUE(throws([&] { write(cache, rows_, {0, 1}); }, {"cache_write", "slots", "[4]", "[2]"}));
   EXPECT_TRUE(holds(cache, nines_));
+}
+
+TEST_P(CacheWrite, PaddedRowsNeedNone) {
+  const KeysAndValues cache = two_pages();
+  write(cache, rows_, {}, {.padded = true});
+  write(cache, rows_, {7, 20}, {.padded = true});
+  EXPECT_TRUE(throws([&] { write(cache, rows_, {0, 1, 2, 3, 4}, {.padded = true}); },
+                     {"slots", "[4]", "[5]"}));
+  EXPECT_TRUE(holds(cache, scattered(nines_, rows_, Values::list({7, 20}))));
 }
 
 TEST_P(CacheWrite, NoTokensWriteNothing) {

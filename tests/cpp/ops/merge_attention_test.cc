@@ -15,10 +15,12 @@ Attended merged_reference(const std::vector<Attended>& parts) {
   for (int64_t row = 0; row < result.lse.size(); ++row) {
     // The LSEs of these tests are small enough for exp in float64.
     double sum = 0;
-    for (const Attended& part : parts) sum += std::exp(part.lse.data[row]);
+    for (const Attended& part : parts) {
+      if (!std::isinf(part.lse.data[row])) sum += std::exp(part.lse.data[row]);
+    }
     result.lse.data[row] = std::log(sum);
     for (const Attended& part : parts) {
-      if (part.lse.data[row] == -kInf) continue;
+      if (std::isinf(part.lse.data[row])) continue;
       const double share = std::exp(part.lse.data[row]) / sum;
       for (int64_t i = row * dim; i < (row + 1) * dim; ++i)
         result.out.data[i] += share * part.out.data[i];
@@ -102,7 +104,7 @@ TEST_P(MergeCases, MatchReference) {
     // A part that saw no key may hold anything. Row 4 has only such parts.
     for (int64_t row = 1; row < part.lse.size(); ++row) {
       if (row != 4 && random.integer(0, 3) != 0) continue;
-      part.lse.data[row] = -kInf;
+      part.lse.data[row] = (row + i) % 3 == 0 ? kInf : -kInf;
       std::fill_n(part.out.data.begin() + row * dim, dim, row % 2 == 0 ? kNan : kInf);
     }
     parts.push_back(part);

@@ -18,6 +18,7 @@ OPTIONS = {
     "full": {"causal": False},
     "scale": {"causal": True, "scale": 0.05},
     "window": {"causal": True, "window": 37},
+    "window pair": {"causal": False, "window": (36, 0)},
     "softcap": {"causal": True, "softcap": 1.5},
     "sinks": {"causal": True, "sinks": [-2.0, 0.0, 1.0, 3.0, 5.0, 8.0]},
 }

@@ -50,13 +50,13 @@ def op_arguments(device):
     q, k, v, cache, slots, table, lengths = cache_inputs(device)
     caches = cache[:, 0].normal_().clone(), cache[:, 1].normal_().clone()
     scales = 1.0, None, 1.0, None
-    softmax = True, 0.2, 7, 30.0, torch.randn(4, device=device), False
-    paged = q, *caches, table, lengths, None, *scales, *softmax
+    softmax = True, 0.2, 7, None, 30.0, None, torch.randn(4, device=device), False
+    paged = q, *caches, table, lengths, None, None, *scales, *softmax
     starts = torch.tensor([0, 1, 2], device=device), torch.tensor([0, 20, 23], device=device)
     x, w, bias, dense = ternary_inputs(device)
     trainable = x.requires_grad_(), *w._torch_tiles(), bias.requires_grad_()
     return {
-        "cache_write": (k, v, *caches, slots, *scales),
+        "cache_write": (k, v, *caches, slots, *scales, False),
         "paged_attention": (*paged, False, torch.float32),
         "paged_attention with lse": (*paged, True, torch.float32),
         "attention": (q[None], k[None], v[None], None, None, *softmax, True, torch.float32),

@@ -103,6 +103,22 @@ def test_chunks_into_a_static_cache_ignore_its_unwritten_keys(device, compiling,
     assert error(torch.cat(chunks, 1)[mask == 1], expected[mask == 1]) < 2e-5
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_continuous_batching_agrees_with_generate(device, family):
+    plain, ours = model_pair(device, family)
+    prompts = [random_ids(length) for length in (30, 1, 7, 12)]
+    settings = transformers.GenerationConfig(max_new_tokens=6, eos_token_id=-1, do_sample=False)
+    # So few tokens a step that prompts are cut into chunks, and share steps with decoding.
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=16)
+    for model in ours, plain:
+        results = model.generate_batch(prompts, settings, sizes)
+        for prompt, result in zip(prompts, results.values(), strict=True):
+            ids = torch.tensor([prompt], device=device)
+            whole = plain.generate(ids, settings, attention_mask=torch.ones_like(ids))
+            assert result.generated_tokens == whole[0, len(prompt) :].tolist()
+    assert ours.config._attn_implementation == "trine"
+
+
 def test_generate_compiles_into_cuda_graphs(gpu, compiling):
     plain, ours = model_pair(gpu, "llama")
     ids, mask = torch.tensor(random_ids(3, 12), device=gpu), mask_of("left", gpu)
