@@ -27,4 +27,4 @@ def _switch_unless_ours(manager: Any, model: Any, *arguments: Any, **options: An
 
 
 def allow_continuous_batching() -> None:
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_unless_ours  # type: ignore[method-assign,assignment]
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_unless_ours
