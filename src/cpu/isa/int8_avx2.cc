@@ -44,51 +44,76 @@ struct Avx2Bytes : Avx2Operands {
 // With one token, unpacking ternary codes costs as much as multiplying them. So the odd fields are
 // masked where they lie, which saves two shifts of three. Their products are four times too large,
 // and have accumulators of their own. Those leave registers for only two panels at a time.
-[[gnu::target(TRINE_DOT_TARGET), gnu::always_inline]] inline void add_two_panels(
-    const Int8Block& block, int64_t first_panel, int64_t begin, int64_t end) {
-  static_assert(bytes_of_columns(2, kStepColumns) == kLineBytes);
-  constexpr int kVectors = 4;
-  const int64_t panel_bytes = block.panel_bytes;
-  const uint8_t* line = block.codes + first_panel * panel_bytes + begin * kLineBytes;
-  Avx2::Sums even[kVectors];
-  Avx2::Sums odd[kVectors];
+class TwoPanels {
+ public:
+  [[gnu::target(TRINE_DOT_TARGET)]] TwoPanels(const Int8Block& block, int64_t first_panel)
+      : block_(block), first_panel_(first_panel) {
 #pragma GCC unroll 4
-  for (int v = 0; v < kVectors; ++v) even[v] = odd[v] = Avx2::Sums{};
-  for (int64_t step = begin; step < end; ++step, line += kLineBytes) {
-    const int64_t ahead = prefetch_distance(block.bytes_left - step * kLineBytes, panel_bytes);
+    for (int v = 0; v < kVectors; ++v) sums_[v] = odd_[v] = Avx2::Sums{};
+  }
+
+  [[gnu::target(TRINE_DOT_TARGET)]] void multiply(int64_t begin, int64_t end) {
+    // A step adds four products to an odd accumulator, each as large as four others.
+    constexpr int64_t kOddRun = steps_in_int16(2, 4 * 4);
+    for (int64_t step = begin; step < end;) {
+      for (const int64_t stop = std::min(step + kOddRun, end); step < stop; ++step) add_step(step);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        sums_[v] += odd_[v] >> 2;
+        odd_[v] = Avx2::Sums{};
+      }
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      store_widened<Avx2>(sums_[v], begin > 0,
+                          block_.sums[0] + first_panel_ * kPanelRows + v * kPanelRows / 2);
+    }
+  }
+
+ private:
+  static constexpr int kVectors = 4;
+  static_assert(bytes_of_columns(2, kStepColumns) == kLineBytes);
+
+  [[gnu::target(TRINE_DOT_TARGET)]] void add_step(int64_t step) {
+    const int64_t panel_bytes = block_.panel_bytes;
+    const uint8_t* line = block_.codes + first_panel_ * panel_bytes + step * kLineBytes;
+    const int64_t ahead = prefetch_distance(block_.bytes_left - step * kLineBytes, panel_bytes);
     __builtin_prefetch(line + ahead);
     __builtin_prefetch(line + panel_bytes + ahead);
     __m256i x[4];
 #pragma GCC unroll 4
     for (int64_t field = 0; field < 4; ++field) {
-      x[field] = Avx2::broadcast(four_at(block.x + step * kStepColumns + 4 * field));
+      x[field] = Avx2::broadcast(four_at(block_.x + step * kStepColumns + 4 * field));
     }
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kVectors; ++v) {
       __m256i words = Avx2::codes<8>(line + v / 2 * panel_bytes + v % 2 * sizeof(__m256i), 0);
 #pragma GCC unroll 2
       for (int field = 0; field < 4; field += 2, words = _mm256_srli_epi16(words, 4)) {
-        even[v] = Avx2::dot(even[v], words & _mm256_set1_epi8(3), x[field]);
-        odd[v] = Avx2::dot(odd[v], words & _mm256_set1_epi8(12), x[field + 1]);
+        sums_[v] = Avx2::dot(sums_[v], words & _mm256_set1_epi8(3), x[field]);
+        odd_[v] = Avx2::dot(odd_[v], words & _mm256_set1_epi8(12), x[field + 1]);
       }
     }
   }
-#pragma GCC unroll 4
-  for (int v = 0; v < kVectors; ++v) {
-    store_widened<Avx2>(even[v] + (odd[v] >> 2), begin > 0,
-                        block.sums[0] + first_panel * kPanelRows + v * kPanelRows / 2);
+
+  const Int8Block& block_;
+  int64_t first_panel_;
+  Avx2::Sums sums_[kVectors];
+  Avx2::Sums odd_[kVectors];
+};
+
+[[gnu::target(TRINE_DOT_TARGET), gnu::flatten]] void dot_one_ternary_token(const Int8Block& block) {
+  constexpr int64_t kRun = steps_in_int16(2, Avx2::kProductsPerStep);
+  for (int64_t step = 0; step < block.steps; step += kRun) {
+    for (int64_t panel = 0; panel < kBlockPanels; panel += 2) {
+      TwoPanels(block, panel).multiply(step, std::min(step + kRun, block.steps));
+    }
   }
 }
 
-[[gnu::target(TRINE_DOT_TARGET)]] void multiply(const Int8Block& block) {
-  if (block.bits != 2 || block.tokens != 1) return dot_block<Avx2, Avx2Bytes>(block);
-  // A step adds four products to an odd accumulator, each as large as four others.
-  constexpr int64_t kRun = steps_in_int16(2, 4 * 4);
-  for (int64_t step = 0; step < block.steps; step += kRun) {
-    for (int64_t panel = 0; panel < kBlockPanels; panel += 2) {
-      add_two_panels(block, panel, step, std::min(step + kRun, block.steps));
-    }
-  }
+void multiply(const Int8Block& block) {
+  if (block.bits == 2 && block.tokens == 1) return dot_one_ternary_token(block);
+  dot_block<Avx2, Avx2Bytes>(block);
 }
 
 }  // namespace
