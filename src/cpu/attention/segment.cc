@@ -70,6 +70,9 @@ class Segment {
     for (int key = 0; key < kBlockKeys; ++key) {
       buffer_offsets_[key] = (streamed_ ? key % kStreamedKeys : key) * state.stride;
     }
+    for (int head = 0; streamed_ && head < tile.kv_heads; ++head) {
+      streamed_bands_[head] = band_at(head, 0);
+    }
     std::fill_n(maxima_, tile.state_rows() * kQuad, -kInfinity);
     std::fill_n(sums_, tile.state_rows() * kQuad, 0.0F);
     std::fill_n(state.data, tile.state_rows() * state.stride, 0.0F);
@@ -231,18 +234,18 @@ class Segment {
       }
       const Range steps = whole_steps(run);
       for (int head = 0; head < tile_.kv_heads; ++head) {
-        score_run(band_at(head, 0), head, block, steps);
+        score_run(streamed_bands_[head], head, block, steps);
       }
     }
     for (int head = 0; head < tile_.kv_heads; ++head) {
-      weigh(band_at(head, 0), block, params_.softcap);
+      weigh(streamed_bands_[head], block, params_.softcap);
     }
   }
 
   void stream_values(const Block& block, const Block& next) {
     const Heads& v = params_.v;
     const bool direct = is_float(v.dtype) && v.step == 1 && width_ == params_.value_dim;
-    for (int head = 0; head < tile_.kv_heads; ++head) clear_pieces(band_at(head, 0));
+    for (int head = 0; head < tile_.kv_heads; ++head) clear_pieces(streamed_bands_[head]);
     for (Range run = run_at(block, block.keys.begin); !run.empty(); run = run_at(block, run.end)) {
       if (run.end < block.keys.end) {
         prefetch_during(run, v, block.v_offsets, run_at(block, run.end));
@@ -251,7 +254,7 @@ class Segment {
       }
       for (int head = 0; head < tile_.kv_heads; ++head) {
         const auto add = [&](auto values) HWY_ATTR {
-          add_piece(band_at(head, 0), block, values, run, width_, ahead_);
+          add_piece(streamed_bands_[head], block, values, run, width_, ahead_);
         };
         if (direct) {
           visit_float(v.dtype,
@@ -261,7 +264,7 @@ class Segment {
         }
       }
     }
-    for (int head = 0; head < tile_.kv_heads; ++head) join_pieces(band_at(head, 0), width_);
+    for (int head = 0; head < tile_.kv_heads; ++head) join_pieces(streamed_bands_[head], width_);
   }
 
   const AttentionParams& params_;
@@ -284,6 +287,7 @@ class Segment {
   int64_t buffer_offsets_[kBlockKeys];
   HWY_ALIGN int32_t begins_[kTileRows * kQuad];
   HWY_ALIGN int32_t ends_[kTileRows * kQuad];
+  Band streamed_bands_[kStreamedHeads];  // That order has one band for each KV head.
   uint64_t hidden_[kTileRows];
   HWY_ALIGN int32_t own_keys_[kTileRows * kQuad];
   HWY_ALIGN float slopes_[kTileRows * kQuad];
