@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gguf
 import huggingface_hub
+import numpy as np
 import pytest
 
 import gguf_files
@@ -17,7 +18,7 @@ import torch
 import transformers
 import trine
 import vocabularies
-from checkpoints import load_oracle, oracle_logits, relative_error
+from checkpoints import load_oracle, oracle_logits, relative_error, write_dense
 from conftest import device, gpu  # noqa: F401 (fixtures)
 from trine import _core
 from trine._text.gguf_tokenizer import RULES, gguf_tokenizer
@@ -133,6 +134,22 @@ def test_the_splits_of_llama_cpp_give_the_same_model(q4_k_m, llama_cpp, ids, exp
     assert len(list(tmp_path.iterdir())) == 3
     logits = trine.Model.load(tmp_path, device="cpu", dtype="f32").logits(ids[:16])
     assert relative_error(logits, expected[:16]) < 1e-4
+
+
+def test_a_mixture_of_experts_has_the_logits_of_llama_cpp(llama_cpp, tmp_path):
+    keys = vocabularies.byte_level_keys("qwen2")
+    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    write_dense(tmp_path, "qwen3_moe", vocab_size=len(keys["tokenizer.ggml.tokens"]), **sizes)
+    floats, path = tmp_path / "f16.gguf", tmp_path / "moe.gguf"
+    gguf_files.convert(tmp_path, floats, "F16", keys=keys)
+    llama_cpp("quantize", floats, path, "Q4_K_M")
+    llama_cpp(
+        "debug", "-m", path, "-p", PAGE[:40], "--save-logits", "--logits-output-dir", tmp_path
+    )
+    ids = np.fromfile(tmp_path / "llamacpp-moe-tokens.bin", np.int32).tolist()
+    logits = trine.Model.load(path, device="cpu", dtype="f32").logits(ids)[-1]
+    # llama.cpp rounds its activations to 8 bits.
+    assert relative_error(logits, np.fromfile(tmp_path / "llamacpp-moe.bin", np.float32)) < 0.05
 
 
 def test_the_chat_command_answers_and_stops(q4_k_m, device):  # noqa: F811
