@@ -122,10 +122,10 @@ void Decoder::lay_out(const Batch& batch, Pending& pending) const {
     for (int64_t page = 0; page * kPageSize < at; ++page) entries[page * seqs] = chunk.pages[page];
     ++entries;
   }
-  auto add_draw = [row = row, sample_words = sample_words](const Draw& draw) mutable {
-    *row++ = draw.row;
-    std::memcpy(sample_words, &draw.sample, sizeof(SampleRow));
-    sample_words += kSampleWords;
+  auto add_draw = [next_row = row, next_words = sample_words](const Draw& draw) mutable {
+    *next_row++ = draw.row;
+    std::memcpy(next_words, &draw.sample, sizeof(SampleRow));
+    next_words += kSampleWords;
   };
   for (const Draw& draw : batch.draws) add_draw(draw);
 
