@@ -30,9 +30,14 @@ using Doubles = hn::Vec<hn::ScalableTag<double>>;
 // Applies a function of doubles to vectors of f32, and rounds its result.
 template <class Function, class... Vectors>
 HWY_INLINE Vector in_f64(const Function& function, Vectors... inputs) {
-#if HWY_TARGET == HWY_SCALAR
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
   // Here Highway's own demotion saturates, where it should overflow.
-  return splat(static_cast<float>(hn::GetLane(function(hn::PromoteTo(kF64, inputs)...))));
+  float lanes[kLanes];
+  for (int64_t i = 0; i < kLanes; ++i) {
+    lanes[i] =
+        static_cast<float>(hn::GetLane(function(hn::Set(kF64, hn::ExtractLane(inputs, i))...)));
+  }
+  return load(lanes);
 #else
   const hn::Rebind<float, hn::ScalableTag<double>> half;
   const Doubles lower = function(hn::PromoteTo(kF64, hn::LowerHalf(half, inputs))...);

@@ -38,7 +38,13 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 HWY_INLINE Vector splat(float value) { return hn::Set(kF32, value); }
 HWY_INLINE float sum_of(Vector v) { return hn::GetLane(hn::SumOfLanes(kF32, v)); }
 // The horizontal maximum. It may ignore a NaN.
-HWY_INLINE float max_of(Vector v) { return hn::GetLane(hn::MaxOfLanes(kF32, v)); }
+HWY_INLINE float max_of(Vector v) {
+#if HWY_TARGET == HWY_EMU128
+  // Here Highway starts from the lowest finite number, and so never gives minus infinity.
+  if (hn::AllTrue(kF32, hn::Eq(v, splat(-kInfinity)))) return -kInfinity;
+#endif
+  return hn::GetLane(hn::MaxOfLanes(kF32, v));
+}
 
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(kF32, from); }
 
