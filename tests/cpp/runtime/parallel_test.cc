@@ -6,7 +6,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <csignal>
 #include <ctime>
 #include <latch>
@@ -34,15 +36,22 @@ void expect_each_task_once(int threads, int64_t count) {
   EXPECT_EQ(std::reduce(by_thread.begin(), by_thread.end()), count);
 }
 
-// Returns the threads of a loop that cannot end until all of them are in it, by their numbers.
+// Returns the threads of a loop whose tasks wait for each other, by their numbers. A worker that is
+// still leaving the loop before may steal another's only task, so it can take several tries.
 std::vector<pthread_t> gather(int threads) {
-  std::vector<pthread_t> found(threads);
-  std::latch everyone(threads);
-  parallel_for(threads, threads, [&](int64_t, int thread) {
-    found[thread] = pthread_self();
-    everyone.arrive_and_wait();
-  });
-  return found;
+  using Clock = std::chrono::steady_clock;
+  for (int tries = 0; tries < 20; ++tries) {
+    std::vector<pthread_t> found(threads);
+    std::atomic<int> arrived = 0;
+    const auto deadline = Clock::now() + 1s;
+    parallel_for(threads, threads, [&](int64_t, int thread) {
+      found[thread] = pthread_self();
+      ++arrived;
+      while (arrived < threads && Clock::now() < deadline) std::this_thread::yield();
+    });
+    if (std::ranges::count(found, pthread_t{}) == 0) return found;
+  }
+  throw std::runtime_error("some threads never joined a loop");
 }
 
 TEST(Parallel, RunsEachTaskOnce) {
