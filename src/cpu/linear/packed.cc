@@ -135,20 +135,25 @@ void spread_codes(const Block& block) {
   }
 }
 
-// Adds the bias to the totals of a block's tokens, and writes them out.
+// Adds the bias and the residual to the totals of a block's tokens, and writes them out.
 void finish(const PackedLinearParams& params, const Block& block, Totals totals) {
   const Rows& out = params.out;
   const int64_t rows = std::min<int64_t>(kBlockRows, params.weight.rows - block.row);
-  HWY_ALIGN float bias[kBlockRows] = {};
-  HWY_ALIGN float residual[kBlockRows] = {};
-  if (params.bias.data != nullptr) read(params.bias, block.row * params.bias.step, rows, bias);
-  const bool accumulates = params.fusion.accumulate;
+  HWY_ALIGN float term[kBlockRows];
+  const auto add_term = [&term](float* to) HWY_ATTR {
+    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
+      store(hn::Add(load(to + n), load(term + n)), to + n);
+    }
+  };
+  if (params.bias.data != nullptr) {
+    read_padded(params.bias, block.row * params.bias.step, rows, kBlockRows, term);
+    for (int64_t i = 0; i < block.tokens; ++i) add_term(totals[i]);
+  }
   for (int64_t i = 0; i < block.tokens; ++i) {
     const int64_t offset = out.offset(block.token + i) + block.row * out.step;
-    if (accumulates) read(out, offset, rows, residual);
-    for (int64_t n = 0; n < kBlockRows; n += kLanes) {
-      const Vector result = hn::Add(load(totals[i] + n), load(bias + n));
-      store(accumulates ? hn::Add(result, load(residual + n)) : result, totals[i] + n);
+    if (params.fusion.accumulate) {
+      read_padded(out, offset, rows, kBlockRows, term);
+      add_term(totals[i]);
     }
     write(totals[i], rows, out, offset);
   }
