@@ -14,14 +14,16 @@ import re, numpy as np, trine
 def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
 def peak():
-    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+    # A first call also maps the library's code, in pieces as large as the file cache chooses.
+    kib = dict(re.findall(r"(\\w+):\\s*(\\d+) kB", open("/proc/self/status").read()))
+    return (int(kib["VmHWM"]) - int(kib["RssFile"])) * 1024
 {job}
 before = peak()
 for times in (1, 10):
     call(times)
     print(peak() - before)
 """
-SLACK = 2**22  # Threads' stacks, and the allocator's rounding.
+SLACK = 3 * 2**20  # Threads' stacks, and the allocator's rounding up to a huge page.
 # Each with the bytes that the larger call may add.
 OPS = {
     "attention's context": (
