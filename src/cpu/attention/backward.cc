@@ -1,11 +1,12 @@
-// The kernel of attention's backward pass, whose tasks and buffers are in backward_work.h. All five
-// products run on the f32 GEMM micro-kernel. dK and dV are summed as their transposes, so that four
-// of the five have a column for each key, and waste nothing on an odd head size.
+// The kernel of attention's backward pass, whose tasks and buffers are in backward_work.h. dK and
+// dV are summed as their transposes, so that four of the five products have a column for each key,
+// and waste nothing on an odd head size.
 #include "cpu/attention/backward.h"
 
 #include <hwy/cache_control.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -17,9 +18,8 @@
 #define HWY_TARGET_INCLUDE "cpu/attention/backward.cc"
 #include <hwy/foreach_target.h>
 
+#include "cpu/attention/backward_products-inl.h"
 #include "cpu/simd/math-inl.h"
-#include "cpu/simd/matmul-inl.h"
-#include "cpu/simd/quads-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trine::cpu::HWY_NAMESPACE {
@@ -29,50 +29,6 @@ using backward::kBlockKeys;
 using backward::kBlockQueries;
 using backward::kKeyStride;
 using backward::Span;
-
-constexpr int kColumns = 4 * kLanes;
-
-struct Product {
-  float* data;
-  int64_t stride;
-  bool adds;
-};
-
-// to = a @ b, or to += a @ b. It takes a few columns of b at a time, so that they stay in L1.
-// depth_of(rows, columns) gives the part of the depth that the mask leaves for a tile of the
-// result.
-template <class Left, class Depth>
-void multiply_block(Left a, Matrix b, int rows, int width, Product to, const Depth& depth_of) {
-  for (int first = 0; first < width; first += kColumns) {
-    for (int top = 0; top < rows; top += kMatmulRows) {
-      const int count = std::min(kMatmulRows, rows - top);
-      const Span depth = depth_of(Span{top, top + count}, Span{first, first + kColumns});
-      if (depth.size() <= 0) continue;
-      float* corner = to.data + top * to.stride + first;
-      multiply(Left{a.at(top, depth.begin), a.stride}, {b.at(depth.begin, first), b.stride}, count,
-               depth.size(), kColumns,
-               [corner, to](int64_t row, int64_t column, Vector sum) HWY_ATTR {
-                 float* at = corner + row * to.stride + column;
-                 store(to.adds ? hn::Add(load(at), sum) : sum, at);
-               });
-    }
-  }
-}
-
-// Writes factor * from^T. Both matrices must have room for whole vectors along each axis.
-void transpose(Matrix from, int rows, int columns, float factor, float* to, int64_t stride) {
-  for (int64_t column = 0; column < columns; column += kLanes) {
-    for (int row = 0; row < rows; row += kQuad) {
-      Vector parts[kQuad];
-      for (int i = 0; i < kQuad; ++i)
-        parts[i] = hn::Mul(load(from.at(row + i, column)), splat(factor));
-      transpose_quads(parts);
-      for (int i = 0; i < kQuad; ++i) {
-        store_quads(kF32, parts[i], to + (column + i) * stride + row, kQuad * stride);
-      }
-    }
-  }
-}
 
 // The columns of a band that some rows meet, within the first `columns`.
 Span met_by(trine::Band band, Span rows, int columns) {
@@ -184,6 +140,14 @@ class TaskRunner {
     }
   }
 
+  // A matrix unit takes the whole product, in which the masked weights are zeros.
+  template <class Left, class Depth>
+  void product(Left a, Matrix b, int rows, int depth, int width, Product to,
+               const Depth& depth_of) const {
+    if (shared_.unit == nullptr) return multiply_block(a, b, rows, width, to, depth_of);
+    RoundedProducts(*shared_.unit, buffers_).multiply(a, b, rows, depth, width, to);
+  }
+
   void add_block(int head, Span queries, Span keys) {
     const int rows = queries.size();
     const int dim = forward_.dim;
@@ -203,11 +167,10 @@ class TaskRunner {
         return Span{0, met_by(band, tile_rows, columns).within(tile_columns).size() > 0 ? all : 0};
       };
     };
-    multiply_block(Matrix{buffers_.queries, stride_}, {buffers_.keys_by_channel, kKeyStride}, rows,
-                   columns, {buffers_.weights, kKeyStride, false}, channels(dim));
-    multiply_block(Matrix{buffers_.out_gradients, stride_},
-                   {buffers_.values_by_channel, kKeyStride}, rows, columns,
-                   {buffers_.slopes, kKeyStride, false}, channels(value_dim));
+    product(Matrix{buffers_.queries, stride_}, {buffers_.keys_by_channel, kKeyStride}, rows, dim,
+            columns, {buffers_.weights, kKeyStride, false}, channels(dim));
+    product(Matrix{buffers_.out_gradients, stride_}, {buffers_.values_by_channel, kKeyStride}, rows,
+            value_dim, columns, {buffers_.slopes, kKeyStride, false}, channels(value_dim));
     for (int i = 0; i < rows; ++i) {
       prefetch_query(head, queries.end + i);
       differentiate(head, queries.begin + i, met_by(band, {i, i + 1}, columns), keys,
@@ -216,15 +179,15 @@ class TaskRunner {
     }
     if (task_.finds_keys) {
       const auto met = [&](Span, Span tile) { return met_by(band.transposed(), tile, rows); };
-      multiply_block(Transposed{buffers_.out_gradients, stride_}, {buffers_.weights, kKeyStride},
-                     value_dim, columns, {buffers_.value_sums, kKeyStride, true}, met);
-      multiply_block(Transposed{buffers_.queries, stride_}, {buffers_.slopes, kKeyStride}, dim,
-                     columns, {buffers_.key_sums, kKeyStride, true}, met);
+      product(Transposed{buffers_.out_gradients, stride_}, {buffers_.weights, kKeyStride},
+              value_dim, rows, columns, {buffers_.value_sums, kKeyStride, true}, met);
+      product(Transposed{buffers_.queries, stride_}, {buffers_.slopes, kKeyStride}, dim, rows,
+              columns, {buffers_.key_sums, kKeyStride, true}, met);
     }
     if (task_.finds_queries) {
-      multiply_block(Matrix{buffers_.slopes, kKeyStride}, {buffers_.keys, stride_}, rows, width_,
-                     {query_sums(head, queries.begin), width_, true},
-                     [&](Span tile, Span) { return met_by(band, tile, columns); });
+      product(Matrix{buffers_.slopes, kKeyStride}, {buffers_.keys, stride_}, rows, columns, width_,
+              {query_sums(head, queries.begin), width_, true},
+              [&](Span tile, Span) { return met_by(band, tile, columns); });
     }
   }
 
@@ -276,7 +239,9 @@ class TaskRunner {
 
 void run_backward_task(const backward::Shared& shared, const backward::Task& task,
                        backward::Buffers& buffers, float* query_sums) {
+  if (shared.unit != nullptr) shared.unit->enter();
   TaskRunner(shared, task, buffers, query_sums).run();
+  if (shared.unit != nullptr) shared.unit->leave();
 }
 
 // Finds the delta of each head of one query.
@@ -305,6 +270,14 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace trine::cpu {
 namespace {
+
+// Only then does rounding P and dS to bf16 cost no more than the call's own types do.
+bool is_all_bf16(const AttentionBackwardParams& params) {
+  const AttentionParams& forward = params.forward;
+  return std::ranges::all_of(std::array{forward.q, forward.k, params.out_gradient,
+                                        params.q_gradient, params.k_gradient, params.v_gradient},
+                             [](const Heads& view) { return view.dtype == DType::kBF16; });
+}
 
 // A sink is a key whose value is 0, so its gradient is the sum of -P * delta.
 void find_sink_gradient(const backward::Shared& shared, int head) {
@@ -342,7 +315,8 @@ void attention_backward(const Cpu& cpu, const AttentionBackwardParams& params, s
   auto* buffers = reinterpret_cast<backward::Buffers*>(scratch);
   auto* query_sums = reinterpret_cast<float*>(buffers + cpu.threads);
   const int64_t width = round_up(forward.dim, backward::kMostColumns);
-  const backward::Shared shared{params, query_sums + params.rows() * width};
+  const backward::Shared shared{params, query_sums + params.rows() * width,
+                                is_all_bf16(params) ? cpu.target.bf16 : nullptr};
   const int64_t elements = params.rows() * forward.dim;
 
   const auto deltas = TRINE_FOR_TARGET(cpu, find_deltas);

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "core/attention_backward_params.h"
+#include "cpu/isa/bf16_kernel.h"
 
 namespace trine::cpu::backward {
 
@@ -63,6 +64,10 @@ struct alignas(64) Buffers {
   float value_sums[kMaxValueDim * kKeyStride];
   float weights[kBlockQueries * kKeyStride];  // Q K^T, and then P.
   float slopes[kBlockQueries * kKeyStride];   // dO V^T, and then dS.
+  // For a matrix unit: a product's left operand, and a few columns of its right one and its result.
+  float left[kMaxKeyDim * (kBlockKeys + kBf16StepColumns) / 2];
+  float right[kMaxKeyDim * kProductColumns / 2];
+  float sums[kMaxKeyDim * kProductColumns];
 };
 
 // What all the tasks share.
@@ -72,7 +77,8 @@ struct Shared {
   }
 
   const AttentionBackwardParams& params;
-  float* deltas;  // [outer, heads, queries]
+  float* deltas;           // [outer, heads, queries]
+  const Bf16Kernel* unit;  // The matrix unit, or null to multiply in f32.
 };
 
 }  // namespace trine::cpu::backward
