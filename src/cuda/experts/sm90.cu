@@ -10,10 +10,7 @@
 namespace trine::cuda {
 namespace {
 
-struct GroupedMaps {
-  CUtensorMap weights;
-  CUtensorMap scales;
-  CUtensorMap activations;
+struct GroupedMaps : sm90::RingMaps {
   GroupedArguments arguments;
 };
 
@@ -35,59 +32,15 @@ template <class Ring>
 __device__ __forceinline__ void load_items(const GroupedMaps& maps, uint32_t stages,
                                            typename Ring::Extras& extras) {
   const LinearArguments& linear = maps.arguments.linear;
-  const LinearPlan& plan = linear.plan;
-  const int entry_bytes = Ring::kRows / kPanelRows * plan.stage_groups * linear.entry_bytes;
+  const sm90::Loads<Ring> loads{maps, linear, stages, extras};
   const auto expert_rows = static_cast<int>(linear.params.weight.padded_rows);
   sm90::Turn turn;
   for_each_item<Ring>(maps.arguments, [&](const TokenTile& tile, int row) {
-    const int panel = (tile.expert * expert_rows + row) / kPanelRows;
     for (int chunk = 0; chunk < linear.chunks; chunk += Ring::kChunks) {
-      const uint32_t to = stages + turn.stage * plan.stage_bytes;
-      const uint32_t full = ptx::shared_address(&extras.full[turn.stage]);
-      ptx::wait_barrier(ptx::shared_address(&extras.empty[turn.stage]), turn.parity ^ 1);
-      ptx::arrive_expecting(full, Ring::kScalesAt + entry_bytes);
-      ptx::copy_box(to + Ring::kWeightsAt, &maps.weights, 0, panel,
-                    chunk * chunk_planes(Ring::kBits), full);
-      ptx::copy_box(to, &maps.activations, 0, tile.token, chunk * Ring::kBoxes, full);
-      if (Ring::kFolded && entry_bytes > 0) {
-        ptx::copy_box(to + Ring::kScalesAt, &maps.scales, 0,
-                      group_of<Ring>(linear, chunk * kChunkSlices), panel, full);
-      }
-      turn.advance(1, plan.stages);
-    }
-  });
-}
-
-// Multiplies all the chunks of one item, and hands their pipeline stages back.
-template <class Ring>
-__device__ __forceinline__ void multiply_item(const LinearArguments& linear,
-                                              const std::byte* stages,
-                                              typename Ring::Extras& extras, int depth, int warp,
-                                              sm90::Turn& turn, WarpSums<Ring>& sums) {
-  constexpr bool kNarrow = Ring::kTokens == 16;
-  int held = -1;
-  const auto release = [&] {
-    __syncwarp();
-    if (held >= 0 && threadIdx.x % 32 == 0) ptx::arrive(ptx::shared_address(&extras.empty[held]));
-  };
-  with_group_mask(linear, sums, [&](auto) {
-    [[maybe_unused]] uint32_t fragments[2][Ring::kPanels][4];
-#pragma unroll 1
-    for (int chunk = 0; chunk < linear.chunks; chunk += Ring::kChunks) {
-      const std::byte* stage = stages + turn.stage * linear.plan.stage_bytes;
-      ptx::wait_barrier(ptx::shared_address(&extras.full[turn.stage]), turn.parity);
-      if constexpr (kNarrow) {
-        sm90::multiply_narrow_chunk(linear, stage, chunk, depth, warp, sums);
-      } else {
-        sm90::multiply_chunk(linear, stage, chunk, depth, warp, sums, fragments, release);
-      }
-      held = turn.stage;
-      if constexpr (kNarrow) release();
+      loads.await_empty(turn);
+      loads.copy_weights(turn.stage, tile.expert * expert_rows + row, chunk);
+      loads.copy_activations(turn.stage, tile.token, chunk);
       turn.advance(1, linear.plan.stages);
-    }
-    if constexpr (!kNarrow) {
-      sm90::finish_products(sums);
-      release();
     }
   });
 }
@@ -111,7 +64,8 @@ __device__ __forceinline__ void compute_items(const GroupedArguments& arguments,
     const int token = tile.token + own_token;
     const float unit = loads_units && token < tile.end ? arguments.linear.units[token] : 0;
     WarpSums<Ring> sums(arguments.linear);
-    multiply_item(arguments.linear, stages, extras, depth, warp, turn, sums);
+    sm90::multiply_chunks(arguments.linear, stages, extras, 0, arguments.linear.chunks, depth, warp,
+                          turn, sums);
 
     // The team has read the previous item's token scales and partial sums.
     ptx::sync_threads(1 + team, 128 * Ring::kDepthGroups);
@@ -168,40 +122,6 @@ __global__ void __launch_bounds__(Ring::kThreads, 1)
 #endif
 }
 
-GroupedMaps maps_for(const GroupedArguments& arguments) {
-  const LinearArguments& linear = arguments.linear;
-  const WeightPanels& weight = linear.params.weight;
-  const LinearTile& tile = kSm90Tiles[linear.plan.tile];
-  const auto panels = [&](int64_t stride) {
-    return MapAxis{arguments.params.experts * weight.padded_rows / kPanelRows,
-                   tile.rows / kPanelRows, stride};
-  };
-  const auto words = [](int bytes) { return MapAxis{bytes / 4, bytes / 4}; };
-  const int planes = chunk_planes(weight.bits);
-  const int boxes = chunk_boxes(linear.plan.arithmetic.operand);
-  GroupedMaps maps{.arguments = arguments};
-  maps.weights =
-      make_tensor_map(weight.data,
-                      {words(kPlaneBytes),
-                       panels(weight.panel_bytes()),
-                       {linear.chunks * planes, tile.depth_groups * planes, kPlaneBytes}},
-                      false);
-  maps.activations =
-      make_tensor_map(linear.activations,
-                      {words(kBoxBytes),
-                       {linear.params.x.count, tile.tokens, linear.row_stride},
-                       {linear.row_bytes / kBoxBytes, tile.depth_groups * boxes, kBoxBytes}},
-                      true);
-  if (linear.plan.stage_groups > 0) {
-    maps.scales = make_tensor_map(weight.scales,
-                                  {words(linear.entry_bytes),
-                                   {weight.groups, linear.plan.stage_groups, linear.entry_bytes},
-                                   panels(weight.groups * linear.entry_bytes)},
-                                  false);
-  }
-  return maps;
-}
-
 template <Operand kOperand>
 void launch_with(const Gpu& gpu, const GroupedArguments& arguments) {
   const LinearPlan& plan = arguments.linear.plan;
@@ -212,7 +132,7 @@ void launch_with(const Gpu& gpu, const GroupedArguments& arguments) {
       launch(gpu, grouped_product<Ring>,
              {static_cast<unsigned>(plan.blocks), Ring::kThreads,
               plan.stages * plan.stage_bytes + Ring::kOtherBytes, true},
-             maps_for(arguments));
+             GroupedMaps{sm90::map_ring(arguments.linear, arguments.params.experts), arguments});
     }
   });
 }

@@ -111,6 +111,48 @@ __device__ __forceinline__ void multiply_chunk(const LinearArguments& arguments,
   }
 }
 
+// The main loop over the chunks [begin, end) of one tile. It hands their pipeline stages back.
+template <class Ring>
+__device__ __forceinline__ void multiply_chunks(const LinearArguments& arguments,
+                                                const std::byte* stages,
+                                                typename Ring::Extras& extras, int begin, int end,
+                                                int depth, int warp, Turn& turn,
+                                                WarpSums<Ring>& sums) {
+  constexpr bool kNarrow = Ring::kTokens == 16;
+  int held = -1;  // The pipeline stage that wgmma in flight may still be reading.
+  const auto release = [&] {
+    __syncwarp();
+    if (held >= 0 && threadIdx.x % 32 == 0) ptx::arrive(ptx::shared_address(&extras.empty[held]));
+  };
+  with_group_mask(arguments, sums, [&](auto is_constant) {
+    // How many steps may have wgmma in flight at once. Each needs its own A fragments. With more
+    // than two, the branches that load an integer weight's scales make ptxas serialise them all.
+    // Four warpgroups with 8-bit codes have registers for only two.
+    constexpr bool kBranches = Ring::kFolded && Ring::kBits > 2 && !decltype(is_constant)::value;
+    [[maybe_unused]] uint32_t
+        a[kBranches || (Ring::kBits == 8 && Ring::kDepthGroups == 4) ? 2 : 4 / Ring::kPanels]
+         [Ring::kPanels][4];
+    // A pipeline stage may reach past the last chunk. TMA fills the excess with zeros.
+#pragma unroll 1
+    for (int chunk = begin; chunk < end;
+         chunk += Ring::kChunks, turn.advance(1, arguments.plan.stages)) {
+      ptx::wait_barrier(ptx::shared_address(&extras.full[turn.stage]), turn.parity);
+      const std::byte* stage = stages + turn.stage * arguments.plan.stage_bytes;
+      if constexpr (kNarrow) {
+        multiply_narrow_chunk(arguments, stage, chunk, depth, warp, sums);
+      } else {
+        multiply_chunk(arguments, stage, chunk, depth, warp, sums, a, release);
+      }
+      held = turn.stage;
+      if constexpr (kNarrow) release();
+    }
+    if constexpr (!kNarrow) {
+      finish_products(sums);
+      release();
+    }
+  });
+}
+
 // The split-K reduction: sums the accumulators of the warpgroups that divide K, through shared
 // memory, into the first of them.
 template <class Ring>
@@ -228,39 +270,7 @@ __device__ __forceinline__ void consume(const LinearArguments& arguments, std::b
                            : 0;
 
     WarpSums<Ring> sums(arguments);
-    constexpr bool kNarrow = Ring::kTokens == 16;
-    int held = -1;  // The pipeline stage that wgmma in flight may still be reading.
-    const auto release = [&] {
-      __syncwarp();
-      if (held >= 0 && threadIdx.x % 32 == 0) ptx::arrive(ptx::shared_address(&extras.empty[held]));
-    };
-    with_group_mask(arguments, sums, [&](auto is_constant) {
-      // How many steps may have wgmma in flight at once. Each needs its own A fragments. With more
-      // than two, the branches that load an integer weight's scales make ptxas serialise them all.
-      // Four warpgroups with 8-bit codes have registers for only two.
-      constexpr bool kBranches = Ring::kFolded && Ring::kBits > 2 && !decltype(is_constant)::value;
-      [[maybe_unused]] uint32_t
-          a[kBranches || (Ring::kBits == 8 && Ring::kDepthGroups == 4) ? 2 : 4 / Ring::kPanels]
-           [Ring::kPanels][4];
-      // A pipeline stage may reach past the last chunk. TMA fills the excess with zeros.
-#pragma unroll 1
-      for (int chunk = share.begin; chunk < share.end;
-           chunk += Ring::kChunks, turn.advance(1, arguments.plan.stages)) {
-        ptx::wait_barrier(ptx::shared_address(&extras.full[turn.stage]), turn.parity);
-        const std::byte* stage = stages + turn.stage * arguments.plan.stage_bytes;
-        if constexpr (kNarrow) {
-          multiply_narrow_chunk(arguments, stage, chunk, depth, warp, sums);
-        } else {
-          multiply_chunk(arguments, stage, chunk, depth, warp, sums, a, release);
-        }
-        held = turn.stage;
-        if constexpr (kNarrow) release();
-      }
-      if constexpr (!kNarrow) {
-        finish_products(sums);
-        release();
-      }
-    });
+    multiply_chunks(arguments, stages, extras, share.begin, share.end, depth, warp, turn, sums);
 
     // The first barrier ensures that the previous tile's token scales and partial sums have been
     // read before they are overwritten.
@@ -325,32 +335,7 @@ namespace trine::cuda {
 
 template <Operand kOperand>
 void launch_sm90_linear(const Gpu& gpu, const LinearArguments& arguments) {
-  const WeightPanels& weight = arguments.params.weight;
-  const LinearTile& tile = kSm90Tiles[arguments.plan.tile];
-  sm90::LinearMaps maps{.arguments = arguments};
-  const int chunks = tile.depth_groups;
-  const int planes = chunk_planes(weight.bits);
-  maps.weights = make_tensor_map(
-      weight.data,
-      {{kPlaneBytes / 4, kPlaneBytes / 4},
-       {weight.padded_rows / kPanelRows, tile.rows / kPanelRows, weight.panel_bytes()},
-       {arguments.chunks * planes, chunks * planes, kPlaneBytes}},
-      false);
-  maps.activations = make_tensor_map(
-      arguments.activations,
-      {{kBoxBytes / 4, kBoxBytes / 4},
-       {arguments.params.x.count, tile.tokens, arguments.row_stride},
-       {arguments.row_bytes / kBoxBytes, chunks * chunk_boxes(kOperand), kBoxBytes}},
-      true);
-  if (arguments.plan.stage_groups > 0) {
-    const int entry = weight.entry_bytes();
-    maps.scales = make_tensor_map(
-        weight.scales,
-        {{entry / 4, entry / 4},
-         {weight.groups, arguments.plan.stage_groups, entry},
-         {weight.padded_rows / kPanelRows, tile.rows / kPanelRows, weight.groups * entry}},
-        false);
-  }
+  const sm90::LinearMaps maps{sm90::map_ring(arguments, 1), arguments};
   visit_tile<kOperand, LinearKernel::kSm90, kSm90Tiles>(arguments.plan, [&]<class Traits>(Traits) {
     using Ring = sm90::Ring<Traits>;
     launch(gpu, sm90::tiled_product<Ring>,

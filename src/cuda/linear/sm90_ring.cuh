@@ -16,10 +16,44 @@
 
 namespace trine::cuda::sm90 {
 
-struct LinearMaps {
+struct RingMaps {
   CUtensorMap weights;
   CUtensorMap scales;
   CUtensorMap activations;
+};
+
+// `matrices` weights of the same shape lie one after another, as a layer's experts do.
+inline RingMaps map_ring(const LinearArguments& arguments, int64_t matrices) {
+  const WeightPanels& weight = arguments.params.weight;
+  const LinearTile& tile = kSm90Tiles[arguments.plan.tile];
+  RingMaps maps{};
+  const int64_t panels = matrices * weight.padded_rows / kPanelRows;
+  const int chunks = tile.depth_groups;
+  const int planes = chunk_planes(weight.bits);
+  maps.weights = make_tensor_map(weight.data,
+                                 {{kPlaneBytes / 4, kPlaneBytes / 4},
+                                  {panels, tile.rows / kPanelRows, weight.panel_bytes()},
+                                  {arguments.chunks * planes, chunks * planes, kPlaneBytes}},
+                                 false);
+  maps.activations =
+      make_tensor_map(arguments.activations,
+                      {{kBoxBytes / 4, kBoxBytes / 4},
+                       {arguments.params.x.count, tile.tokens, arguments.row_stride},
+                       {arguments.row_bytes / kBoxBytes,
+                        chunks * chunk_boxes(arguments.plan.arithmetic.operand), kBoxBytes}},
+                      true);
+  if (arguments.plan.stage_groups > 0) {
+    const int entry = weight.entry_bytes();
+    maps.scales = make_tensor_map(weight.scales,
+                                  {{entry / 4, entry / 4},
+                                   {weight.groups, arguments.plan.stage_groups, entry},
+                                   {panels, tile.rows / kPanelRows, weight.groups * entry}},
+                                  false);
+  }
+  return maps;
+}
+
+struct LinearMaps : RingMaps {
   LinearArguments arguments;
 };
 
@@ -101,28 +135,45 @@ struct Turn {
   int parity = 0;
 };
 
+// The producer's TMA copies into one pipeline stage. Those of the weights come first.
 template <class Ring>
-__device__ void produce(const LinearMaps& maps, uint32_t stages, typename Ring::Extras& extras) {
-  const LinearArguments& arguments = maps.arguments;
-  const auto full = [&](int stage) { return ptx::shared_address(&extras.full[stage]); };
-  const LinearPlan& plan = arguments.plan;
-  const int bytes =
-      Ring::kScalesAt + Ring::kRows / kPanelRows * plan.stage_groups * arguments.entry_bytes;
-  const auto copy_weights = [&](int stage, int row, int chunk) {
+struct Loads {
+  __device__ void await_empty(Turn turn) const {
+    ptx::wait_barrier(ptx::shared_address(&extras.empty[turn.stage]), turn.parity ^ 1);
+  }
+
+  __device__ void copy_weights(int stage, int row, int chunk) const {
+    const LinearPlan& plan = arguments.plan;
     const uint32_t to = stages + stage * plan.stage_bytes;
-    ptx::arrive_expecting(full(stage), bytes);
+    ptx::arrive_expecting(
+        full(stage),
+        Ring::kScalesAt + Ring::kRows / kPanelRows * plan.stage_groups * arguments.entry_bytes);
     ptx::copy_box(to + Ring::kWeightsAt, &maps.weights, 0, row / kPanelRows,
                   chunk * chunk_planes(Ring::kBits), full(stage));
     if ((Ring::kStepwise || Ring::kFolded) && plan.stage_groups > 0) {
       ptx::copy_box(to + Ring::kScalesAt, &maps.scales, 0,
                     group_of<Ring>(arguments, chunk * kChunkSlices), row / kPanelRows, full(stage));
     }
-  };
-  const auto copy_activations = [&](int stage, int token, int chunk) {
-    ptx::copy_box(stages + stage * plan.stage_bytes, &maps.activations, 0, token,
-                  chunk * Ring::kBoxes, full(stage));
-  };
+  }
 
+  __device__ void copy_activations(int stage, int token, int chunk) const {
+    ptx::copy_box(stages + stage * arguments.plan.stage_bytes, &maps.activations, 0, token,
+                  chunk * Ring::kBoxes, full(stage));
+  }
+
+  __device__ uint32_t full(int stage) const { return ptx::shared_address(&extras.full[stage]); }
+
+  const RingMaps& maps;
+  const LinearArguments& arguments;
+  uint32_t stages;
+  typename Ring::Extras& extras;
+};
+
+template <class Ring>
+__device__ void produce(const LinearMaps& maps, uint32_t stages, typename Ring::Extras& extras) {
+  const LinearArguments& arguments = maps.arguments;
+  const LinearPlan& plan = arguments.plan;
+  const Loads<Ring> loads{maps, arguments, stages, extras};
   const Share share(arguments);
   const Corner first = corner_of<Ring>(arguments.plan, share.tile);
   const int early = min(plan.stages, ceil_div(share.end - share.begin, Ring::kChunks));
@@ -131,10 +182,10 @@ __device__ void produce(const LinearMaps& maps, uint32_t stages, typename Ring::
   // that kernel, more than a few pipeline stages of them would delay the first activations.
   const int ahead = arguments.plan.prepares ? early : min(early, 4);
   for (int stage = 0; stage < ahead; ++stage)
-    copy_weights(stage, first.row, share.begin + stage * Ring::kChunks);
+    loads.copy_weights(stage, first.row, share.begin + stage * Ring::kChunks);
   ptx::wait_for_previous_kernel();
   for (int stage = 0; stage < ahead; ++stage)
-    copy_activations(stage, first.token, share.begin + stage * Ring::kChunks);
+    loads.copy_activations(stage, first.token, share.begin + stage * Ring::kChunks);
 
   Turn turn;
   turn.advance(ahead, plan.stages);
@@ -143,9 +194,9 @@ __device__ void produce(const LinearMaps& maps, uint32_t stages, typename Ring::
   for (int tile = share.tile; tile < tiles; tile += gridDim.x, chunk = 0) {
     const Corner corner = corner_of<Ring>(arguments.plan, tile);
     for (; chunk < share.end; chunk += Ring::kChunks, turn.advance(1, plan.stages)) {
-      ptx::wait_barrier(ptx::shared_address(&extras.empty[turn.stage]), turn.parity ^ 1);
-      copy_weights(turn.stage, corner.row, chunk);
-      copy_activations(turn.stage, corner.token, chunk);
+      loads.await_empty(turn);
+      loads.copy_weights(turn.stage, corner.row, chunk);
+      loads.copy_activations(turn.stage, corner.token, chunk);
     }
   }
 }
