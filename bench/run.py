@@ -39,13 +39,14 @@ SUITES = {
     "decode-fp8": decode_suite.fp8,
     "decode-f32": decode_suite.f32_layouts,
     "decode-invariant": decode_suite.batch_invariant,
-    "decode-variants": variants_suite.variants,
+    "decode-variants": variants_suite.decode,
     "causal": causal_suite.causal,
     "causal-paged": causal_suite.paged,
     "causal-sm80": causal_suite.sm80,
     "causal-f32": causal_suite.f32,
     "causal-gqa": causal_suite.grouped_heads,
     "causal-256": causal_suite.dim_256,
+    "causal-variants": variants_suite.prefill,
     "backward": backward_suite.backward,
     "backward-other": backward_suite.other_kernels,
     "training": training_suite.training_step,
@@ -138,8 +139,8 @@ def main() -> None:
     bench = Bench(arguments.device, arguments.models, arguments.baseline)
     # llama.cpp is optional, and the soak and the suites of a large model on the CPU are slow.
     skipped = {"llama-cpp", "serve-soak", "threads", "cpu-engine"}
-    # Only the CPU takes the variants of attention.
-    skipped |= {"decode-variants"} if bench.on_gpu else FOR_GPU
+    if not bench.on_gpu:
+        skipped |= FOR_GPU
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         skipped |= {"smollm2", "head-candidates", "lookup", "request-options", "serve"}
     machine = f"{_core.describe(0 if bench.on_gpu else -1)}, PyTorch {torch.__version__}"

@@ -7,8 +7,6 @@
 // - With grouped-query attention (GQA), query head h reads KV head h / (heads / kv_heads).
 // - The head size, dim, is at most 576. That of V, value_dim, may differ, and is at most 512. It is
 //   also that of the result.
-// - The GPU does not yet take heads above 256, a value_dim other than dim, alibi_slopes, a tree, or
-//   a window that looks ahead.
 // - A query that attends to no key gives an output of 0.
 #pragma once
 

@@ -128,8 +128,7 @@ TRINE_API trine_status trine_context_check(const trine_context* context);
  * pass a view of that shape with other strides. Float tensors are f32, f16 or bf16, and a cache may
  * also be fp8. Index tensors are int32 or int64. With grouped-query attention (GQA), query head h
  * reads KV head h / (heads / kv_heads). The head size, dim, is at most 576. That of V may differ,
- * and is at most 512. A query that attends to no key gives an output of 0. trine/attention.h lists
- * what only the CPU takes. */
+ * and is at most 512. A query that attends to no key gives an output of 0. */
 
 /* Writes new keys and values into a paged cache. */
 typedef struct trine_cache_write_args {

@@ -32,6 +32,11 @@ std::string describe_bad_indices(unsigned errors) {
       {kBadPacking, "attention: q_starts and kv_starts must rise from 0 to at most their rows"},
       {kBadToken, "embedding: ids named a row outside the table"},
       {kBadGroups, "grouped_linear: starts must rise from 0 to at most the rows of x"},
+      {kBadTree,
+       "paged_attention: tree must give each of a sequence's at most 64 queries an earlier one as "
+       "its parent, or -1"},
+      {kBadReadScale, "paged_attention: k_scale and v_scale must be 1 unless the cache is fp8"},
+      {kBadWriteScale, "cache_write: k_scale and v_scale must be 1 unless the cache is fp8"},
   };
   std::string text;
   for (const auto& [bit, message] : kMessages) {
@@ -89,15 +94,11 @@ class CudaAttention final : public AttentionKernels, public OnGpu {
  public:
   using OnGpu::OnGpu;
 
-  void cache_write(const CacheWriteParams& params) override {
-    require_support(params);
-    run(cuda::cache_write, params);
-  }
+  void cache_write(const CacheWriteParams& params) override { run(cuda::cache_write, params); }
   size_t attention_scratch(int dim, bool batch_invariant) const override {
     return cuda::attention_scratch(dim, batch_invariant, gpu_.facts);
   }
   void attention(const AttentionParams& params, std::byte* scratch) override {
-    require_support(params);
     run(cuda::attention, params, scratch);
   }
   void merge_attention(const MergeParams& params) override { run(cuda::merge_attention, params); }
@@ -134,7 +135,6 @@ class CudaBackward final : public BackwardKernels, public OnGpu {
     return cuda::attention_backward_scratch(rows);
   }
   void attention_backward(const AttentionBackwardParams& params, std::byte* scratch) override {
-    require_support(params.forward);
     run(cuda::attention_backward, params, scratch);
   }
 };

@@ -17,6 +17,10 @@ struct AttentionArguments {
   // The fp8 and f32 kernels apply the softmax scale to q.k first, so for them these leave it out.
   float cap_scale;
   float log2_scale;
+  float slope_scale;  // Turns an ALiBi slope into the units of what log2_scale multiplies.
+  int reach;          // A query attends to no key this far past its own, or farther.
+  bool has_variants;  // Whether there is a tree or ALiBi.
+  bool checks_scales;
   bool vector_out;  // Whether out can be written four elements at a time.
   float* partials;
   unsigned* counters;
@@ -31,7 +35,7 @@ void launch_sm80_prefill(const Gpu& gpu, const AttentionArguments& arguments);
 template <KeyType kType>
 void launch_sm90_prefill(const Gpu& gpu, const AttentionArguments& arguments);
 
-// Calls body(std::integral_constant<int, padded_dim(dim)>).
+// Calls body(std::integral_constant<int, padded_dim(dim)>), or with 256 for a wide head.
 template <class Body>
 void visit_dim(int dim, Body&& body) {
   if (padded_dim(dim) == 64) return body(std::integral_constant<int, 64>());

@@ -8,11 +8,12 @@
 // them in a fixed order. There is no separate reduction kernel.
 //
 // Shared memory holds the queries and then each warp's pipeline stages of K and V, in the layout of
-// staging.cuh. At the end of a split the warps' results overwrite it.
+// staging.cuh. At the end of a split the warps' results overwrite it. Wide heads have another main
+// loop, in wide.cuh.
 #pragma once
 
 #include "cuda/attention/decode_shares.cuh"
-#include "cuda/attention/warp_attention.cuh"
+#include "cuda/attention/wide.cuh"
 #include "cuda/ptx/launch.cuh"
 
 namespace trine::cuda {
@@ -31,32 +32,15 @@ struct DecodeTiles : Staged<kType, kDim> {
   // A grain is the keys that the block takes in one iteration, and the unit in which work is
   // divided.
   static constexpr int kGrain = kWarps * kKeys;
+  static constexpr int kResidentBlocks = 1;  // The fewest for which registers must suffice.
+  static constexpr int kResults = kWarps;    // The partial results that the main loop leaves.
+  using Offsets = int64_t[kWarps][kStages][2 * kKeys];  // See note_key.
 
   // Offsets and sizes in shared memory.
   static constexpr int kStagesAt = kDecodeRows * Base::kQueryBytes;
   static constexpr int kSharedBytes = kStagesAt + kRingBytes;
   static constexpr int kPartFloats = kDecodeRows * partial_floats(kDim);
   static_assert(kWarps * kPartFloats * sizeof(float) <= kSharedBytes);
-};
-
-// The partial result of one row over some keys: four channels of its unnormalised output, and the
-// softmax's maximum and sum.
-struct SoftmaxState {
-  // batch_invariant needs the same rounding wherever this is inlined, so the FMAs are explicit.
-  __device__ void merge(const SoftmaxState& other) {
-    const float joint = fmaxf(max, other.max);
-    const float mine = ptx::exp2(max - softmax_shift(joint));
-    const float theirs = ptx::exp2(other.max - softmax_shift(joint));
-    const auto mix = [&](float a, float b) { return fmaf(a, mine, __fmul_rn(b, theirs)); };
-    values = {mix(values.x, other.values.x), mix(values.y, other.values.y),
-              mix(values.z, other.values.z), mix(values.w, other.values.w)};
-    sum = mix(sum, other.sum);
-    max = joint;
-  }
-
-  float4 values;
-  float max;
-  float sum;
 };
 
 template <class Tiles>
@@ -66,7 +50,8 @@ class DecodeBlock {
     Tile tile;
     Parts parts;
     RowTable<kDecodeRows> table;
-    int64_t offsets[Tiles::kWarps][Tiles::kStages][2 * Tiles::kKeys];
+    int64_t out_offsets[kDecodeRows];
+    typename Tiles::Offsets offsets;
   };
 
   __device__ DecodeBlock(const AttentionArguments& arguments, Shared& shared, std::byte* memory)
@@ -82,8 +67,12 @@ class DecodeBlock {
     tile.rows = min(kDecodeRows, tile.queries * params.group - tile.first_row);
     if (tile.rows <= 0 || first_grain(stretch, share, team) == stretch.grains) return;
     __syncthreads();
-    if (threadIdx.x < kDecodeRows) shared_.table.fill(arguments_, tile, threadIdx.x);
+    if (threadIdx.x < kDecodeRows) {
+      shared_.table.fill(arguments_, tile, threadIdx.x);
+      shared_.out_offsets[threadIdx.x] = tile.offset(arguments_, params.out, threadIdx.x);
+    }
     if (threadIdx.x == 32) {
+      tile.check_scales(arguments_);
       shared_.tile = tile;
       shared_.parts = cut(arguments_, stretch, share, team);
     }
@@ -96,7 +85,13 @@ class DecodeBlock {
     for (int part = parts.first; part <= parts.last; ++part) {
       const int begin = parts.first_key + (part - parts.first) * parts.keys;
       if (part > parts.first) __syncthreads();
-      attend(begin, begin + min(parts.keys, shared_.tile.keys - begin));
+      const int end = begin + min(parts.keys, shared_.tile.keys - begin);
+      if constexpr (Tiles::kDim == kWideDim) {
+        attend_wide<Tiles>(arguments_, shared_.tile, shared_.table, shared_.offsets, memory_, begin,
+                           end);
+      } else {
+        attend(begin, end);
+      }
       __syncthreads();
       for_each_four([&](int row, int channel) {
         SoftmaxState state = join_warps(row, channel);
@@ -116,7 +111,8 @@ class DecodeBlock {
       return;
 
     for_each_four([&](int row, int channel) {
-      constexpr int kBatch = 16;  // Loads in flight.
+      constexpr int kBatch =
+          Tiles::kDim == kWideDim ? 8 : 16;  // Loads in flight, as registers allow.
       SoftmaxState state = read(slot(parts.folded - 1), row, channel);
       const float* next = slot(parts.folded);
       const int step = static_cast<int>(slot(parts.folded + 1) - next);
@@ -136,13 +132,13 @@ class DecodeBlock {
 
  private:
   static constexpr int kKeys = Tiles::kKeys;
-  static constexpr int kStages = Tiles::kStages;
-  using Warp = WarpAttention<Tiles, 1, kKeys>;
 
   // The main loop over keys [begin, end), which leaves each warp's result in shared memory. K and V
   // are committed as separate cp.async groups, so that each buffer is refilled as soon as it has
   // been read.
   __device__ __forceinline__ void attend(int begin, int end) {
+    constexpr int kStages = Tiles::kStages;
+    using Warp = WarpAttention<Tiles, 1, kKeys>;
     const AttentionParams& params = arguments_.params;
     const int lane = threadIdx.x % 32;
     const int own = threadIdx.x / 32;
@@ -159,9 +155,9 @@ class DecodeBlock {
     const auto fetch = [&](int stage, int is_v, int first) {
       __syncwarp();
       if (first < end) {
-        copy_keys<Tiles, kKeys, 32>(arguments_, is_v ? params.v : params.k,
-                                    shared_.offsets[own][stage] + is_v * kKeys,
-                                    buffer(stage, is_v));
+        copy_keys<Tiles, kKeys, 32>(
+            arguments_, is_v ? params.v : params.k, is_v ? params.value_dim : params.dim,
+            shared_.offsets[own][stage] + is_v * kKeys, buffer(stage, is_v));
       }
       ptx::commit_copies();
     };
@@ -186,7 +182,7 @@ class DecodeBlock {
       if (params.settled_indices) prefetch_key(&shared_.offsets[own][stage][lane % kKeys]);
     }
     ptx::wait_for_previous_kernel();
-    stage_queries<Tiles, Tiles::kThreads>(params, shared_.tile, shared_.table, memory_);
+    stage_queries<Tiles, Tiles::kThreads>(arguments_, shared_.tile, shared_.table, memory_);
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
       fetch(stage, 0, begin + stage * Tiles::kGrain);
@@ -205,9 +201,9 @@ class DecodeBlock {
       Warp::score(queries, buffer(stage, 0), block);
       if (lane < kKeys) note(place, stage, lane);
       fetch(stage, 0, next);
-      warp.weigh(arguments_, shared_.table, 0, first, block);
+      warp.weigh(arguments_, shared_.tile, shared_.table, 0, first, block);
       await();
-      warp.add_values(buffer(stage, 1), params.dim, block);
+      warp.add_values(buffer(stage, 1), params.value_dim, block);
       fetch(stage, 1, next);
     }
 
@@ -228,7 +224,7 @@ class DecodeBlock {
     constexpr int kElementBytes = Tiles::kElementBytes;
     const AttentionParams& params = arguments_.params;
     if (!arguments_.plan.vector_keys || entry[0] == KeyPlace::kAbsent) return;
-    for (int at = 0; at < params.dim * kElementBytes; at += 128) {
+    for (int at = 0; at < min(params.dim, params.value_dim) * kElementBytes; at += 128) {
       ptx::prefetch_far(static_cast<const std::byte*>(params.k.data) + entry[0] * kElementBytes +
                         at);
       ptx::prefetch_far(static_cast<const std::byte*>(params.v.data) +
@@ -243,7 +239,7 @@ class DecodeBlock {
   template <class Body>
   __device__ __forceinline__ void for_each_four(Body body) const {
     const int channel = threadIdx.x * 4 % Tiles::kDim;
-    if (channel >= arguments_.params.dim) return;
+    if (channel >= arguments_.params.value_dim) return;
 #pragma unroll 1
     for (int row = threadIdx.x * 4 / Tiles::kDim; row < shared_.tile.rows;
          row += Tiles::kThreads * 4 / Tiles::kDim) {
@@ -253,13 +249,12 @@ class DecodeBlock {
 
   __device__ __forceinline__ SoftmaxState join_warps(int row, int channel) const {
     const auto state_of = [&](int warp) {
-      const float* from = warp_result(warp) + row * partial_floats(Tiles::kDim);
-      return SoftmaxState{*reinterpret_cast<const float4*>(from + channel), from[Tiles::kDim],
-                          from[Tiles::kDim + 1]};
+      return SoftmaxState::at<Tiles::kDim>(warp_result(warp) + row * partial_floats(Tiles::kDim),
+                                           channel);
     };
     SoftmaxState state = state_of(0);
 #pragma unroll
-    for (int warp = 1; warp < Tiles::kWarps; ++warp) state.merge(state_of(warp));
+    for (int warp = 1; warp < Tiles::kResults; ++warp) state.merge(state_of(warp));
     if (shared_.tile.poisoned) state.sum = NAN;
     return state;
   }
@@ -273,11 +268,7 @@ class DecodeBlock {
 
   __device__ __forceinline__ void write_output(int row, int channel,
                                                const SoftmaxState& state) const {
-    const float factor =
-        finish_row(arguments_, shared_.tile, row, state.max, state.sum, channel == 0);
-    const float4 values = state.values;
-    write_four(arguments_, shared_.table.out_offsets[row], channel,
-               {values.x * factor, values.y * factor, values.z * factor, values.w * factor});
+    write_result(arguments_, shared_.tile, row, shared_.out_offsets[row], channel, state);
   }
 
   const AttentionArguments& arguments_;
@@ -286,7 +277,7 @@ class DecodeBlock {
 };
 
 template <class Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads, 1)
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     decode(const __grid_constant__ AttentionArguments arguments) {
   extern __shared__ __align__(128) std::byte memory[];
   __shared__ typename DecodeBlock<Tiles>::Shared shared;
@@ -298,15 +289,18 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   // Indices are settled if no kernel that may still be running writes them. The block then puts off
   // its PDL wait until it needs queries and keys. Some block must wait, and block 0 always does.
   const bool known = KnownLengths::can_hold(arguments.params);
-  const bool settled = known && arguments.params.settled_indices;
+  // A wide head has no registers to spare for finding the share early.
+  const bool early = known && Tiles::kDim != kWideDim;
+  const bool settled = early && arguments.params.settled_indices;
   Share share;
-  if (known) {
+  if (early) {
     lengths.read<Tiles::kThreads>(arguments, settled);
     share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, lengths, team);
   }
   if (!settled) {
     ptx::wait_for_previous_kernel();
-    if (!known || lengths.read<Tiles::kThreads>(arguments, true)) {
+    const bool changed = known && lengths.read<Tiles::kThreads>(arguments, true);
+    if (!early || changed) {
       share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, lengths, team);
     }
     if (arguments.params.q_starts.data != nullptr && spoil_bad_batch(arguments)) return;
@@ -332,8 +326,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
 template <KeyType kType>
 void launch_decode(const Gpu& gpu, const AttentionArguments& arguments) {
   const DecodePlan& plan = arguments.plan.decode;
-  visit_dim(arguments.params.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    using Tiles = DecodeTiles<kType, kDim>;
+  const auto launch_tiles = [&]<class Tiles>(Tiles) {
     static_assert(Tiles::kSharedBytes + sizeof(typename DecodeBlock<Tiles>::Shared) +
                       sizeof(KnownLengths) + kStaticSharedBytes <=
                   kSm80SharedBytes);
@@ -341,6 +334,11 @@ void launch_decode(const Gpu& gpu, const AttentionArguments& arguments) {
            {static_cast<unsigned>(plan.teams * plan.team_blocks), Tiles::kThreads,
             Tiles::kSharedBytes, true},
            arguments);
+  };
+  const int dim = arguments.params.widest_dim();
+  if (dim > kMaxHeadDim) return launch_tiles(WideTiles<kType>());
+  visit_dim(dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+    launch_tiles(DecodeTiles<kType, kDim>());
   });
 }
 

@@ -10,8 +10,8 @@
 #pragma once
 
 #include "cuda/attention/tile.cuh"
+#include "cuda/device/indices.cuh"
 #include "cuda/device/reduce.cuh"
-#include "cuda/ptx/launch.cuh"
 
 namespace trine::cuda {
 
@@ -38,13 +38,7 @@ class KnownLengths {
     bool changed = false;
 #pragma unroll 2
     for (int seq = threadIdx.x; seq < params.seqs; seq += kThreads) {
-      const int64_t offset = seq * params.seq_lens.row_stride;
-      // Bypass L1, which could keep a stale value from the speculative read.
-      const int64_t given =
-          !params.paged ? params.max_keys
-          : params.seq_lens.wide
-              ? ptx::load_fresh(static_cast<const int64_t*>(params.seq_lens.data) + offset)
-              : ptx::load_fresh(static_cast<const int32_t*>(params.seq_lens.data) + offset);
+      const int64_t given = params.paged ? fresh_index(params.seq_lens, seq) : params.max_keys;
       const int length = given >= 0 && given <= params.max_keys ? static_cast<int>(given) : -1;
       if (settled && length < 0) atomicOr(arguments.errors, kBadLength);
       changed |= settled && length != lengths_[seq];
@@ -69,7 +63,7 @@ template <int kGrain>
 struct Stretch {
   __device__ Stretch(const AttentionArguments& arguments, const KnownLengths& lengths, int seq)
       : sequence(lengths.sequence(arguments, seq)),
-        begin(window_begin(arguments.params, sequence.key_end(arguments.params, 0))) {
+        begin(window_begin(arguments, sequence.own_key(0))) {
     const bool is_short = sequence.queries > 0 && sequence.queries <= arguments.plan.max_short;
     grains = is_short ? max(ceil_div(sequence.keys - begin, kGrain), 1) : 0;
     length = is_short

@@ -12,6 +12,7 @@ void launch_for(const Gpu& gpu, AttentionArguments arguments) {
   const double softcap = arguments.params.softcap;
   arguments.cap_scale = softcap > 0 ? static_cast<float>(scale / softcap) : 0;
   arguments.log2_scale = static_cast<float>((softcap > 0 ? softcap : scale) * std::numbers::log2e);
+  arguments.slope_scale = static_cast<float>(1 / (softcap > 0 ? softcap : scale));
 
   if (arguments.plan.decode.teams > 0) launch_decode<kType>(gpu, arguments);
   if (arguments.plan.prefill.blocks == 0) return;
@@ -36,7 +37,10 @@ void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch
       .section_tiles = Divisor(plan.prefill.unit_tiles * plan.prefill.section_units),
       .row_tiles = Divisor(plan.decode.row_tiles),
       .sequence_teams = Divisor(plan.decode.sequence_teams),
-      .vector_out = is_vectorizable(params.out, params.dim, 4 * size_of(params.out.dtype)),
+      .reach = params.causal ? params.ahead + 1 : static_cast<int>(kMaxAttentionLength),
+      .has_variants = params.tree.data != nullptr || params.alibi_slopes.data != nullptr,
+      .checks_scales = has_unchecked_scales(params, params.k.dtype),
+      .vector_out = is_vectorizable(params.out, params.value_dim, 4 * size_of(params.out.dtype)),
       .partials = reinterpret_cast<float*>(scratch),
       .counters = gpu.counters,
       .errors = gpu.errors};

@@ -158,7 +158,7 @@ class LeanBlock {
     sync();
     const int row = thread_ / (kDim / 4);
     if (row >= group_) return;
-    const LeanState state = join_warps(row);
+    const SoftmaxState state = join_warps(row);
     if (part_.count == 1) return write(port, row, state);
     float* to = partial(part_.index, row);
     ptx::store_fresh(to + channel(), bits_as<uint4>(state.values));
@@ -173,7 +173,7 @@ class LeanBlock {
     if (row >= group_) return;
     const int step = group_ * partial_floats(kDim);
     const float* from = partial(0, row);
-    LeanState joint{{}, -INFINITY, 0};
+    SoftmaxState joint{{}, -INFINITY, 0};
 #pragma unroll 1
     for (int left = part_.count; left > 0; left -= kBatch, from += kBatch * step) {
       uint4 values[kBatch] = {};
@@ -192,10 +192,10 @@ class LeanBlock {
           largest = max(largest, max(largest_word(values[i]), largest_word(totals[i])));
         return largest;
       });
-      joint = LeanState::join<kBatch + 1>([&](int i) {
+      joint = SoftmaxState::join<kBatch + 1>([&](int i) {
         return i == kBatch ? joint
-                           : LeanState{bits_as<float4>(values[i]), __uint_as_float(totals[i].x),
-                                       __uint_as_float(totals[i].y)};
+                           : SoftmaxState{bits_as<float4>(values[i]), __uint_as_float(totals[i].x),
+                                          __uint_as_float(totals[i].y)};
       });
     }
     write(port, row, joint);
@@ -365,16 +365,17 @@ class LeanBlock {
           combine(values[i % 2], __shfl_xor_sync(kWholeWarp, values[i % 2], 4 << i / 2));
   }
 
-  __device__ __forceinline__ LeanState join_warps(int row) const {
-    return LeanState::join<LeanPlan::kWarps>([&](int warp) {
+  __device__ __forceinline__ SoftmaxState join_warps(int row) const {
+    return SoftmaxState::join<LeanPlan::kWarps>([&](int warp) {
       const float* from = warp_result(warp, row);
       const float2 totals = *reinterpret_cast<const float2*>(from + kDim);
-      return LeanState{*reinterpret_cast<const float4*>(from + channel()), totals.x, totals.y};
+      return SoftmaxState{*reinterpret_cast<const float4*>(from + channel()), totals.x, totals.y};
     });
   }
 
   template <class Port>
-  __device__ __forceinline__ void write(const Port& port, int row, const LeanState& state) const {
+  __device__ __forceinline__ void write(const Port& port, int row,
+                                        const SoftmaxState& state) const {
     const int head = part_.kv_head * group_ + row;
     port.output(part_.seq, head * kDim + channel(), state.normalised<T>());
     if constexpr (!kFused) {

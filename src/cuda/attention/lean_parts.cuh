@@ -1,12 +1,11 @@
-// The arguments of the lean decode kernel (lean.cuh), how it cuts a sequence into parts, and how
-// their results are joined.
+// The arguments of the lean decode kernel (lean.cuh), and how it cuts a sequence into parts.
 #pragma once
 
 #include "cuda/attention/lean_plan.h"
+#include "cuda/attention/state.cuh"
 #include "cuda/device/divisor.cuh"
 #include "cuda/device/floats.cuh"
-#include "cuda/ptx/launch.cuh"
-#include "cuda/ptx/math.cuh"
+#include "cuda/device/indices.cuh"
 
 namespace trine::cuda {
 
@@ -73,50 +72,6 @@ struct LeanPart {
   int seq, kv_head, index, length;
   int count;  // Of the sequence's parts.
   int begin, end;
-};
-
-// Reads an index that the previous kernel may be writing.
-__device__ __forceinline__ int64_t fresh_index(const Indices& indices, int row, int column = 0) {
-  const int64_t offset = row * indices.row_stride + column * indices.column_stride;
-  return indices.wide ? ptx::load_fresh(static_cast<const int64_t*>(indices.data) + offset)
-                      : ptx::load_fresh(static_cast<const int32_t*>(indices.data) + offset);
-}
-
-// Four channels of a row's unnormalised output over some keys, and the softmax's maximum and sum.
-struct LeanState {
-  // `read(i)` gives one of kCount states.
-  template <int kCount, class Read>
-  static __device__ __forceinline__ LeanState join(Read read) {
-    LeanState states[kCount];
-    LeanState joint{{}, -INFINITY, 0};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      states[i] = read(i);
-      joint.max = fmaxf(joint.max, states[i].max);
-    }
-    const float shift = joint.max == -INFINITY ? 0 : joint.max;
-#pragma unroll
-    for (const LeanState& state : states) {
-      const float weight = ptx::exp2(__fsub_rn(state.max, shift));
-      joint.values = {fmaf(state.values.x, weight, joint.values.x),
-                      fmaf(state.values.y, weight, joint.values.y),
-                      fmaf(state.values.z, weight, joint.values.z),
-                      fmaf(state.values.w, weight, joint.values.w)};
-      joint.sum = fmaf(state.sum, weight, joint.sum);
-    }
-    return joint;
-  }
-
-  template <class T>
-  __device__ __forceinline__ uint2 normalised() const {
-    const float factor = sum == 0 ? 0 : __fdividef(1, sum);
-    return {pack_pair<T>(values.x * factor, values.y * factor),
-            pack_pair<T>(values.z * factor, values.w * factor)};
-  }
-
-  float4 values;
-  float max;
-  float sum;
 };
 
 // The largest of some 32-bit words, which is all that a reader needs to know that they have

@@ -1,6 +1,7 @@
 #include "cuda/attention/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "core/fail.h"
@@ -14,10 +15,15 @@ int decode_blocks(const DeviceFacts& facts) {
   return std::min(2 * facts.multiprocessors, kCounters);
 }
 
+bool have_same_strides(const Heads& a, const Heads& b) {
+  return a.outer_stride == b.outer_stride && a.token_stride == b.token_stride &&
+         a.head_stride == b.head_stride && a.step == b.step;
+}
+
 void choose_key_type(const AttentionParams& params, const DeviceFacts& facts, AttentionPlan& plan) {
   const bool vectors = facts.target != Target::kGeneral &&
                        is_vectorizable(params.k, params.dim, 16) &&
-                       is_vectorizable(params.v, params.dim, 16);
+                       is_vectorizable(params.v, params.value_dim, 16);
   const DType cache = params.k.dtype;
   if (vectors && params.q.dtype != DType::kF32) {
     if (cache == DType::kF8E4M3) plan.key_type = KeyType::kFp8;
@@ -54,7 +60,13 @@ DecodePlan plan_decode(const AttentionParams& params, const DeviceFacts& facts, 
   const int64_t keys = std::min(params.max_keys, params.window);
   // A batch with no sequences is all padding, but a block must still check its one offset.
   const int seqs = std::max(params.seqs, 1);
-  const int64_t useful = seqs * (keys / kLeastShare + 1);
+  int64_t parts = keys / kLeastShare;
+  // One block merges a sequence's parts. For a wide head each takes it as long as about eight keys,
+  // so the sum of the two times is least at this many.
+  if (params.widest_dim() > kMaxHeadDim) {
+    parts = std::min(parts, static_cast<int64_t>(std::sqrt(static_cast<double>(keys) / 8)));
+  }
+  const int64_t useful = seqs * (parts + 1);
   plan.teams = static_cast<int>(std::min<int64_t>(decode_blocks(facts) / plan.team_blocks, useful));
   // A team whose keys straddle two sequences stalls between them, and slightly fewer teams still
   // saturate memory. So give up less than an eighth of the teams if their number then divides the
@@ -70,9 +82,9 @@ DecodePlan plan_decode(const AttentionParams& params, const DeviceFacts& facts, 
 
 bool suits_sm90(const AttentionParams& params, const DeviceFacts& facts, KeyType type) {
   const int64_t batch = params.q_starts.data != nullptr ? 1 : params.seqs;
-  return facts.target == Target::kSm90 && is_halves(type) &&
-         params.group <= sm90_tile_rows(params.dim) && params.out.dtype == params.q.dtype &&
-         is_vectorizable(params.out, params.dim, 16) &&
+  return facts.target == Target::kSm90 && is_halves(type) && params.widest_dim() <= kMaxHeadDim &&
+         params.group <= sm90_tile_rows(params.widest_dim()) &&
+         params.out.dtype == params.q.dtype && is_vectorizable(params.out, params.value_dim, 16) &&
          suits_copy_engine(params.q, batch, params.queries, params.kv_heads * params.group) &&
          suits_copy_engine(params.k, params.pages, params.page_size, params.kv_heads) &&
          suits_copy_engine(params.v, params.pages, params.page_size, params.kv_heads);
@@ -82,8 +94,8 @@ PrefillPlan plan_prefill(const AttentionParams& params, const DeviceFacts& facts
   PrefillPlan plan;
   plan.sm90 = suits_sm90(params, facts, type);
   // TMA loads all the heads of a query together, so on Hopper a tile holds whole GQA groups.
-  plan.tile_rows = plan.sm90 ? sm90_tile_rows(params.dim) / params.group * params.group
-                             : sm80_tile_rows(type, params.dim);
+  plan.tile_rows = plan.sm90 ? sm90_tile_rows(params.widest_dim()) / params.group * params.group
+                             : sm80_tile_rows(type, params.widest_dim());
   const int rows = params.queries * params.group;
   const bool ragged = params.q_starts.data != nullptr;
   plan.units = ragged ? params.kv_heads : params.seqs * params.kv_heads;
@@ -105,7 +117,7 @@ PrefillPlan plan_prefill(const AttentionParams& params, const DeviceFacts& facts
   plan.blocks = plan.units * plan.unit_tiles;
   if (plan.sm90) {
     plan.blocks = std::min(plan.blocks, resident);
-    const int part = sm90_block_keys(params.dim) / 2;
+    const int part = sm90_block_keys(params.dim, params.value_dim) / 2;
     const int box = params.paged ? std::gcd(params.page_size, part) : part;
     plan.box_keys = box >= 8 ? box : 0;  // The swizzle repeats every eight rows.
   }
@@ -116,15 +128,13 @@ PrefillPlan plan_prefill(const AttentionParams& params, const DeviceFacts& facts
 // the heads of a token as one row.
 bool has_lean_layout(const AttentionParams& params) {
   const Heads& k = params.k;
-  const Heads& v = params.v;
   if (params.pages > INT32_MAX || std::min({k.outer_stride, k.token_stride, k.head_stride}) < 0)
     return false;
   const auto is_row = [&](const Heads& view) {
     return view.head_stride == params.dim || params.kv_heads * params.group == 1;
   };
   return k.offset(params.pages, params.page_size, params.kv_heads) < int64_t{8} * INT32_MAX &&
-         k.outer_stride == v.outer_stride && k.token_stride == v.token_stride &&
-         k.head_stride == v.head_stride && is_row(params.q) && is_row(params.out) &&
+         have_same_strides(k, params.v) && is_row(params.q) && is_row(params.out) &&
          params.out.dtype == k.dtype && is_vectorizable(params.out, params.dim, 8);
 }
 
@@ -132,8 +142,9 @@ std::optional<LeanPlan> plan_parts(const AttentionParams& params, const DeviceFa
                                    int least_rounds) {
   AttentionPlan general;
   choose_key_type(params, facts, general);
-  const bool is_plain = params.paged && !params.only_prefill && params.q_starts.data == nullptr &&
-                        params.sinks.data == nullptr && params.softcap == 0;
+  const bool is_plain = params.is_plain() && params.paged && !params.only_prefill &&
+                        params.q_starts.data == nullptr && params.sinks.data == nullptr &&
+                        params.softcap == 0 && !has_unchecked_scales(params, params.k.dtype);
   if (!is_plain || !is_halves(general.key_type) || (params.dim != 64 && params.dim != 128) ||
       params.group > LeanPlan::kMaxGroup || !has_lean_layout(params)) {
     return std::nullopt;
@@ -149,36 +160,13 @@ std::optional<LeanPlan> plan_parts(const AttentionParams& params, const DeviceFa
   return plan;
 }
 
-void refuse_if(bool is_asked, const char* op, const char* what) {
-  if (is_asked) fail(op, ": only the CPU takes ", what);
-}
-
-template <class Params>
-void require_cache_support(const char* op, const Params& params, DType cache) {
-  refuse_if(params.dim != params.value_dim, op, "a v whose head size differs from that of k");
-  const bool has_arrays = params.k_scale.data != nullptr || params.v_scale.data != nullptr;
-  refuse_if(has_arrays && cache != DType::kF8E4M3, op,
-            "an array as k_scale or v_scale of a cache that is not fp8");
-}
-
 }  // namespace
-
-void require_support(const AttentionParams& params) {
-  const char* op = params.paged ? "paged_attention" : "attention";
-  require_cache_support(op, params, params.k.dtype);
-  refuse_if(params.dim > kMaxHeadDim, op, "a head size above 256");
-  refuse_if(params.tree.data != nullptr, op, "a tree");
-  refuse_if(params.alibi_slopes.data != nullptr, op, "alibi_slopes");
-  refuse_if(params.ahead > 0, op, "a window that looks ahead");
-}
-
-void require_support(const CacheWriteParams& params) {
-  require_cache_support("cache_write", params, params.k_cache.dtype);
-}
 
 AttentionPlan plan_attention(const AttentionParams& params, const DeviceFacts& facts) {
   AttentionPlan plan;
   choose_key_type(params, facts, plan);
+  plan.v_within_k = params.v.data == params.k.data && have_same_strides(params.k, params.v) &&
+                    params.value_dim <= params.dim;
   plan.max_short = most_short_queries(params, facts);
   const bool ragged = params.q_starts.data != nullptr;
   const bool all_short = !ragged && params.queries <= plan.max_short;

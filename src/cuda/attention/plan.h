@@ -9,6 +9,9 @@
 // others go to a prefill kernel (sm80.cuh or sm90.cuh), which does not. In a variable-length batch
 // (one with q_starts) only the device knows which sequences are short, so both kernels run and each
 // skips the other's sequences.
+//
+// A head is called wide if K or V has more than 256 channels, as in latent attention. Its rows fit
+// in no one warp's registers, so both kernels then take the main loop of wide.cuh.
 #pragma once
 
 #include <cstddef>
@@ -27,19 +30,30 @@ TRINE_HOST_DEVICE constexpr bool is_halves(KeyType type) {
   return type == KeyType::kF16 || type == KeyType::kBF16;
 }
 
-// The kernels are compiled for these head sizes, and pad any other with zeros.
+inline constexpr int kWideDim = 640;
+static_assert(kWideDim >= kMaxKeyDim);
+
+// The kernels are compiled for these head sizes, and pad any other with zeros. Here and below,
+// `dim` is the larger of K's and V's.
 TRINE_HOST_DEVICE constexpr int padded_dim(int dim) {
-  return dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
+  return dim <= 64 ? 64 : dim <= 128 ? 128 : dim <= kMaxHeadDim ? kMaxHeadDim : kWideDim;
 }
 
 // The rows in a tile of the decode kernel, which is the height of one mma.
 inline constexpr int kDecodeRows = 16;
 
 constexpr int sm80_tile_rows(KeyType type, int dim) {
+  if (dim > kMaxHeadDim) return kDecodeRows;
   return (dim <= 128 ? 128 : 64) / (type == KeyType::kF32 ? 2 : 1);
 }
 constexpr int sm90_tile_rows(int dim) { return dim <= 64 ? 192 : 128; }
-constexpr int sm90_block_keys(int dim) { return dim <= 128 ? 128 : 64; }
+// Hopper's prefill kernel has one more form, for DeepSeek's heads of 192 with values of 128.
+constexpr bool has_narrow_values(int key_dim, int value_dim) {
+  return key_dim > 128 && key_dim <= 192 && value_dim <= 128;
+}
+constexpr int sm90_block_keys(int key_dim, int value_dim) {
+  return key_dim <= 192 && value_dim <= 128 ? 128 : 64;
+}
 
 // A part is one split of a sequence's keys. Its partial result for one row is the unnormalised
 // output, followed by the softmax's maximum and sum, and padded to a multiple of 16 bytes.
@@ -78,14 +92,18 @@ struct PrefillPlan {
 struct AttentionPlan {
   KeyType key_type = KeyType::kF32;
   bool vector_keys = false;  // Whether K and V are copied unconverted, 16 bytes at a time.
+  bool v_within_k = false;   // Whether V is the first channels of K, so that one load serves both.
   int max_short = 0;         // The most queries in a short sequence.
   DecodePlan decode;
   PrefillPlan prefill;
 };
 
-// These throw for what only the CPU's kernels take.
-void require_support(const AttentionParams& params);
-void require_support(const CacheWriteParams& params);
+// Whether a kernel must check that the scales are 1. The host cannot read an array.
+template <class Params>
+bool has_unchecked_scales(const Params& params, DType cache) {
+  return cache != DType::kF8E4M3 &&
+         (params.k_scale.data != nullptr || params.v_scale.data != nullptr);
+}
 
 AttentionPlan plan_attention(const AttentionParams& params, const DeviceFacts& facts);
 

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "cuda/attention/warp_attention.cuh"
+#include "cuda/attention/wide.cuh"
 
 namespace trine::cuda::sm80 {
 
@@ -39,10 +39,14 @@ struct PrefillTiles : Staged<kType, kDim> {
   static_assert(round_up(kStaticBytes, 128) + kSharedBytes <= kSm80SharedBytes);
 };
 
+// `offsets` is room for each row's offset in out.
 template <class Tiles, class Warp>
 __device__ __forceinline__ void write_rows(const AttentionArguments& arguments, const Tile& tile,
-                                           const RowTable<Tiles::kRows>& table, int first_row,
-                                           const Warp& warp, float* results) {
+                                           int64_t* offsets, int first_row, const Warp& warp,
+                                           float* results) {
+  if (const int lane = threadIdx.x % 32; lane < 16 * Tiles::kRowTiles) {
+    offsets[first_row + lane] = tile.offset(arguments, arguments.params.out, first_row + lane);
+  }
 #pragma unroll
   for (int i = 0; i < 2 * Tiles::kRowTiles; ++i) {
     const int row = first_row + Warp::row_of(i / 2, i % 2);
@@ -59,8 +63,8 @@ __device__ __forceinline__ void write_rows(const AttentionArguments& arguments, 
   for (int i = threadIdx.x % 32; i < fours; i += 32) {
     const int row = first_row + static_cast<unsigned>(i) / kFours;
     const int channel = static_cast<unsigned>(i) % kFours * 4;
-    if (channel >= arguments.params.dim) continue;
-    write_four(arguments, table.out_offsets[row], channel,
+    if (channel >= arguments.params.value_dim) continue;
+    write_four(arguments, offsets[row], channel,
                *reinterpret_cast<const float4*>(results + row * Tiles::kResultFloats + channel));
   }
 }
@@ -74,21 +78,17 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   __shared__ RowTable<Tiles::kRows> table;
   __shared__ int64_t offsets[2][2 * kKeys];
   const AttentionParams& params = arguments.params;
-  {
-    Tile found;
-    if (!find_prefill_tile(arguments, blockIdx.x, found)) return;
-    if (threadIdx.x < Tiles::kRows) table.fill(arguments, found, threadIdx.x);
-    if (threadIdx.x == 0) tile = found;
-    __syncthreads();
-  }
+  if (!enter_prefill_tile(arguments, tile, table)) return;
 
   const uint32_t queries = ptx::shared_address(shared);
   const auto keys_at = [&](int stage) {
     return queries + Tiles::kStagesAt + stage * 2 * Tiles::kBlockBytes;
   };
   const auto copy_block = [&](int stage) {
-    copy_keys<Tiles, kKeys, Tiles::kThreads>(arguments, params.k, offsets[stage], keys_at(stage));
-    copy_keys<Tiles, kKeys, Tiles::kThreads>(arguments, params.v, offsets[stage] + kKeys,
+    copy_keys<Tiles, kKeys, Tiles::kThreads>(arguments, params.k, params.dim, offsets[stage],
+                                             keys_at(stage));
+    copy_keys<Tiles, kKeys, Tiles::kThreads>(arguments, params.v, params.value_dim,
+                                             offsets[stage] + kKeys,
                                              keys_at(stage) + Tiles::kBlockBytes);
     ptx::commit_copies();
   };
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   if (params.only_prefill) tile.begin -= tile.begin % kKeys;  // A block may have 48 keys.
   const int own = threadIdx.x;
   const KeyPlace opening = locate(tile.begin + own, own < 2 * kKeys);
-  stage_queries<Tiles, Tiles::kThreads>(params, tile, table, shared);
+  stage_queries<Tiles, Tiles::kThreads>(arguments, tile, table, shared);
   if (own < 2 * kKeys)
     note_key<kKeys>(arguments, tile, opening, &offsets[own / kKeys][own % kKeys]);
   __syncthreads();
@@ -115,18 +115,18 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
       copy_block(stage ^ 1);
       if (own < kKeys) note_key<kKeys>(arguments, tile, place, &offsets[stage][own]);
     }
-    if (first_row >= tile.rows || first >= table.key_ends[first_row + 16 * Tiles::kRowTiles - 1]) {
-      continue;
-    }
+    const int last_own_key = table.own_keys[first_row + 16 * Tiles::kRowTiles - 1];
+    if (first_row >= tile.rows || first >= last_own_key + arguments.reach) continue;
     typename Warp::Block block;
     Warp::score(queries + first_row * Tiles::kQueryBytes, keys_at(stage), block);
-    warp.weigh(arguments, table, first_row, first, block);
-    warp.add_values(keys_at(stage) + Tiles::kBlockBytes, params.dim, block);
+    warp.weigh(arguments, tile, table, first_row, first, block);
+    warp.add_values(keys_at(stage) + Tiles::kBlockBytes, params.value_dim, block);
   }
 
   ptx::wait_copies<0>();
   __syncthreads();
-  write_rows<Tiles>(arguments, tile, table, first_row, warp, reinterpret_cast<float*>(shared));
+  write_rows<Tiles>(arguments, tile, table.offsets, first_row, warp,
+                    reinterpret_cast<float*>(shared));
 }
 
 }  // namespace trine::cuda::sm80
@@ -135,12 +135,15 @@ namespace trine::cuda {
 
 template <KeyType kType>
 void launch_sm80_prefill(const Gpu& gpu, const AttentionArguments& arguments) {
-  visit_dim(arguments.params.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+  const auto blocks = static_cast<unsigned>(arguments.plan.prefill.blocks);
+  const int dim = arguments.params.widest_dim();
+  if (dim > kMaxHeadDim) {
+    using Wide = WideTiles<kType>;
+    return launch(gpu, wide_prefill<Wide>, {blocks, Wide::kThreads, Wide::kSharedBytes}, arguments);
+  }
+  visit_dim(dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
     using Tiles = sm80::PrefillTiles<kType, kDim>;
-    launch(gpu, sm80::prefill<Tiles>,
-           {static_cast<unsigned>(arguments.plan.prefill.blocks), Tiles::kThreads,
-            Tiles::kSharedBytes},
-           arguments);
+    launch(gpu, sm80::prefill<Tiles>, {blocks, Tiles::kThreads, Tiles::kSharedBytes}, arguments);
   });
 }
 

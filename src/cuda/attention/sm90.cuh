@@ -61,15 +61,16 @@ class WarpgroupAttention {
         write_tile(earlier);
       } else {
 #pragma unroll
-        for (int part = 0; part < Tiles::kDim / kWidth; ++part) scale_rows(values_[part], shrink_);
+        for (int part = 0; part < Tiles::kValueDim / kWidth; ++part)
+          scale_rows(values_[part], shrink_);
       }
       fresh = ends;
     }
   }
 
-  // The channels of O that one wgmma produces.
  private:
-  static constexpr int kWidth = Tiles::kDim < 128 ? Tiles::kDim : 128;
+  // The channels of O that one wgmma produces.
+  static constexpr int kWidth = Tiles::kValueDim < 128 ? Tiles::kValueDim : 128;
   static constexpr int kColumnBytes = Tiles::kKeys * 128;
 
   __device__ int warp_row() const { return 64 * group_ + threadIdx.x / 32 % 4 * 16; }
@@ -82,13 +83,24 @@ class WarpgroupAttention {
   }
 
   __device__ __forceinline__ bool enter_tile() {
-    const Tile& tile = stages_.await_tile(tile_turn_);
+    Tile& tile = stages_.await_tile(tile_turn_);
     if (uniform(tile.rows) == 0) return false;
     first_key_ = uniform(tile.begin);
     end_key_ = uniform(tile.end);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      key_ends_[half] = tile.row_key_end(arguments_, warp_row() + 8 * half + threadIdx.x % 32 / 4);
+      // With no keys at all, end_key_ is 1, and so the rows themselves must stop short of key 0.
+      own_keys_[half] =
+          tile.keys == 0
+              ? -arguments_.reach
+              : tile.row_own_key(arguments_, warp_row() + 8 * half + threadIdx.x % 32 / 4);
+    }
+    if (arguments_.has_variants) {
+      const int row = warp_row() + threadIdx.x % 16;
+      const RowVariant variant = read_variant(arguments_, tile, row);
+      __syncwarp();
+      if (threadIdx.x % 32 < 16) stages_.variants[row] = variant;
+      __syncwarp();
     }
     stages_.query_barriers.await_full(tile_turn_);
     return true;
@@ -115,7 +127,7 @@ class WarpgroupAttention {
 #pragma unroll
     for (int step = 0; step < Tiles::kKeys / 16; ++step) {
 #pragma unroll
-      for (int part = 0; part < Tiles::kDim / kWidth; ++part) {
+      for (int part = 0; part < Tiles::kValueDim / kWidth; ++part) {
         ptx::wgmma<T, true>(values_[part], weights_[step],
                             ptx::moved(v, part * 2 * kColumnBytes + step * 16 * 128),
                             step > 0 || !fresh);
@@ -127,7 +139,8 @@ class WarpgroupAttention {
   __device__ __forceinline__ void finish_values(unsigned turn) {
     ptx::wait_products<0>();
 #pragma unroll
-    for (int i = 0; i < Tiles::kDim / 2; ++i) ptx::pin(values_[2 * i / kWidth][i % (kWidth / 2)]);
+    for (int i = 0; i < Tiles::kValueDim / 2; ++i)
+      ptx::pin(values_[2 * i / kWidth][i % (kWidth / 2)]);
     stages_.key_barriers[1].release(turn);
   }
 
@@ -140,7 +153,12 @@ class WarpgroupAttention {
     if (arguments_.params.softcap > 0) {
       cap_scores(scores_, arguments_.cap_scale);
     }
-    mask_scores(scores_, first_key_, key_ends_, arguments_.params.window);
+    if (arguments_.has_variants) {
+      const unsigned thread = ptx::thread_index() - 128;
+      vary_scores(arguments_, scores_, first_key_, own_keys_,
+                  &stages_.variants[thread / 32 * 16 + thread % 32 / 4]);
+    }
+    mask_scores(arguments_, scores_, first_key_, own_keys_, end_key_);
     softmax_.weigh(scores_, arguments_.log2_scale, shrink_);
 #pragma unroll
     for (int i = 0; i < Tiles::kKeys / 2; ++i) ptx::pin(scores_[i]);
@@ -157,7 +175,7 @@ class WarpgroupAttention {
   __device__ __forceinline__ void write_tile(const RunningSoftmax& softmax) {
     const AttentionParams& params = arguments_.params;
     const Tile& tile = stages_.tiles[(tile_turn_ - 1) % Stages<Tiles>::kAnnounced];
-    const int lane = threadIdx.x % 32;
+    const int lane = ptx::thread_index() % 32;
     const int rows = tile.rows - warp_row();
     float factors[2];
 #pragma unroll
@@ -169,7 +187,7 @@ class WarpgroupAttention {
     const int64_t own_offset = tile.offset(arguments_, params.out, warp_row() + lane % 16);
     auto& results = stages_.results[threadIdx.x / 32 - 4];
 #pragma unroll
-    for (int column = 0; column < Tiles::kColumns; ++column) {
+    for (int column = 0; column < Tiles::kValueColumns; ++column) {
       __syncwarp();
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
@@ -190,7 +208,7 @@ class WarpgroupAttention {
         const uint4 piece = *reinterpret_cast<const uint4*>(&results[row][(lane ^ row) % 8 * 16]);
         T* to =
             static_cast<T*>(params.out.data) + __shfl_sync(kWholeWarp, own_offset, row) + channel;
-        if (row < rows && channel < params.dim) *reinterpret_cast<uint4*>(to) = piece;
+        if (row < rows && channel < params.value_dim) *reinterpret_cast<uint4*>(to) = piece;
       }
     }
   }
@@ -202,12 +220,12 @@ class WarpgroupAttention {
   unsigned turn_ = 0;  // The pipeline iteration of the latest scores.
   int first_key_;      // The first key of the latest scores.
   int end_key_;
-  int key_ends_[2];
+  int own_keys_[2];
   RunningSoftmax softmax_;
   float shrink_[2];
   float scores_[Tiles::kKeys / 2];
   uint32_t weights_[Tiles::kKeys / 16][4];
-  float values_[Tiles::kDim / kWidth][kWidth / 2];
+  float values_[Tiles::kValueDim / kWidth][kWidth / 2];
 };
 
 #endif
@@ -267,16 +285,21 @@ void launch_sm90_prefill(const Gpu& gpu, const AttentionArguments& attention) {
                       {params.queries, plan.tile_rows / params.group},
                       {params.kv_heads * params.group, params.group});
   for (int is_v = 0; is_v < 2; ++is_v) {
-    arguments.kv[is_v] =
-        sm90::map_heads(is_v ? params.v : params.k, params.dim, params.pages,
-                        {params.page_size, std::max(plan.box_keys, 1)}, {params.kv_heads, 1});
+    arguments.kv[is_v] = sm90::map_heads(
+        is_v ? params.v : params.k, is_v ? params.value_dim : params.dim, params.pages,
+        {params.page_size, std::max(plan.box_keys, 1)}, {params.kv_heads, 1});
   }
-  visit_dim(params.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
-    using Tiles = sm90::PrefillTiles<kDim>;
+  const auto launch_tiles = [&]<class Tiles>(Tiles) {
     static_assert(sizeof(sm90::Stages<Tiles>) <= kSm90SharedBytes);
     launch(gpu, sm90::prefill<T, Tiles>,
            {static_cast<unsigned>(plan.blocks), Tiles::kThreads, sizeof(sm90::Stages<Tiles>), true},
            arguments);
+  };
+  if (has_narrow_values(params.dim, params.value_dim)) {
+    return launch_tiles(sm90::PrefillTiles<192, 128>());
+  }
+  visit_dim(params.widest_dim(), [&]<int kDim>(std::integral_constant<int, kDim>) {
+    launch_tiles(sm90::PrefillTiles<kDim>());
   });
 }
 

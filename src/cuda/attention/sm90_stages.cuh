@@ -8,8 +8,9 @@
 
 #include <cuda.h>
 
-#include "cuda/attention/tile.cuh"
+#include "cuda/attention/variants.cuh"
 #include "cuda/device/reduce.cuh"
+#include "cuda/device/swizzle.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 
@@ -21,15 +22,17 @@ struct PrefillArguments {
   AttentionArguments attention;
 };
 
-template <int kHeadDim>
+template <int kKeyDim, int kOwnValueDim = kKeyDim>
 struct PrefillTiles {
-  static constexpr int kDim = kHeadDim;
+  static constexpr int kDim = kKeyDim;
+  static constexpr int kValueDim = kOwnValueDim;
   static constexpr int kRows = sm90_tile_rows(kDim);
-  static constexpr int kKeys = sm90_block_keys(kDim);
+  static constexpr int kKeys = sm90_block_keys(kDim, kValueDim);
   static constexpr int kColumns = kDim / 64;
+  static constexpr int kValueColumns = kValueDim / 64;
   static constexpr int kGroups = kRows / 64;  // The number of consumer warpgroups.
   static constexpr int kThreads = 128 * (kGroups + 1);
-  static constexpr int kQueryStages = kDim == 256 ? 1 : 2;
+  static constexpr int kQueryStages = kDim > 128 ? 1 : 2;
   static constexpr int kKeyStages = kDim == 64 ? 4 : 2;
 };
 
@@ -73,7 +76,8 @@ struct Stages {
     return ptx::shared_address(queries[turn % Tiles::kQueryStages]);
   }
   __device__ uint32_t keys_at(int is_v, unsigned turn) const {
-    return ptx::shared_address(keys[is_v][turn % Tiles::kKeyStages]);
+    const unsigned stage = turn % Tiles::kKeyStages;
+    return is_v ? ptx::shared_address(values[stage]) : ptx::shared_address(keys[stage]);
   }
   __device__ Tile& await_tile(unsigned turn) {
     tile_barriers.await_full(turn);
@@ -81,12 +85,14 @@ struct Stages {
   }
 
   std::byte queries[Tiles::kQueryStages][Tiles::kColumns][Tiles::kRows][128];
-  std::byte keys[2][Tiles::kKeyStages][Tiles::kColumns][Tiles::kKeys][128];
+  std::byte keys[Tiles::kKeyStages][Tiles::kColumns][Tiles::kKeys][128];
+  std::byte values[Tiles::kKeyStages][Tiles::kValueColumns][Tiles::kKeys][128];
   std::byte results[4 * Tiles::kGroups][16][128];  // The epilogue's buffer for each warp.
   Barriers<Tiles::kQueryStages> query_barriers;
   Barriers<Tiles::kKeyStages> key_barriers[2];
   Barriers<kAnnounced> tile_barriers;
   Tile tiles[kAnnounced];
+  RowVariant variants[Tiles::kRows];  // Each consumer warp keeps those of its own rows.
 };
 
 // A block's first tile is blockIdx.x, and each later one is gridDim.x plus the result of this.
@@ -134,24 +140,28 @@ __device__ inline void announce_tile(const PrefillArguments& arguments, Stages<T
 // pages may be too small for it, or the range may include slots outside the sequence's visible
 // keys, which can hold anything and must be replaced by zeros.
 template <class Tiles>
-__device__ inline void gather_keys(const AttentionArguments& arguments, const Heads& view,
-                                   Tile& tile, int first, int lowest, uint32_t to) {
-  constexpr int kPieces = Tiles::kDim / 8;
+__device__ inline void gather_keys(const AttentionArguments& arguments, const Heads& view, int dim,
+                                   int columns, Tile& tile, int first, int lowest, uint32_t to) {
   const int lane = threadIdx.x % 32;
-  const int piece = lane % kPieces;
+  const int piece = lane % 8;
   const uint64_t from = reinterpret_cast<uint64_t>(view.data) + 16 * piece;
-  to += piece / 8 * Tiles::kKeys * 128;
 #pragma unroll 1
   for (int key = first + lane; key < first + Tiles::kKeys / 2; key += 32, to += 32 * 128) {
     KeyPlace place = locate_key(arguments, tile, key, key >= lowest && key < tile.keys);
     place.check(arguments, tile);
     const int64_t own = place.offset(view, tile.kv_head);
-#pragma unroll 2
-    for (int row = lane / kPieces; row < 32; row += 32 / kPieces) {
+#pragma unroll 1
+    for (int row = lane / 8; row < 32; row += 4) {
       const int64_t offset = __shfl_sync(kWholeWarp, own, row);
-      ptx::copy_async(to + row * 128 + ((piece ^ row) % 8 << 4),
-                      reinterpret_cast<const void*>(from + 2 * static_cast<uint64_t>(offset)),
-                      offset != KeyPlace::kAbsent && 8 * piece < arguments.params.dim);
+      const auto* start =
+          reinterpret_cast<const std::byte*>(from + 2 * static_cast<uint64_t>(offset));
+#pragma unroll
+      for (int column = 0; column < Tiles::kColumns; ++column) {
+        if (column >= columns) break;
+        ptx::copy_async(to + column * Tiles::kKeys * 128 + swizzled<128>(row, piece),
+                        start + 128 * column,
+                        offset != KeyPlace::kAbsent && 64 * column + 8 * piece < dim);
+      }
     }
   }
   ptx::commit_copies();
@@ -170,6 +180,7 @@ __device__ inline void load_tiles(const PrefillArguments& arguments, Stages<Tile
   const int warp = uniform(threadIdx.x / 32);
   const int is_v = warp / 2;
   const auto& barriers = stages.key_barriers[is_v];
+  const int columns = is_v ? Tiles::kValueColumns : Tiles::kColumns;
   // Each lane issues one TMA copy: 64 channels of box_keys keys.
   const int box_keys = attention.plan.prefill.box_keys;
   const int box_row = lane / Tiles::kColumns * box_keys;
@@ -183,17 +194,17 @@ __device__ inline void load_tiles(const PrefillArguments& arguments, Stages<Tile
     if (tile.rows == 0) return;
     for (int block = tile.begin; block < tile.end; block += Tiles::kKeys, ++turn) {
       if (threadIdx.x == 0 && block + Tiles::kKeys >= tile.end) claim = claim_tile(attention);
-      const int lowest = window_begin(params, tile.key_end(params, 0));
+      const int lowest = window_begin(attention, tile.own_key(0));
       const int first = block + warp % 2 * kHalf;
       const uint32_t to = stages.keys_at(is_v, turn) + warp % 2 * kHalf * 128;
       const bool whole = box_keys > 0 && first >= lowest && first + kHalf <= tile.keys;
-      const bool copies = whole && box_row < kHalf;
+      const bool copies = whole && box_row < kHalf && column < columns;
       KeyPlace place = locate_key(attention, tile, first + box_row, copies);
       place.check(attention, tile);
       barriers.await_empty(turn);
       if (whole) {
         __syncwarp();
-        if (lane == 0) ptx::arrive_expecting(barriers.full(turn), kHalf * 2 * Tiles::kDim);
+        if (lane == 0) ptx::arrive_expecting(barriers.full(turn), kHalf * 128 * columns);
         // A bad page has become -1, which is out of bounds, so TMA fills its rows with zeros.
         if (copies) {
           ptx::copy_box(to + (column * Tiles::kKeys + box_row) * 128, &arguments.kv[is_v],
@@ -201,7 +212,8 @@ __device__ inline void load_tiles(const PrefillArguments& arguments, Stages<Tile
                         barriers.full(turn));
         }
       } else {
-        gather_keys<Tiles>(attention, is_v ? params.v : params.k, tile, first, lowest, to);
+        gather_keys<Tiles>(attention, is_v ? params.v : params.k,
+                           is_v ? params.value_dim : params.dim, columns, tile, first, lowest, to);
         if (lane == 0) ptx::arrive(barriers.full(turn));
       }
     }

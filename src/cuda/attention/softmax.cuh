@@ -3,16 +3,13 @@
 // lower of those rows as i / 2 % 2 is 0 or 1, and to key i / 4 * 8 + lane % 4 * 2 + i % 2.
 #pragma once
 
-#include "cuda/attention/tile.cuh"
+#include "cuda/attention/state.cuh"
+#include "cuda/attention/variants.cuh"
 #include "cuda/device/floats.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/ptx/math.cuh"
 
 namespace trine::cuda {
-
-// What to subtract from a row's scores before exp. A row that has seen no key has a maximum of
-// -inf, and subtracting that would give NaN.
-__device__ __forceinline__ float softmax_shift(float max) { return max == -INFINITY ? 0.0F : max; }
 
 // This uses tanhf because tanh.approx is accurate to only 11 bits, which a softcap of 50 would turn
 // into errors of 2%.
@@ -25,18 +22,21 @@ __device__ __forceinline__ void cap_scores(float (&scores)[kCount], float scale)
 // Applies the causal and sliding-window masks, each only if it hides a key from some row of the
 // warp. `first` is the key of the first score.
 template <int kCount>
-__device__ __forceinline__ void mask_scores(float (&scores)[kCount], int first,
-                                            const int (&key_ends)[2], int window) {
-  const int own = first + threadIdx.x % 4 * 2;
-  if (__any_sync(kWholeWarp, first + 2 * kCount > key_ends[0])) {
-    const int limits[2] = {key_ends[0] - own, key_ends[1] - own};
+__device__ __forceinline__ void mask_scores(const AttentionArguments& arguments,
+                                            float (&scores)[kCount], int first,
+                                            const int (&own_keys)[2], int keys) {
+  const int column = first + threadIdx.x % 4 * 2;
+  const auto end = [&](int half) { return window_end(arguments, own_keys[half], keys); };
+  const auto begin = [&](int half) { return window_begin(arguments, own_keys[half]); };
+  if (__any_sync(kWholeWarp, first + 2 * kCount > end(0))) {
+    const int limits[2] = {end(0) - column, end(1) - column};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (i / 4 * 8 + i % 2 >= limits[i / 2 % 2]) scores[i] = -INFINITY;
     }
   }
-  if (__any_sync(kWholeWarp, first < key_ends[1] - window)) {
-    const int limits[2] = {max(key_ends[0] - window, 0) - own, max(key_ends[1] - window, 0) - own};
+  if (__any_sync(kWholeWarp, first <= own_keys[1] - arguments.params.window)) {
+    const int limits[2] = {begin(0) - column, begin(1) - column};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (i / 4 * 8 + i % 2 < limits[i / 2 % 2]) scores[i] = -INFINITY;
@@ -124,10 +124,20 @@ __device__ inline void write_four(const AttentionArguments& arguments, int64_t r
   const float each[4] = {values.x, values.y, values.z, values.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (channel + i < arguments.params.dim) {
+    if (channel + i < arguments.params.value_dim) {
       store_float(out, row_offset + (channel + i) * out.step, each[i]);
     }
   }
+}
+
+// Normalises and stores four channels of a row, and with the first four its LSE.
+__device__ __forceinline__ void write_result(const AttentionArguments& arguments, const Tile& tile,
+                                             int row, int64_t row_offset, int channel,
+                                             const SoftmaxState& state) {
+  const float factor = finish_row(arguments, tile, row, state.max, state.sum, channel == 0);
+  const float4 values = state.values;
+  write_four(arguments, row_offset, channel,
+             {values.x * factor, values.y * factor, values.z * factor, values.w * factor});
 }
 
 }  // namespace trine::cuda

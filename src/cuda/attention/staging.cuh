@@ -3,7 +3,7 @@
 // Each row is swizzled. Absent rows, and the channels that pad a head, are filled with zeros.
 #pragma once
 
-#include "cuda/attention/tile.cuh"
+#include "cuda/attention/variants.cuh"
 #include "cuda/device/floats.cuh"
 #include "cuda/device/reduce.cuh"
 #include "cuda/device/swizzle.cuh"
@@ -19,7 +19,15 @@ struct Staged {
   static constexpr int kKeyBytes = kDim * kElementBytes;
   // With fp8 keys, the queries are converted to f16.
   static constexpr int kQueryBytes = kDim * (kType == KeyType::kF32 ? 4 : 2);
+  static constexpr int kQueryStride = kQueryBytes;
 };
+
+// The view of the channels from `channel` on.
+__device__ inline Heads from_channel(Heads view, int channel) {
+  visit_cached(view.dtype,
+               [&]<class T>(T) { view.data = static_cast<T*>(view.data) + channel * view.step; });
+  return view;
+}
 
 // Checks a key's page and enters the key in a table of offsets, which has kKeys entries for K and
 // then as many for V.
@@ -82,9 +90,8 @@ __device__ __noinline__ void convert_any_keys(Heads view, int dim, const int64_t
 // together.
 template <class Staged, int kKeys, int kThreads>
 __device__ __forceinline__ void copy_keys(const AttentionArguments& arguments, const Heads& view,
-                                          const int64_t* offsets, uint32_t to) {
+                                          int dim, const int64_t* offsets, uint32_t to) {
   constexpr int kElementBytes = Staged::kElementBytes;
-  const int dim = arguments.params.dim;
   if constexpr (Staged::kType == KeyType::kF32) {
     if (!arguments.plan.vector_keys) {
       return convert_any_keys<Staged::kDim, kKeys, kThreads>(view, dim, offsets, to);
@@ -111,7 +118,8 @@ __device__ __forceinline__ void copy_keys(const AttentionArguments& arguments, c
       kCopy(to + swizzled<Staged::kKeyBytes>(row % 8, piece) +
                 (first + row / 8 * 8) * Staged::kKeyBytes,
             reinterpret_cast<const void*>(from),
-            16 * piece < dim * kElementBytes && batch[i % kBatch] >> 32 != KeyPlace::kAbsent >> 32);
+            16 * static_cast<int>(piece) < dim * kElementBytes &&
+                batch[i % kBatch] >> 32 != KeyPlace::kAbsent >> 32);
     }
   }
 }
@@ -122,23 +130,40 @@ template <int kRows>
 struct RowTable {
   // kRows threads call this, one for each row.
   __device__ void fill(const AttentionArguments& arguments, const Tile& tile, int row) {
-    key_ends[row] = tile.row_key_end(arguments, row);
-    q_offsets[row] = tile.offset(arguments, arguments.params.q, row);
-    out_offsets[row] = tile.offset(arguments, arguments.params.out, row);
+    own_keys[row] = tile.row_own_key(arguments, row);
+    offsets[row] = tile.offset(arguments, arguments.params.q, row);
   }
 
-  int key_ends[kRows];
-  float factors[kRows];  // For fp8 and f32 keys: the factor that turns q.k into a scaled score.
-  int64_t q_offsets[kRows];
-  int64_t out_offsets[kRows];
+  int own_keys[kRows];
+  float factors[kRows];    // For fp8 and f32 keys: the factor that turns q.k into a scaled score.
+  int64_t offsets[kRows];  // In q.
+  RowVariant variants[kRows];
 };
 
-// Loads a tile's queries. A block barrier must come between table.fill and this call. The queries
-// are ready once the next cp.async group has completed and the block has passed another barrier.
+// Finds the block's prefill tile and fills in its table, or returns false if the tile is empty.
+template <int kRows>
+__device__ __forceinline__ bool enter_prefill_tile(const AttentionArguments& arguments, Tile& tile,
+                                                   RowTable<kRows>& table) {
+  Tile found;
+  if (!find_prefill_tile(arguments, blockIdx.x, found)) return false;
+  if (threadIdx.x < kRows) table.fill(arguments, found, threadIdx.x);
+  if (threadIdx.x == 0) tile = found;
+  __syncthreads();
+  return true;
+}
+
+// Loads a tile's queries and variants. A block barrier must come between table.fill and this call.
+// They are ready once the next cp.async group has completed and the block has passed another
+// barrier.
 template <class Staged, int kThreads, int kRows>
-__device__ __forceinline__ void stage_queries(const AttentionParams& params, const Tile& tile,
+__device__ __forceinline__ void stage_queries(const AttentionArguments& arguments, Tile& tile,
                                               RowTable<kRows>& table, std::byte* to) {
   constexpr int kRowBytes = Staged::kQueryBytes;
+  const AttentionParams& params = arguments.params;
+  if (arguments.has_variants && threadIdx.x < round_up(kRows, 32)) {
+    const RowVariant variant = read_variant(arguments, tile, threadIdx.x);
+    if (threadIdx.x < kRows) table.variants[threadIdx.x] = variant;
+  }
   if constexpr (is_halves(Staged::kType)) {
     constexpr int kPieces = kRowBytes / 16;
     constexpr int kRounds = kRows * kPieces / kThreads;
@@ -148,7 +173,7 @@ __device__ __forceinline__ void stage_queries(const AttentionParams& params, con
     const int rows = 8 * piece < params.dim ? tile.rows : 0;
     int64_t offsets[kRounds];
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) offsets[i] = table.q_offsets[row_of(i)];
+    for (int i = 0; i < kRounds; ++i) offsets[i] = table.offsets[row_of(i)];
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       ptx::copy_async(ptx::shared_address(to) + swizzled<kRowBytes>(row_of(i), piece),
@@ -161,7 +186,7 @@ __device__ __forceinline__ void stage_queries(const AttentionParams& params, con
     for (int row = threadIdx.x / 32; row < kRows; row += kThreads / 32) {
       float values[Staged::kDim / 32] = {};
       visit_float(params.q.dtype, [&]<class T>(T) {
-        const T* from = static_cast<const T*>(params.q.data) + table.q_offsets[row];
+        const T* from = static_cast<const T*>(params.q.data) + table.offsets[row];
 #pragma unroll
         for (int i = 0; i < Staged::kDim / 32; ++i) {
           const int channel = 32 * i + lane;

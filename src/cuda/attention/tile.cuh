@@ -8,10 +8,8 @@
 namespace trine::cuda {
 
 struct Sequence {
-  // The end of the keys that a query attends to. Pass it to window_begin for their start.
-  __device__ int key_end(const AttentionParams& params, int query) const {
-    return params.causal ? max(keys - queries + query + 1, 0) : keys;
-  }
+  // The key at a query's own position. It is negative if the queries outnumber the keys.
+  __device__ int own_key(int query) const { return keys - queries + query; }
 
   int index;
   int first_query;  // Its first row in q.
@@ -21,8 +19,12 @@ struct Sequence {
   bool poisoned;  // A bad index was met, so its rows are NaN.
 };
 
-__device__ inline int window_begin(const AttentionParams& params, int key_end) {
-  return max(key_end - params.window, 0);
+// A query attends to the keys from window_begin up to window_end, which may be negative.
+__device__ inline int window_begin(const AttentionArguments& arguments, int own_key) {
+  return max(own_key + 1 - arguments.params.window, 0);
+}
+__device__ inline int window_end(const AttentionArguments& arguments, int own_key, int keys) {
+  return min(own_key + arguments.reach, keys);
 }
 
 // Checks that [begin, end) is a valid range for sequence `seq` in a packed tensor of `rows` rows.
@@ -82,7 +84,7 @@ __device__ inline bool spoil_bad_batch(const AttentionArguments& arguments) {
       store_float(params.lse, offset(params.lse), NAN);
     }
 #pragma unroll 1
-    for (int channel = threadIdx.x; channel < params.dim; channel += blockDim.x) {
+    for (int channel = threadIdx.x; channel < params.value_dim; channel += blockDim.x) {
       store_float(params.out, offset(params.out) + channel * params.out.step, NAN);
     }
   }
@@ -98,13 +100,22 @@ struct Tile : Sequence {
     return (kv_head - query(arguments, row)) * arguments.params.group + first_row + row;
   }
 
-  __device__ int row_key_end(const AttentionArguments& arguments, int row) const {
-    return key_end(arguments.params, query(arguments, min(row, rows - 1)));
+  __device__ int row_own_key(const AttentionArguments& arguments, int row) const {
+    return own_key(query(arguments, min(row, rows - 1)));
   }
 
   // The offset of a row in q, out or lse.
   __device__ int64_t offset(const AttentionArguments& arguments, const Heads& view, int row) const {
     return view.offset(index, first_query + query(arguments, row), head(arguments, row));
+  }
+
+  __device__ void check_scales(const AttentionArguments& arguments) {
+    const AttentionParams& params = arguments.params;
+    if (!arguments.checks_scales ||
+        (params.k_scale.at(kv_head) == 1 && params.v_scale.at(kv_head) == 1))
+      return;
+    atomicOr(arguments.errors, kBadReadScale);
+    poisoned = true;
   }
 
   int kv_head;
@@ -153,16 +164,17 @@ __device__ inline bool find_prefill_tile(const AttentionArguments& arguments, in
   const int rows = tile.queries * params.group;
   const int tiles = (rows + plan.tile_rows - 1) / arguments.tile_rows;
   if (index < 0 || index >= tiles) return false;
+  tile.check_scales(arguments);
   // Tiles are aligned to the last row, so that the partly filled one has the fewest keys.
   const int end_row = rows - (tiles - 1 - index) * plan.tile_rows;
   tile.rows = min(plan.tile_rows, end_row);
   tile.first_row = end_row - tile.rows;
-  tile.begin = window_begin(params, tile.row_key_end(arguments, 0));
+  tile.begin = window_begin(arguments, tile.row_own_key(arguments, 0));
   // Blocks of keys that start at fixed places give a query the same bits in any chunk of its
   // prompt.
   constexpr int kLargestBlock = 128;
   if (params.only_prefill) tile.begin &= -kLargestBlock;
-  tile.end = tile.row_key_end(arguments, tile.rows - 1);
+  tile.end = max(window_end(arguments, tile.row_own_key(arguments, tile.rows - 1), tile.keys), 0);
   return true;
 }
 

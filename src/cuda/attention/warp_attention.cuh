@@ -53,10 +53,10 @@ class WarpAttention {
     return 16 * row_tile + 8 * half + threadIdx.x % 32 / 4;
   }
 
-  // Computes S = Q K^T. `queries` is the address of the warp's first row.
+  // Adds Q K^T to the scores. `queries` is the address of the warp's first row.
   static __device__ __forceinline__ void score(uint32_t queries, uint32_t keys, Block& block) {
     const int lane = threadIdx.x % 32;
-    const uint32_t q_start = queries + swizzled<Staged::kQueryBytes>(lane % 16, lane / 16);
+    const uint32_t q_start = queries + swizzled<Staged::kQueryStride>(lane % 16, lane / 16);
     const uint32_t k_start =
         keys + swizzled<Staged::kKeyBytes>(lane / 16 * 8 + lane % 8, lane / 8 % 2);
     constexpr int kQuerySteps = Staged::kQueryBytes / Staged::kKeyBytes;
@@ -71,7 +71,7 @@ class WarpAttention {
       for (int i = 0; i < kRowTiles * kQuerySteps; ++i) {
         ptx::load_matrices(q[i / kQuerySteps][i % kQuerySteps],
                            advance(q_start, step * kQuerySteps + i % kQuerySteps) +
-                               i / kQuerySteps * 16 * Staged::kQueryBytes);
+                               i / kQuerySteps * 16 * Staged::kQueryStride);
       }
 #pragma unroll
       for (int n = 0; n < kKeys / 16; ++n) {
@@ -106,15 +106,17 @@ class WarpAttention {
     }
   }
 
-  // Applies the scale, the softcap and the masks, and updates the online softmax. `first` is the
-  // block's first key, and `first_row` is the warp's first row in `table`.
+  // Applies the scale, the softcap, the variants and the masks, and updates the online softmax.
+  // `first` is the block's first key, and `first_row` is the warp's first row in `table`.
   template <int kRows>
-  __device__ __forceinline__ void weigh(const AttentionArguments& arguments,
+  __device__ __forceinline__ void weigh(const AttentionArguments& arguments, const Tile& tile,
                                         const RowTable<kRows>& table, int first_row, int first,
                                         Block& block) {
     const AttentionParams& params = arguments.params;
-    const bool plain = params.softcap == 0 && first + kKeys <= table.key_ends[first_row] &&
-                       first >= table.key_ends[first_row + 16 * kRowTiles - 1] - params.window;
+    const bool plain =
+        params.softcap == 0 && !arguments.has_variants &&
+        first + kKeys <= window_end(arguments, table.own_keys[first_row], tile.keys) &&
+        first > table.own_keys[first_row + 16 * kRowTiles - 1] - params.window;
 #pragma unroll
     for (int r = 0; r < kRowTiles && !kHalves; ++r) {
       const int row = first_row + row_of(r, 0);
@@ -125,8 +127,11 @@ class WarpAttention {
       for (int r = 0; r < kRowTiles; ++r) {
         const int row = first_row + row_of(r, 0);
         if (params.softcap > 0) cap_scores(block.scores[r], arguments.cap_scale);
-        mask_scores(block.scores[r], first, {table.key_ends[row], table.key_ends[row + 8]},
-                    params.window);
+        const int own_keys[2] = {table.own_keys[row], table.own_keys[row + 8]};
+        if (arguments.has_variants) {
+          vary_scores(arguments, block.scores[r], first, own_keys, &table.variants[row]);
+        }
+        mask_scores(arguments, block.scores[r], first, own_keys, tile.keys);
       }
     }
 #pragma unroll

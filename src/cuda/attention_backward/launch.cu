@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
   if (!bad) return;
   fill_with_nan(params.q_gradient, forward.queries, params.heads(), forward.dim);
   fill_with_nan(params.k_gradient, forward.max_keys, forward.kv_heads, forward.dim);
-  fill_with_nan(params.v_gradient, forward.max_keys, forward.kv_heads, forward.dim);
+  fill_with_nan(params.v_gradient, forward.max_keys, forward.kv_heads, forward.value_dim);
 }
 
 // kRowLanes lanes take each (query, head) pair, and read kRun elements at a time.
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto offset = [&](const Heads& view) { return view.offset(outer, query, head); };
   float delta = 0;
 #pragma unroll 4
-  for (int channel = threadIdx.x % kRowLanes * kRun; channel < forward.dim;
+  for (int channel = threadIdx.x % kRowLanes * kRun; channel < forward.value_dim;
        channel += kRowLanes * kRun) {
     const Run<kRun> out = load_run<kRun>(forward.out, offset(forward.out), channel);
     const Run<kRun> slope =
@@ -111,7 +111,7 @@ void launch_small_kernels(const Gpu& gpu, const Arguments& arguments) {
   }
   if (params.rows() > 0) {
     const auto takes_fours = [&](const Heads& view) {
-      return is_vectorizable(view, params.forward.dim, 4 * size_of(view.dtype));
+      return is_vectorizable(view, params.forward.value_dim, 4 * size_of(view.dtype));
     };
     const bool fours = takes_fours(params.forward.out) && takes_fours(params.out_gradient);
     const auto blocks = static_cast<unsigned>(ceil_div(params.rows(), kThreads / kRowLanes));

@@ -21,7 +21,7 @@ namespace trine::cuda {
 
 inline constexpr int kSm90BackwardRows = 128;
 
-// As many rows as leave shared memory for the streamed ones.
+// As many rows as leave shared memory for the streamed ones. `dim` is at most 256.
 constexpr int sm80_backward_rows(KeyType type, int dim) {
   return (type == KeyType::kF32 ? (dim <= 64 ? 64 : 64 * 128 / dim) : (dim <= 128 ? 128 : 64));
 }

@@ -4,6 +4,9 @@
 // Registers hold the sums of one gradient, so dK and dV have separate blocks, and the grid is the
 // tiles of dK, then of dQ, then of dV. The owned rows stay in shared memory, and the streamed ones
 // follow them there with cp.async. The epilogue reuses that memory, so that its stores coalesce.
+//
+// A wide head is cut into slices of 256 channels in f32, and each slice of a gradient has its own
+// block. That block loads every slice of both sides in turn for the scores.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +23,8 @@ struct MmaTiles : Staged<kType, kDim> {
   static constexpr int kRowTiles = kRows == 128 ? 2 : 1;  // Tiles of 16 rows for each warp.
   static constexpr int kThreads = kRows / kRowTiles * 2;
   static constexpr int kBlockRows = kRowBytes <= 256 ? 32 : 16;
-  static constexpr int kStages = kRowBytes <= 512 ? 2 : 1;
+  static constexpr bool kSliced = kRowBytes > 512;
+  static constexpr int kStages = kSliced ? 1 : 2;
 
   static constexpr int kOwnBytes = kRows * kRowBytes;
   static constexpr int kBlockBytes = kBlockRows * kRowBytes;
@@ -103,6 +107,10 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   const int after_queries = after_keys - arguments.plan.queries.tiles();
   const bool of_values = after_queries >= 0;
   const bool owns_keys = after_keys < 0 || of_values;
+  const int slices = Tiles::kSliced ? gridDim.y : 1;
+  const int own_channel = Tiles::kSliced ? blockIdx.y * Tiles::kDim : 0;
+  const int own_dim = (of_values ? forward.value_dim : forward.dim) - own_channel;
+  if (own_dim <= 0) return;
   if (threadIdx.x == 0) {
     const int number = of_values ? after_queries : owns_keys ? blockIdx.x : after_keys;
     tile = find_tile(arguments, owns_keys, number);
@@ -115,20 +123,22 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
     if (of_keys) return which == 0 ? forward.k : forward.v;
     return which == 0 ? forward.q : params.out_gradient;
   };
+  const auto dim_of = [&](int which) { return which == 0 ? forward.dim : forward.value_dim; };
   const uint32_t own = ptx::shared_address(shared);
   const auto streamed_at = [&](int step, int which) {
     return own + 2 * Tiles::kOwnBytes + (step % Tiles::kStages * 2 + which) * Tiles::kBlockBytes;
   };
   const int steps = tile.steps(kBlockRows);
   Cursor<kBlockRows> cursor(tile);
-  const auto fetch = [&](int step) {
+  const auto fetch = [&](int step, int channel) {
     const int token = tile.streamed.start + cursor.first;
     const int rows = tile.streamed.count - cursor.first;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const Heads& view = view_of(!owns_keys, which);
-      stage_rows<Tiles, kBlockRows>(view, view.offset(tile.outer, token, cursor.head), rows,
-                                    forward.dim, streamed_at(step, which));
+      stage_rows<Tiles, kBlockRows>(
+          view, view.offset(tile.outer, token, cursor.head) + channel * view.step, rows,
+          dim_of(which) - channel, streamed_at(step, which));
     }
     if (const int word = threadIdx.x; owns_keys && word < 2 * kBlockRows) {
       const RowStatistics* from = arguments.statistics_of(tile.outer, cursor.head) + token;
@@ -148,43 +158,55 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
     if (!owns_keys)
       own_statistics[i / 2][i % 2] = arguments.statistics_of(tile.outer, tile.head)[row];
   }
-  if (steps > 0) {
+  const auto fetch_own = [&](int channel) {
 #pragma unroll 1
     for (int which = 0; which < (of_values ? 1 : 2); ++which) {
       const Heads& view = view_of(owns_keys, which);
-      stage_rows<Tiles, Tiles::kRows>(view, view.offset(tile.outer, tile.own.start, tile.head),
-                                      tile.own.count, forward.dim, own + which * Tiles::kOwnBytes);
+      stage_rows<Tiles, Tiles::kRows>(
+          view, view.offset(tile.outer, tile.own.start, tile.head) + channel * view.step,
+          tile.own.count, dim_of(which) - channel, own + which * Tiles::kOwnBytes);
     }
-    if constexpr (Tiles::kStages == 2) fetch(0);
+  };
+  if constexpr (!Tiles::kSliced) {
+    if (steps > 0) fetch_own(0), fetch(0, 0);
   }
 
   Warp warp;
   for (int step = 0; step < steps; ++step) {
-    if constexpr (Tiles::kStages == 1) {
-      __syncthreads();
-      fetch(step);
-    }
-    const int first = cursor.first;
-    cursor.advance(tile);
-    ptx::wait_copies<0>();
-    __syncthreads();
-    if (Tiles::kStages == 2 && step + 1 < steps) fetch(step + 1);
-    if (first_row >= tile.own.count || first + kBlockRows <= first_row + tile.band.low ||
-        first >= first_row + 16 * Tiles::kRowTiles + tile.band.high) {
-      continue;
-    }
+    const Cursor<kBlockRows> current = cursor;
+    const int first = current.first;
+    const auto is_idle = [&] {
+      return first_row >= tile.own.count || first + kBlockRows <= first_row + tile.band.low ||
+             first >= first_row + 16 * Tiles::kRowTiles + tile.band.high;
+    };
     typename Warp::Block scores, slopes;
-    const uint32_t rows = own + first_row * Tiles::kRowBytes;
-    Warp::score(rows, streamed_at(step, 0), scores);
-    if (!of_values) Warp::score(rows + Tiles::kOwnBytes, streamed_at(step, 1), slopes);
+    // The block's own slice comes last, so that its streamed rows are there for the sums.
+    for (int slice = 1; slice <= slices; ++slice) {
+      if constexpr (Tiles::kSliced) {
+        const int channel = (blockIdx.y + slice) % slices * Tiles::kDim;
+        __syncthreads();
+        if (slices > 1 || step == 0) fetch_own(channel);
+        fetch(step, channel);
+      }
+      if (slice == slices) cursor.advance(tile);
+      ptx::wait_copies<0>();
+      __syncthreads();
+      if (!Tiles::kSliced && step + 1 < steps) fetch(step + 1, 0);
+      if (is_idle()) continue;
+      const uint32_t rows = own + first_row * Tiles::kRowBytes;
+      Warp::score(rows, streamed_at(step, 0), scores);
+      if (!of_values) Warp::score(rows + Tiles::kOwnBytes, streamed_at(step, 1), slopes);
+    }
+    if (is_idle()) continue;
+    const float slope = alibi_slope(arguments, owns_keys, tile, current.head);
 #pragma unroll
     for (int r = 0; r < Tiles::kRowTiles; ++r) {
       if (owns_keys) {
-        differentiate<true>(arguments, tile, first_row + 16 * r, first,
+        differentiate<true>(arguments, tile, first_row + 16 * r, first, slope,
                             streamed_statistics[step % Tiles::kStages], scores.scores[r],
                             slopes.scores[r]);
       } else {
-        differentiate<false>(arguments, tile, first_row + 16 * r, first, own_statistics[r],
+        differentiate<false>(arguments, tile, first_row + 16 * r, first, slope, own_statistics[r],
                              scores.scores[r], slopes.scores[r]);
       }
 #pragma unroll
@@ -193,21 +215,23 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
       }
       slopes.shrink[r][0] = slopes.shrink[r][1] = 1;
     }
-    warp.add_values(streamed_at(step, of_values ? 1 : 0), forward.dim, slopes);
+    warp.add_values(streamed_at(step, of_values ? 1 : 0), own_dim, slopes);
   }
 
   __syncthreads();
+  const Heads& gradient = of_values   ? params.v_gradient
+                          : owns_keys ? params.k_gradient
+                                      : params.q_gradient;
   write_rows<Tiles>(warp, tile, first_row, of_values ? 1 : forward.scale,
-                    of_values   ? params.v_gradient
-                    : owns_keys ? params.k_gradient
-                                : params.q_gradient,
-                    forward.dim, reinterpret_cast<float*>(shared));
+                    from_channel(gradient, own_channel), own_dim, reinterpret_cast<float*>(shared));
 }
 
 template <KeyType kType>
 void launch_sm80(const Gpu& gpu, const Arguments& arguments) {
-  const unsigned blocks = 2 * arguments.plan.keys.tiles() + arguments.plan.queries.tiles();
-  visit_dim(arguments.params.forward.dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
+  const int dim = arguments.params.forward.widest_dim();
+  const dim3 blocks(2 * arguments.plan.keys.tiles() + arguments.plan.queries.tiles(),
+                    ceil_div(dim, kMaxHeadDim));
+  visit_dim(dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
     using Tiles = MmaTiles<kType, kDim>;
     launch(gpu, mma_gradients<Tiles>, {blocks, Tiles::kThreads, Tiles::kSharedBytes}, arguments);
   });

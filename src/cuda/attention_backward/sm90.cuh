@@ -36,6 +36,7 @@ struct Slabs {
   std::byte own[kConsumers][2][kSlabBytes];
   std::byte streamed[kStages][2][kSlabBytes];
   RowStatistics statistics[kStages][kSlabRows];  // Of streamed queries.
+  float head_slopes[kStages];
   sm90::Barriers<1> own_barriers;
   sm90::Barriers<kStages> barriers;
   OwnedTile tile;
@@ -82,7 +83,9 @@ __device__ __forceinline__ void load_slabs(const MappedArguments& arguments, boo
             arguments.plain.statistics_of(tile.outer, cursor.head)[token + 32 * i + lane];
       }
     }
+    const float slope = alibi_slope(arguments.plain, owns_keys, tile, cursor.head);
     slabs.barriers.await_empty(turn);
+    if (lane == 0) slabs.head_slopes[turn % Layout::kStages] = slope;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       slabs.statistics[turn % Layout::kStages][32 * i + lane] = statistics[i];
@@ -104,10 +107,12 @@ __device__ __forceinline__ void load_slabs(const MappedArguments& arguments, boo
       const Heads& view = part < Layout::kColumns ? (owns_keys ? forward.q : forward.k)
                                                   : (owns_keys ? params.out_gradient : forward.v);
       const int channel = part % Layout::kColumns * 64;
-      copy_rows<128, kSlabRows, 32>(static_cast<const std::byte*>(view.data) +
-                                        2 * (view.offset(0, token, cursor.head) + channel),
-                                    2 * view.token_stride, rows, 2 * (forward.dim - channel),
-                                    to + part * kColumnBytes);
+      copy_rows<128, kSlabRows, 32>(
+          static_cast<const std::byte*>(view.data) +
+              2 * (view.offset(0, token, cursor.head) + channel),
+          2 * view.token_stride, rows,
+          2 * ((part < Layout::kColumns ? forward.dim : forward.value_dim) - channel),
+          to + part * kColumnBytes);
     }
     ptx::commit_copies();
     ptx::wait_copies<0>();
@@ -128,8 +133,9 @@ class WarpgroupGradients {
     const AttentionBackwardParams& params = arguments_.params;
     const int steps = uniform(slabs_.tile.steps(kSlabRows));
     if (steps > 0) add_blocks(steps);
-    write(sums_[0], params.forward.scale, kOwnsKeys ? params.k_gradient : params.q_gradient);
-    if constexpr (kOwnsKeys) write(sums_[1], 1, params.v_gradient);
+    write(sums_[0], params.forward.scale, kOwnsKeys ? params.k_gradient : params.q_gradient,
+          params.forward.dim);
+    if constexpr (kOwnsKeys) write(sums_[1], 1, params.v_gradient, params.forward.value_dim);
   }
 
  private:
@@ -203,7 +209,7 @@ class WarpgroupGradients {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) ptx::pin(scores[i]), ptx::pin(slopes[i]);
     differentiate<kOwnsKeys>(
-        arguments_, slabs_.tile, warp_row(), first,
+        arguments_, slabs_.tile, warp_row(), first, slabs_.head_slopes[turn % Slabs<kDim>::kStages],
         kOwnsKeys ? slabs_.statistics[turn % Slabs<kDim>::kStages] : statistics_, scores, slopes);
 #pragma unroll
     for (int step = 0; step < kSlabRows / 16; ++step) {
@@ -217,7 +223,9 @@ class WarpgroupGradients {
 
   // Multiplies one of the owned slabs by the transpose of its streamed counterpart.
   __device__ __forceinline__ void start_scores(float (&to)[kScores], int which, unsigned turn) {
-    const uint64_t own = ptx::describe_swizzled(own_at(which));
+    uint32_t address = own_at(which);
+    ptx::pin(address);  // Otherwise all the descriptors are hoisted out of the loop, and spill.
+    const uint64_t own = ptx::describe_swizzled(address);
     const uint64_t streamed = ptx::describe_swizzled(slabs_.streamed_at(turn, which));
     ptx::begin_products();
 #pragma unroll
@@ -249,7 +257,7 @@ class WarpgroupGradients {
 
   // The sums pass through the warp's own rows of a slab, so that their stores coalesce.
   __device__ __forceinline__ void write(const float (&sums)[kDim / 2], float factor,
-                                        const Heads& view) {
+                                        const Heads& view, int dim) {
     const OwnedTile& tile = slabs_.tile;
     const int lane = threadIdx.x % 32;
     const uint32_t buffer = own_at(0) + warp_row() % kSlabRows * 128;
@@ -269,7 +277,7 @@ class WarpgroupGradients {
     __syncwarp();
     constexpr int kPieces = kDim / 8;
     const int piece = lane % kPieces;
-    if (8 * piece >= arguments_.params.forward.dim) return;
+    if (8 * piece >= dim) return;
     const int rows = tile.own.count - warp_row();
     T* to = static_cast<T*>(view.data) + 8 * piece +
             view.offset(tile.outer, tile.own.start + warp_row(), tile.head);
@@ -330,17 +338,18 @@ void launch_sm90(const Gpu& gpu, const Arguments& arguments) {
   using T = std::conditional_t<kType == KeyType::kF16, __half, __nv_bfloat16>;
   const AttentionBackwardParams& params = arguments.params;
   const AttentionParams& forward = params.forward;
-  const auto map = [&](const Heads& view, int tokens, int heads) {
-    return sm90::map_heads(view, forward.dim, params.outer(), {tokens, kSlabRows}, {heads, 1});
+  const auto map = [&](const Heads& view, int dim, int tokens, int heads) {
+    return sm90::map_heads(view, dim, params.outer(), {tokens, kSlabRows}, {heads, 1});
   };
-  const MappedArguments mapped{{{map(forward.q, forward.queries, params.heads()),
-                                 map(params.out_gradient, forward.queries, params.heads())},
-                                {map(forward.k, forward.max_keys, forward.kv_heads),
-                                 map(forward.v, forward.max_keys, forward.kv_heads)}},
-                               arguments};
+  const MappedArguments mapped{
+      {{map(forward.q, forward.dim, forward.queries, params.heads()),
+        map(params.out_gradient, forward.value_dim, forward.queries, params.heads())},
+       {map(forward.k, forward.dim, forward.max_keys, forward.kv_heads),
+        map(forward.v, forward.value_dim, forward.max_keys, forward.kv_heads)}},
+      arguments};
   const unsigned blocks = arguments.plan.keys.tiles() + arguments.plan.queries.tiles();
   static_assert(sizeof(Slabs<128>) <= kSm90SharedBytes);
-  if (forward.dim <= 64) {
+  if (forward.widest_dim() <= 64) {
     launch(gpu, hopper_gradients<T, 64>, {blocks, kSm90Threads, sizeof(Slabs<64>)}, mapped);
   } else {
     launch(gpu, hopper_gradients<T, 128>, {blocks, kSm90Threads, sizeof(Slabs<128>)}, mapped);

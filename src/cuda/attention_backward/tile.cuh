@@ -62,10 +62,17 @@ struct OwnedTile {
   Span streamed;
   int first_streamed_head;
   int streamed_heads;
-  Band band;  // Its rows count from the tile's first, and its columns from the sequence's first.
-  int begin;  // The tile meets the streamed rows within [begin, end).
+  Band band;     // Its rows count from the tile's first, and its columns from the sequence's first.
+  int diagonal;  // The column at which its first row pairs a query with its own key.
+  int begin;     // The tile meets the streamed rows within [begin, end).
   int end;
 };
+
+// The ALiBi slope of the queries' head, which is 1 if the call has none.
+__device__ inline float alibi_slope(const Arguments& arguments, bool owns_keys,
+                                    const OwnedTile& tile, int streamed_head) {
+  return arguments.params.forward.alibi_slopes.at(owns_keys ? streamed_head : tile.head);
+}
 
 // Walks through a tile's blocks of streamed rows, one head after another.
 template <int kBlockRows>
@@ -122,6 +129,7 @@ __device__ inline OwnedTile find_tile(const Arguments& arguments, bool owns_keys
   const Band band = owns_keys ? Band::of(params, tile.streamed.count, own.count).transposed()
                               : Band::of(params, own.count, tile.streamed.count);
   tile.band = {first + band.low, min(first + band.high, tile.streamed.count)};
+  tile.diagonal = first + tile.streamed.count - own.count;
   tile.begin = max(tile.band.low, 0);
   tile.end = min(tile.band.high + tile.own.count, tile.streamed.count);
   return tile;
@@ -147,11 +155,13 @@ __device__ __forceinline__ void copy_rows(const std::byte* from, int64_t stride_
 
 // Turns 16 rows of Q K^T into P, and the same rows of dO V^T into dS, or does so for their
 // transposes if the block owns keys. The layout is that of softmax.cuh. `row` is the first of the
-// 16 within the tile, and `first` is the first streamed row. The statistics are those of the lane's
-// two queries, or with kOwnsKeys those of all the streamed queries, aligned to 16 bytes.
+// 16 within the tile, and `first` is the first streamed row. The
+// statistics are those of the lane's two queries, or with kOwnsKeys those of all the streamed
+// queries, aligned to 16 bytes.
 template <bool kOwnsKeys, int kCount>
 __device__ __forceinline__ void differentiate(const Arguments& arguments, const OwnedTile& tile,
-                                              int row, int first, const RowStatistics* statistics,
+                                              int row, int first, const float& head_slope,
+                                              const RowStatistics* statistics,
                                               float (&scores)[kCount], float (&slopes)[kCount]) {
   const auto subtract = [&](auto is_capped) {
 #pragma unroll
@@ -179,6 +189,11 @@ __device__ __forceinline__ void differentiate(const Arguments& arguments, const 
 
   const int lane = threadIdx.x % 32;
   const int lower = row + lane / 4 + 8;
+  if (arguments.params.forward.alibi_slopes.data != nullptr) {
+    const float slope = head_slope * static_cast<float>(M_LOG2E);
+    const int diagonal = tile.diagonal + row + ptx::thread_index() % 32 / 4 - first;
+    bias_scores(scores, {diagonal, diagonal + 8}, {slope, slope});
+  }
   const int begin = tile.band.low + lower - first;
   const int end = tile.band.high + lower + 1 - first;
   const int limit = tile.streamed.count - first;

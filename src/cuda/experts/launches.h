@@ -9,8 +9,6 @@
 
 namespace trine::cuda {
 
-inline constexpr BadIndex kBadGroups{1U << 15U};
-
 size_t grouped_linear_scratch(const GroupedLinearParams& params);
 void grouped_linear(const Gpu& gpu, const GroupedLinearParams& params, std::byte* scratch);
 void route(const Gpu& gpu, const RouteParams& params);

@@ -20,6 +20,10 @@ enum BadIndex : unsigned {
   kBadOffsets = 1U << 3U,
   kBadPacking = 1U << 4U,
   kBadToken = 1U << 5U,
+  kBadGroups = 1U << 6U,
+  kBadTree = 1U << 7U,
+  kBadReadScale = 1U << 8U,
+  kBadWriteScale = 1U << 9U,
 };
 
 struct Grid {

@@ -92,8 +92,7 @@ TEST_P(CAttention, EveryOptionReachesBothOps) {
   }
 }
 
-TEST_P(CAttention, TheCpuTakesTheVariants) {
-  if (on_gpu()) GTEST_SKIP() << "only the CPU takes these";
+TEST_P(CAttention, TakesTheVariants) {
   Geometry geometry = uniform(2, 7, 40, 4, 2, 32);
   geometry.value_dim = 300;
   const Settings biased{

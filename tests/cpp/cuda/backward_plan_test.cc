@@ -21,7 +21,7 @@ AttentionBackwardParams problem(DType dtype, int dim) {
   forward.seqs = forward.kv_heads = 2;
   forward.queries = forward.max_keys = 300;
   forward.group = 4;
-  forward.dim = dim;
+  forward.dim = forward.value_dim = dim;
   return params;
 }
 

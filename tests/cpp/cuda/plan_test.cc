@@ -120,13 +120,14 @@ TEST(AttentionPlan, EveryPlanCoversItsRowsAndFitsItsScratch) {
   const auto pick = [&](int high) { return static_cast<int>(random.integer(1, high)); };
   for (int trial = 0; trial < 20000; ++trial) {
     AttentionParams params =
-        decode_params(pick(1 << pick(9)), pick(1 << 17), pick(1 << pick(7)), 4 * pick(64));
+        decode_params(pick(1 << pick(9)), pick(1 << 17), pick(1 << pick(7)), 4 * pick(128));
     params.queries = pick(1 << pick(8));
     params.kv_heads = pick(1 << pick(9));
     params.batch_invariant = trial % 3 == 0;
     if (trial % 2 == 0) params = ragged(params, params.queries);
     const DeviceFacts facts{pick(3000), trial % 5 < 2 ? Target::kSm80 : Target::kSm90};
-    const auto& [key_type, vector_keys, max_short, decode, prefill] = plan_attention(params, facts);
+    const auto& [key_type, vector_keys, v_within_k, max_short, decode, prefill] =
+        plan_attention(params, facts);
     if (params.queries > max_short || trial % 2 == 0) {
       ASSERT_GT(prefill.blocks, 0);
       ASSERT_GT(prefill.section_units, 0);
@@ -337,22 +338,6 @@ TEST(PanelLayout, PutsEachCodeWhereItsHeaderSaysAndReadsItBack) {
                              unpacked.data());
     EXPECT_EQ(unpacked, codes);
   }
-}
-
-TEST(AttentionPlan, RefusesWhatOnlyTheCpuTakes) {
-  const auto refuses = [](std::string_view what, const auto& change) {
-    AttentionParams params = decode_params(1, 16);
-    change(params);
-    return test::throws([&] { require_support(params); }, {"only the CPU takes", what});
-  };
-  const float one = 1;
-  require_support(decode_params(1, 16, 1, 256));
-  EXPECT_TRUE(refuses("head size differs", [](auto& params) { params.value_dim = 64; }));
-  EXPECT_TRUE(refuses("above 256", [](auto& params) { params.dim = params.value_dim = 257; }));
-  EXPECT_TRUE(refuses("tree", [&](auto& params) { params.tree.data = &one; }));
-  EXPECT_TRUE(refuses("alibi_slopes", [&](auto& params) { params.alibi_slopes.data = &one; }));
-  EXPECT_TRUE(refuses("looks ahead", [](auto& params) { params.ahead = 1; }));
-  EXPECT_TRUE(refuses("not fp8", [&](auto& params) { params.v_scale.data = &one; }));
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ std::vector<Stage> step_of(const Model& model, int tokens) {
   attention.queries = 1;
   attention.kv_heads = model.kv_heads;
   attention.group = model.group;
-  attention.dim = model.dim;
+  attention.dim = attention.value_dim = model.dim;
   attention.pages = 1000;
   attention.page_size = 16;
   attention.max_keys = model.max_keys;

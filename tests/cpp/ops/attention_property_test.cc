@@ -62,7 +62,6 @@ Settings draw_settings(Draw& draw, const Geometry& geometry, const Types& types)
   return draw.one_in(4) ? settings : with_scales(settings, types, geometry.kv_heads);
 }
 
-// What only the CPU takes.
 void draw_variants(Draw& draw, Form form, Geometry& geometry, Settings& settings) {
   if (draw.one_in(4)) geometry.dim = draw.one_of({draw.integer(257, 576), int64_t{576}});
   if (draw.one_in(2) || geometry.dim > 512) {
@@ -127,8 +126,7 @@ testing::AssertionResult drawn_attention(Draw& draw, Form form) {
   Geometry geometry = draw_geometry(draw, form);
   Settings settings = draw_settings(draw, geometry, types);
   Layouts layouts = draw_layouts(draw, form);
-  if (!draw.target.device.is_cuda() && draw.one_in(3))
-    draw_variants(draw, form, geometry, settings);
+  if (draw.one_in(3)) draw_variants(draw, form, geometry, settings);
   if (geometry.value_dim) layouts.interleave.reset();
   const auto compare = [&](const AttentionCall& call, const Attended& expected) {
     Attended actual = draw.one_in(4) ? Attended{call.run(), expected.lse} : call.run_with_lse();

@@ -57,6 +57,9 @@ std::vector<AttentionCase> variant_cases() {
     add("wider_v", {}, 16, 272, {dtype});
   }
   add("latent", {}, 576, 512, {DType::kBF16});
+  add("v_of_64", {}, 128, 64, {DType::kBF16});
+  add("v_of_128", {}, 40, 128, {DType::kF16});
+  add("latent_with_all_options", all, 328, 400, {DType::kF16});
   const Types fp8{DType::kBF16, kFp8};
   cases.push_back(
       {"latent", with_value_dim(decode(16, 1, 576), 512), fp8, with_scales({}, fp8, 1)});
@@ -84,7 +87,7 @@ std::vector<AttentionCase> variant_cases() {
 }
 
 using AttentionVariantCases = AttentionCaseTest;
-TRINE_CASES_ON_TARGETS(AttentionVariantCases, variant_cases(), cpu_targets());
+TRINE_CASES_ON_ALL_TARGETS(AttentionVariantCases, variant_cases());
 
 TEST_P(AttentionVariantCases, MatchReference) { EXPECT_TRUE(matches_reference()); }
 
@@ -100,7 +103,7 @@ class AttentionVariants : public TargetTest {
     return PagedProblem::random(geometry, {}, {.tree = Values::list(parents)});
   }
 };
-TRINE_ON_TARGETS(AttentionVariants, cpu_targets());
+TRINE_ON_ALL_TARGETS(AttentionVariants);
 
 TEST_P(AttentionVariants, AChainHasTheBitsOfACausalChunk) {
   PagedProblem problem = PagedProblem::random(forest(6, 2));
@@ -116,9 +119,10 @@ TEST_P(AttentionVariants, AChainHasTheBitsOfACausalChunk) {
 
 TEST_P(AttentionVariants, NanInOneBranchLeavesTheOthers) {
   PagedProblem problem = with_tree({-1, -1, 0, 0, 1, 2, -1, 4, 3});
-  for (Values* cache : {&problem.k, &problem.v}) {
-    std::fill_n(&cache->data[problem.locate(1, 70 - 8 + 1, 0)], 64, kNan);
-  }
+  const int64_t spoiled = problem.locate(1, 70 - 8 + 1, 0);
+  std::fill_n(&problem.k.data[spoiled], 64, kNan);
+  // Tensor cores multiply a masked value by 0, as they do under the causal mask.
+  if (!on_gpu()) std::fill_n(&problem.v.data[spoiled], 64, kNan);
   const Attended expected = problem.reference();
   EXPECT_EQ(std::ranges::count_if(expected.lse.data, [](double x) { return x != x; }), 3 * 2);
   EXPECT_TRUE(attention_near(run(problem), expected, target(), {}));
@@ -126,10 +130,10 @@ TEST_P(AttentionVariants, NanInOneBranchLeavesTheOthers) {
 
 TEST_P(AttentionVariants, ABadTreeIsReported) {
   for (const double parent : {-2.0, 1.0, 2.0}) {
-    EXPECT_TRUE(
-        reports([&] { run(with_tree({-1, -1, parent, 0})); }, {"paged_attention", "tree[2]"}));
+    EXPECT_TRUE(reports([&] { run(with_tree({-1, -1, parent, 0})); },
+                        {"paged_attention", on_gpu() ? "tree" : "tree[2]"}));
   }
-  EXPECT_TRUE(reports([&] { run(with_tree({0, -1})); }, {"tree[0]"}));
+  EXPECT_TRUE(reports([&] { run(with_tree({0, -1})); }, {on_gpu() ? "tree" : "tree[0]"}));
   EXPECT_TRUE(reports([&] { run(with_tree(std::vector(66, -1.0))); }, {"tree", "at most 64"}));
 }
 
@@ -140,7 +144,8 @@ TEST_P(AttentionVariants, AnyCacheTakesScalesOfOne) {
   problem.settings.v_scale = Values::list({1, 1});
   EXPECT_TRUE(identical(run(problem), plain));
   problem.settings.v_scale = Values::list({1, 2});
-  EXPECT_TRUE(reports([&] { run(problem); }, {"paged_attention: v_scale", "fp8", "got 2"}));
+  EXPECT_TRUE(reports([&] { run(problem); },
+                      {"paged_attention", "v_scale", "fp8", on_gpu() ? "must be 1" : "got 2"}));
 }
 
 }  // namespace

@@ -245,6 +245,28 @@ TEST_P(CacheWrite, PaddedRowsNeedNone) {
   EXPECT_TRUE(holds(cache, scattered(nines_, rows_, Values::list({7, 20}))));
 }
 
+TEST_P(CacheWrite, VHasItsOwnHeadSize) {
+  const Values slots = Values::list({7, 20, -1, 0});
+  for (const auto& [dim, value_dim] : {std::pair<int64_t, int64_t>{512, 64}, {24, 40}, {8, 3}}) {
+    Random random;
+    const Values k = random.normal({4, 2, dim}, DType::kF16);
+    const Values v = random.normal({4, 2, value_dim}, DType::kF16);
+    const Values old_k = Values::filled({2, 16, 2, dim}, 9);
+    const Values old_v = Values::filled({2, 16, 2, value_dim}, 9);
+    const auto place = [&](const Values& values) {
+      return TestTensor(context(), DType::kF16, values);
+    };
+    const TestTensor k_cache = place(old_k);
+    const TestTensor v_cache = place(old_v);
+    const TestTensor keys = place(k);
+    const TestTensor values = place(v);
+    const TestTensor places(context(), DType::kI32, slots);
+    cache_write(context(), keys, values, k_cache, v_cache, places);
+    EXPECT_TRUE(identical(k_cache.read(), scattered(old_k, k, slots)));
+    EXPECT_TRUE(identical(v_cache.read(), scattered(old_v, v, slots)));
+  }
+}
+
 TEST_P(CacheWrite, NoTokensWriteNothing) {
   const KeysAndValues cache = two_pages();
   write(cache, rows_.rows(0, 0), {});

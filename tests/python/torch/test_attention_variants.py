@@ -10,8 +10,10 @@ each_mode = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "co
 
 
 @pytest.fixture(autouse=True)
-def _seeded(compiling):
+def _seeded_on_device(compiling, device):
     torch.manual_seed(0)
+    with torch.device(device):
+        yield
 
 
 def prepared(function, compiled):
@@ -49,8 +51,20 @@ def test_latent_attention_reads_v_from_the_keys(compiled):
     assert_paged(result, q, cache, cache[..., :512], *indices)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_latent_decode_and_prefill_share_a_batch(dtype, batch_invariant):
+    cache = torch.randn(3 * 90, 16, 1, 576).to(dtype)
+    q = torch.randn(12, 20, 576, dtype=torch.bfloat16)
+    indices = torch.randperm(3 * 90).view(3, 90), torch.tensor([1430, 75, 600])
+    starts = torch.tensor([0, 1, 11, 12])
+    options = {"q_starts": starts, "batch_invariant": batch_invariant, "return_lse": True}
+    result = trine.paged_attention(q, cache, cache[..., :512], *indices, **options)
+    assert_paged(result, q, cache, cache[..., :512], *indices, starts)
+
+
 @each_mode
-def test_a_step_as_vllm_passes_it(compiled):
+def test_a_step_as_vllm_passes_it(compiled, device):
     def step(q, k, v, cache, slots, table, lengths, one):
         caches = cache.transpose(1, 2).split(64, -1)
         trine.cache_write(k, v, *caches, slots, k_scale=one, v_scale=one, padded=True)
@@ -60,8 +74,13 @@ def test_a_step_as_vllm_passes_it(compiled):
     q, (k, v) = torch.randn(1, 4, 64), torch.randn(2, 24, 2, 64)
     indices = torch.arange(20), torch.tensor([[0, 1]]), torch.tensor([20])
     call = prepared(step, compiled)
-    with pytest.raises(ValueError, match=r"cache_write: k_scale .* must be 1, got 0\.5"):
+
+    def with_a_bad_scale():
         call(q, k, v, cache, *indices, torch.tensor(0.5))
+        trine.check(device=device)
+
+    with pytest.raises(ValueError, match=r"cache_write: k_scale .* must be 1"):
+        with_a_bad_scale()
     assert not cache.any()
     out = call(q, k, v, cache, *indices, torch.tensor(1.0))
     assert error(out, attend(q, k[:20], v[:20], causal=True)[0]) < TOLERANCES[out.dtype]
@@ -79,6 +98,8 @@ def test_a_step_as_vllm_passes_it(compiled):
         (130, 125, 32, 32, {"causal": False, "alibi": True}),
         (130, 130, 192, 128, {"causal": True}),
         (130, 130, 20, 150, {"causal": True, "window": (40, 40)}),
+        (130, 130, 128, 64, {"causal": True, "alibi": True}),
+        (70, 90, 100, 300, {"causal": False, "window": (30, 9), "alibi": True}),
         (40, 140, 576, 512, {"causal": True}),
     ],
 )
