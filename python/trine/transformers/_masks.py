@@ -15,9 +15,11 @@ from transformers import masking_utils
 
 USE_SDPA = 'use model.set_attn_implementation("sdpa")'
 _NOT_A_TENSOR = f"this model computes with its mask, and trine's attention makes none; {USE_SDPA}"
+# Inductor pastes this into a kernel's source without escaping it, so it must hold no quotes.
 _OTHER_MASK = (
-    "trine's attention takes padding with a causal, sliding-window or full mask, and this is "
-    f"another kind, such as packed sequences or a window over gaps; {USE_SDPA}"
+    "attention on trine takes padding with a causal, sliding-window or full mask, and this is "
+    "another kind, such as packed sequences or a window over gaps; "
+    "choose sdpa with model.set_attn_implementation"
 )
 
 

@@ -64,6 +64,14 @@ def test_a_whole_model_compiles(device, compiling, padded):
     assert error(gradients_of(compiled, ids, **inputs), gradients_of(model, ids, **inputs)) < 1e-4
 
 
+def test_inductor_compiles_the_checks_of_a_mask(device, compiling):
+    model = convert(new_model()).to(device)
+    ids = torch.tensor(random_ids(2, 6), device=device)
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True)(ids, use_cache=False)
+        assert error(compiled.logits, model(ids).logits) < 1e-4
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_gradients_are_those_of_transformers_bitnet_layers(device, checkpointing):
     theirs = new_model("bitnet", attention_bias=True).to(device)
