@@ -45,21 +45,23 @@ Expr through_reduction(const Step& step) {
   return g / chosen.sum({axes, true}) * chosen;  // Tied extremes share the gradient evenly.
 }
 
+// A value as the forward pass saw it. Comparing it with a number then rounds neither.
+Expr unrounded(const Expr& x) { return is_constant(x) ? x : x.astype(DType::kF32); }
+
 Expr through_power(const Step& step, int input) {
   const Expr& base = step.inputs[0];
   const Expr& exponent = step.inputs[1];
-  if (input == 1) return step.g * where((base == 0) * (exponent >= 0), 0, step.y * log(base));
+  if (input == 1)
+    return step.g *
+           where((unrounded(base) == 0) * (unrounded(exponent) >= 0), 0, step.y * log(base));
   // exponent - 1 is folded for a constant, because pow has cheaper forms for common constant
   // exponents.
   const Expr lower =
       is_constant(exponent)
           ? Expr(std::bit_cast<float>(ExprNode::of(exponent).operation.constant_bits) - 1)
           : exponent - 1;
-  return where(exponent == 0, 0, step.g * (exponent * pow(base, lower)));
+  return where(unrounded(exponent) == 0, 0, step.g * (exponent * pow(base, lower)));
 }
-
-// A value as the forward pass saw it. Comparing it with a number then does not round the number.
-Expr unrounded(const Expr& x) { return is_constant(x) ? x : x.astype(DType::kF32); }
 
 // The share of a in maximum(a, b), which is also that of b in minimum(a, b).
 Expr through_larger(const Expr& a, const Expr& b, const Expr& g) {
@@ -91,7 +93,7 @@ Expr share_of(const Step& step, int input) {
   const auto summed = [&](const Expr& value) { return keeps_shape ? value : sum_to(value, x); };
   switch (step.operation.op) {
     case Op::kNeg: return -g;
-    case Op::kAbs: return g * ((x > 0) - (x < 0));
+    case Op::kAbs: return g * ((unrounded(x) > 0) - (unrounded(x) < 0));
     case Op::kSign:
     case Op::kRound:
     case Op::kFloor:

@@ -152,17 +152,21 @@ class Lowering {
     return lowered_[{node, span}] = static_cast<int>(kernel_.code.size()) - 1;
   }
 
-  // As in NumPy and PyTorch, a number that is compared with f16 or bf16 is first rounded to that.
+  // As in NumPy and PyTorch, a number is compared with an f16 or bf16 value in that dtype. The
+  // value may be an intermediate in f32, such as a clamp that gave this very number, so it is
+  // rounded too.
   int lower_input(int node, Span span, int i) {
     const auto& [operation, inputs] = call_.graph.nodes[node];
     const int value = lower(inputs[i], input_span(call_.graph, call_.types, node, span, i));
-    if (!is_comparison(operation.op) || !call_.types[inputs[i]].is_number) return value;
-    const DType other = call_.types[inputs[1 - i]].dtype.value_or(DType::kF32);
-    if (!is_half(other)) return value;
+    if (!is_comparison(operation.op)) return value;
+    const int number = call_.types[inputs[0]].is_number ? 0 : 1;
+    const DType dtype = call_.types[inputs[1 - number]].dtype.value_or(DType::kF32);
+    if (!call_.types[inputs[number]].is_number || !is_half(dtype)) return value;
+    if (i != number && call_.graph.nodes[inputs[i]].operation.op == Op::kArgument) return value;
     Instruction rounded = kernel_.code[value];
     rounded.op = Op::kCast;
     rounded.inputs = {value};
-    rounded.dtype = other;
+    rounded.dtype = dtype;
     kernel_.code.push_back(rounded);
     return static_cast<int>(kernel_.code.size()) - 1;
   }

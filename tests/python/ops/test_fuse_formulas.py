@@ -111,6 +111,8 @@ def test_a_number_is_rounded_to_the_array_that_it_is_compared_with(device, dtype
     def formula(x, wide, number):
         plain = x == 0.3, x != 0.3, x > 0.3, x >= 0.3, x < 0.3, x <= 0.3, 0.3 < x  # noqa: SIM300
         derived = x == number, x > number * 1, abs(x) == 0.3, x * 2 == 0.6, x.amin() == -0.3
+        derived += x.clamp(min=0.3) >= 0.3, x.clamp(max=0.3) == 0.3
+        derived += (torch.where(x < 0, number, x) == number,)
         return *plain, *derived, wide.to(TORCH[dtype]) == 0.3, x.float() == 0.3, wide == 0.3
 
     wide = torch.tensor([0.3, -0.3, 0.29, 0.31], device=device)
