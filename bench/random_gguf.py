@@ -18,6 +18,11 @@ SIZES = {
     "attention.key_length": "head_dim",
     "attention.value_length": "head_dim",
 }
+EXPERT_SIZES = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "intermediate_size",
+}
 MODULES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -29,6 +34,10 @@ MODULES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_proj": "ffn_gate_exps",
+    "mlp.experts.up_proj": "ffn_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
     "self_attn.attn_sub_norm": "attn_sub_norm",
@@ -57,7 +66,7 @@ def write(path: Path, architecture: str, config: dict[str, Any], tensors: Iterab
     import gguf  # It is optional, and only some of the models need it.
 
     writer = gguf.GGUFWriter(path, architecture)
-    for key, name in SIZES.items():
+    for key, name in (SIZES | EXPERT_SIZES if "num_experts" in config else SIZES).items():
         writer.add_uint32(f"{architecture}.{key}", config[name])
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_rope_freq_base(500000)

@@ -19,7 +19,7 @@ import random_gguf
 import random_tokenizer
 from random_gguf import Stored
 
-Shape = tuple[int, int]
+Shape = tuple[int, ...]
 BITS = {"BF16": 16, "F16": 16, "packed": 2, "I2_S": 2, "PQ2_0": 2.125}
 DEVIATION = 0.02  # Of float weights.
 
@@ -44,6 +44,11 @@ class Spec:
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def experts(self) -> int:
+        """In a mixture of experts, each has an MLP of the size `inner`."""
+        return int(self.settings.get("num_experts", 0))
+
+    @property
     def config(self) -> dict[str, Any]:
         return {
             "model_type": self.family.lower(),
@@ -61,15 +66,16 @@ class Spec:
 
     @property
     def linears(self) -> dict[str, Shape]:
-        """The projections of a layer."""
+        """The projections of a layer. Those of experts are stacked, as in GGUF."""
+        mlp, stack = ("mlp.experts", [self.experts]) if self.experts else ("mlp", [])
         return {
             "self_attn.q_proj": (self.heads * self.dim, self.hidden),
             "self_attn.k_proj": (self.kv_heads * self.dim, self.hidden),
             "self_attn.v_proj": (self.kv_heads * self.dim, self.hidden),
             "self_attn.o_proj": (self.hidden, self.heads * self.dim),
-            "mlp.gate_proj": (self.inner, self.hidden),
-            "mlp.up_proj": (self.inner, self.hidden),
-            "mlp.down_proj": (self.hidden, self.inner),
+            f"{mlp}.gate_proj": (*stack, self.inner, self.hidden),
+            f"{mlp}.up_proj": (*stack, self.inner, self.hidden),
+            f"{mlp}.down_proj": (*stack, self.hidden, self.inner),
         }
 
     @property
@@ -80,11 +86,14 @@ class Spec:
             "Qwen3": {"self_attn.q_norm": self.dim, "self_attn.k_norm": self.dim},
         }
         usual = dict.fromkeys(["input_layernorm", "post_attention_layernorm"], self.hidden)
-        return usual | further.get(self.family, {})
+        return usual | further.get(self.family.removesuffix("Moe"), {})
 
     def step_bytes(self, sequences: int, length: float) -> float:
         """The projections, the head, and the 16-bit keys and values that a greedy step reads."""
-        layer = sum(map(math.prod, self.linears.values())) * BITS[self.linear_type] / 8
+        # Sequences may choose the same experts, so only one token's are sure to be read.
+        idle = self.experts - self.settings.get("num_experts_per_tok", 0)
+        weights = sum(map(math.prod, self.linears.values())) - idle * 3 * self.inner * self.hidden
+        layer: float = weights * BITS[self.linear_type] / 8 + self.experts * self.hidden * 2
         layer += sequences * length * 2 * self.kv_heads * self.dim * 2
         head = self.vocab * self.hidden * BITS[self.head_type] / 8
         # See docs/head.md.
@@ -108,6 +117,12 @@ MODELS = {
     "qwen3-8b": Spec(
         "Qwen3", 151669, 4096, 12288, layers=36, heads=32, kv_heads=8, dim=128, context=16384,
         linear_type="PQ2_0", head_type="PQ2_0", tied=False, gguf_architecture="qwen3",
+    ),
+    # Qwen3-30B-A3B's size, stored in the same way.
+    "qwen3-moe": Spec(
+        "Qwen3Moe", 151936, 2048, 768, layers=48, heads=32, kv_heads=4, dim=128, context=4096,
+        linear_type="PQ2_0", head_type="PQ2_0", tied=False, gguf_architecture="qwen3moe",
+        settings={"num_experts": 128, "num_experts_per_tok": 8},
     ),
     "llama-1b": Spec(
         "Llama", 128256, 2048, 8192, layers=16, heads=32, kv_heads=8, dim=64, context=8192
@@ -189,6 +204,9 @@ def _tensors(spec: Spec) -> Iterator[Stored]:
     for layer in range(spec.layers):
         for module, shape in spec.linears.items():
             yield from matrices.tensors(f"model.layers.{layer}.{module}", shape, spec.linear_type)
+        if spec.experts:
+            router = f"model.layers.{layer}.mlp.gate"
+            yield from matrices.tensors(router, (spec.experts, spec.hidden), "F16")
         for module, width in spec.norms.items():
             yield norm(f"model.layers.{layer}.{module}", random.standard_normal(width))
 

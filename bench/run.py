@@ -73,6 +73,7 @@ SUITES = {
         engine_suite.throughput, name="bitnet", batches=(1, 4, 8, 64, 256), in_depth=True
     ),
     "engine-8b": partial(engine_suite.throughput, name="qwen3-8b", batches=(1, 64)),
+    "engine-moe": partial(engine_suite.throughput, name="qwen3-moe", batches=(1,)),
     "engine-1b": partial(engine_suite.throughput, name="llama-1b", batches=(1,)),
     "engine-135m": partial(engine_suite.throughput, name="smollm2", batches=(1,)),
     "engine-sweep": engine_suite.sweep,
