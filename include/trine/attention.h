@@ -24,7 +24,7 @@ namespace trine {
 
 // The quantisation scale of an fp8 cache, which stores x / scale, saturated at -448 and 448. It is
 // a positive number, or an f32 tensor of shape [] or [kv_heads]. For a cache of any other dtype it
-// must be 1, and on the GPU a number. A tensor with other values is reported as a bad index is.
+// must be 1. A tensor with other values is reported as a bad index is.
 using CacheScale = std::variant<float, Tensor>;
 
 struct CacheWriteOptions {

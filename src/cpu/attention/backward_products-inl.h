@@ -99,10 +99,12 @@ class RoundedProducts {
   }
 
  private:
-  // Rounds half away from zero, into the upper 16 bits. A NaN stays one, because those that come
-  // from bf16 or from arithmetic on it have no lower bits set.
+  // Rounds half away from zero, into the upper 16 bits. A NaN's payload must not carry.
   static HWY_INLINE hn::Vec<decltype(kU32)> rounded(const float* from) {
-    return hn::Add(hn::BitCast(kU32, load(from)), hn::Set(kU32, 0x8000));
+    const Vector value = load(from);
+    const Vector half =
+        hn::IfThenZeroElse(hn::IsNaN(value), hn::BitCast(kF32, hn::Set(kU32, 0x8000)));
+    return hn::Add(hn::BitCast(kU32, value), hn::BitCast(kU32, half));
   }
 
   // Writes [columns / kMatrixTileSize, pairs of rows, kMatrixTileSize] words.

@@ -17,12 +17,14 @@ struct AttentionArguments {
   // The fp8 and f32 kernels apply the softmax scale to q.k first, so for them these leave it out.
   float cap_scale;
   float log2_scale;
-  float slope_scale;  // Turns an ALiBi slope into the units of what log2_scale multiplies.
-  int reach;          // A query attends to no key this far past its own, or farther.
-  bool has_variants;  // Whether there is a tree or ALiBi.
+  float slope_scale;    // Turns an ALiBi slope into the units of what log2_scale multiplies.
+  int reach;            // A query attends to no key this far past its own, or farther.
+  bool has_variants;    // Whether there is a tree or ALiBi.
+  bool adjusts_scores;  // Whether there is either of those, or a softcap.
   bool checks_scales;
   bool vector_out;  // Whether out can be written four elements at a time.
   float* partials;
+  std::byte* pending_merges;  // For wide heads: an entry for each block of the decode kernel.
   unsigned* counters;
   unsigned* errors;
 };

@@ -4,15 +4,15 @@
 // A block works through its team's range of the keys (decode_shares.cuh) for one KV head and 16
 // rows. Its warps take the keys round-robin, 16 or 32 at a time. Each warp has its own cp.async
 // pipeline and its own online softmax, so the main loop has no block barrier. When a sequence is
-// split among blocks, they write partial results to scratch, and the last block to finish merges
-// them in a fixed order. There is no separate reduction kernel.
+// split among blocks, they write partial results to scratch, which are merged in a fixed order
+// (decode_merge.cuh).
 //
 // Shared memory holds the queries and then each warp's pipeline stages of K and V, in the layout of
 // staging.cuh. At the end of a split the warps' results overwrite it. Wide heads have another main
 // loop, in wide.cuh.
 #pragma once
 
-#include "cuda/attention/decode_shares.cuh"
+#include "cuda/attention/decode_merge.cuh"
 #include "cuda/attention/wide.cuh"
 #include "cuda/ptx/launch.cuh"
 
@@ -79,9 +79,7 @@ class DecodeBlock {
     __syncthreads();
 
     const Parts& parts = shared_.parts;
-    const auto slot = [&](int part) {
-      return arguments_.partials + parts.slot(arguments_, part) * Tiles::kPartFloats;
-    };
+    const auto slot = [&](int part) { return partial_at<Tiles::kDim>(arguments_, parts, part); };
     for (int part = parts.first; part <= parts.last; ++part) {
       const int begin = parts.first_key + (part - parts.first) * parts.keys;
       if (part > parts.first) __syncthreads();
@@ -96,7 +94,7 @@ class DecodeBlock {
       for_each_four([&](int row, int channel) {
         SoftmaxState state = join_warps(row, channel);
         if (part > 0 && part < parts.folded) {
-          SoftmaxState earlier = read(slot(part - 1), row, channel);
+          SoftmaxState earlier = read_partial<Tiles::kDim>(slot(part - 1), row, channel);
           earlier.merge(state);
           state = earlier;
         }
@@ -107,27 +105,16 @@ class DecodeBlock {
       });
     }
     ptx::wait_for_previous_kernel();  // attend() has waited already, unless this team had no split.
-    if (parts.teams == 1 || !is_last_block(arguments_.counters + parts.first_block, parts.teams))
-      return;
-
-    for_each_four([&](int row, int channel) {
-      constexpr int kBatch =
-          Tiles::kDim == kWideDim ? 8 : 16;  // Loads in flight, as registers allow.
-      SoftmaxState state = read(slot(parts.folded - 1), row, channel);
-      const float* next = slot(parts.folded);
-      const int step = static_cast<int>(slot(parts.folded + 1) - next);
-      for (int left = parts.count - parts.folded; left > 0; left -= kBatch) {
-        SoftmaxState others[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i, next += step) {
-          others[i] = {.max = -INFINITY};
-          if (i < left) others[i] = read(next, row, channel);
-        }
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) state.merge(others[i]);
+    if (parts.teams == 1) return;
+    if constexpr (Tiles::kDim == kWideDim) {
+      if (threadIdx.x == 0 && parts.first_block == blockIdx.x) {
+        PendingMerge::of_block(arguments_) = {shared_.tile, parts};
       }
-      write_output(row, channel, state);
-    });
+    } else if (is_last_block(arguments_.counters + parts.first_block, parts.teams)) {
+      for_each_four([&](int row, int channel) {
+        write_output(row, channel, merge_parts<Tiles::kDim>(arguments_, parts, row, channel));
+      });
+    }
   }
 
  private:
@@ -259,13 +246,6 @@ class DecodeBlock {
     return state;
   }
 
-  // Reads a partial result. It bypasses L1, which is not coherent with the writes of other blocks.
-  static __device__ __forceinline__ SoftmaxState read(const float* part, int row, int channel) {
-    const float* from = part + row * partial_floats(Tiles::kDim);
-    const float2 totals = __ldcg(reinterpret_cast<const float2*>(from + Tiles::kDim));
-    return {__ldcg(reinterpret_cast<const float4*>(from + channel)), totals.x, totals.y};
-  }
-
   __device__ __forceinline__ void write_output(int row, int channel,
                                                const SoftmaxState& state) const {
     write_result(arguments_, shared_.tile, row, shared_.out_offsets[row], channel, state);
@@ -299,6 +279,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
   }
   if (!settled) {
     ptx::wait_for_previous_kernel();
+    if (Tiles::kDim == kWideDim && threadIdx.x == 0)
+      PendingMerge::of_block(arguments).tile.rows = 0;
     const bool changed = known && lengths.read<Tiles::kThreads>(arguments, true);
     if (!early || changed) {
       share = find_share<Tiles::kGrain, Tiles::kThreads>(arguments, lengths, team);
@@ -336,7 +318,12 @@ void launch_decode(const Gpu& gpu, const AttentionArguments& arguments) {
            arguments);
   };
   const int dim = arguments.params.widest_dim();
-  if (dim > kMaxHeadDim) return launch_tiles(WideTiles<kType>());
+  if (dim > kMaxHeadDim) {
+    launch_tiles(WideTiles<kType>());
+    if (plan.teams == 1) return;
+    const dim3 blocks(plan.teams * plan.team_blocks, kDecodeRows);
+    return launch(gpu, merge_pending<kWideDim>, {blocks, kWideMergeThreads, 0, true}, arguments);
+  }
   visit_dim(dim, [&]<int kDim>(std::integral_constant<int, kDim>) {
     launch_tiles(DecodeTiles<kType, kDim>());
   });

@@ -27,6 +27,7 @@ void launch_for(const Gpu& gpu, AttentionArguments arguments) {
 void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch) {
   if (try_lean_attention(gpu, params, scratch)) return;
   const AttentionPlan plan = plan_attention(params, gpu.facts);
+  const bool has_variants = params.tree.data != nullptr || params.alibi_slopes.data != nullptr;
   const AttentionArguments arguments{
       .params = params,
       .plan = plan,
@@ -38,10 +39,13 @@ void attention(const Gpu& gpu, const AttentionParams& params, std::byte* scratch
       .row_tiles = Divisor(plan.decode.row_tiles),
       .sequence_teams = Divisor(plan.decode.sequence_teams),
       .reach = params.causal ? params.ahead + 1 : static_cast<int>(kMaxAttentionLength),
-      .has_variants = params.tree.data != nullptr || params.alibi_slopes.data != nullptr,
+      .has_variants = has_variants,
+      .adjusts_scores = has_variants || params.softcap > 0,
       .checks_scales = has_unchecked_scales(params, params.k.dtype),
       .vector_out = is_vectorizable(params.out, params.value_dim, 4 * size_of(params.out.dtype)),
       .partials = reinterpret_cast<float*>(scratch),
+      .pending_merges =
+          scratch + partials_bytes(params.widest_dim(), params.batch_invariant, gpu.facts),
       .counters = gpu.counters,
       .errors = gpu.errors};
   switch (arguments.plan.key_type) {

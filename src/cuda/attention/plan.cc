@@ -1,7 +1,6 @@
 #include "cuda/attention/plan.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "core/fail.h"
@@ -60,13 +59,7 @@ DecodePlan plan_decode(const AttentionParams& params, const DeviceFacts& facts, 
   const int64_t keys = std::min(params.max_keys, params.window);
   // A batch with no sequences is all padding, but a block must still check its one offset.
   const int seqs = std::max(params.seqs, 1);
-  int64_t parts = keys / kLeastShare;
-  // One block merges a sequence's parts. For a wide head each takes it as long as about eight keys,
-  // so the sum of the two times is least at this many.
-  if (params.widest_dim() > kMaxHeadDim) {
-    parts = std::min(parts, static_cast<int64_t>(std::sqrt(static_cast<double>(keys) / 8)));
-  }
-  const int64_t useful = seqs * (parts + 1);
+  const int64_t useful = seqs * (keys / kLeastShare + 1);
   plan.teams = static_cast<int>(std::min<int64_t>(decode_blocks(facts) / plan.team_blocks, useful));
   // A team whose keys straddle two sequences stalls between them, and slightly fewer teams still
   // saturate memory. So give up less than an eighth of the teams if their number then divides the
@@ -223,9 +216,14 @@ int lean_sequences(const AttentionParams& params, const LeanPlan& plan, const De
   return params.batch_invariant || held >= params.seqs ? held : 0;
 }
 
-size_t attention_scratch(int dim, bool batch_invariant, const DeviceFacts& facts) {
+size_t partials_bytes(int dim, bool batch_invariant, const DeviceFacts& facts) {
   return sizeof(float) * decode_blocks(facts) * partial_slots(batch_invariant) * kDecodeRows *
          partial_floats(dim);
+}
+
+size_t attention_scratch(int dim, bool batch_invariant, const DeviceFacts& facts) {
+  const size_t pending = dim > kMaxHeadDim ? kPendingMergeBytes : 0;
+  return partials_bytes(dim, batch_invariant, facts) + pending * decode_blocks(facts);
 }
 
 }  // namespace trine::cuda

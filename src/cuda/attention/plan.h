@@ -107,6 +107,9 @@ bool has_unchecked_scales(const Params& params, DType cache) {
 
 AttentionPlan plan_attention(const AttentionParams& params, const DeviceFacts& facts);
 
+// Scratch holds the partial results and then, for wide heads, this many bytes for each block.
+inline constexpr int kPendingMergeBytes = 128;
+size_t partials_bytes(int dim, bool batch_invariant, const DeviceFacts& facts);
 size_t attention_scratch(int dim, bool batch_invariant, const DeviceFacts& facts);
 
 }  // namespace trine::cuda

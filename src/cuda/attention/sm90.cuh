@@ -150,13 +150,13 @@ class WarpgroupAttention {
     for (int i = 0; i < Tiles::kKeys / 2; ++i) ptx::pin(scores_[i]);
     stages_.key_barriers[0].release(turn_);
     if (first_key_ + Tiles::kKeys >= end_key_) stages_.query_barriers.release(tile_turn_);
-    if (arguments_.params.softcap > 0) {
-      cap_scores(scores_, arguments_.cap_scale);
-    }
-    if (arguments_.has_variants) {
+    if (arguments_.adjusts_scores) {
+      if (arguments_.params.softcap > 0) cap_scores(scores_, arguments_.cap_scale);
       const unsigned thread = ptx::thread_index() - 128;
-      vary_scores(arguments_, scores_, first_key_, own_keys_,
-                  &stages_.variants[thread / 32 * 16 + thread % 32 / 4]);
+      if (arguments_.has_variants) {
+        vary_scores(arguments_, scores_, first_key_, own_keys_,
+                    &stages_.variants[thread / 32 * 16 + thread % 32 / 4]);
+      }
     }
     mask_scores(arguments_, scores_, first_key_, own_keys_, end_key_);
     softmax_.weigh(scores_, arguments_.log2_scale, shrink_);

@@ -114,7 +114,7 @@ class WarpAttention {
                                         Block& block) {
     const AttentionParams& params = arguments.params;
     const bool plain =
-        params.softcap == 0 && !arguments.has_variants &&
+        !arguments.adjusts_scores &&
         first + kKeys <= window_end(arguments, table.own_keys[first_row], tile.keys) &&
         first > table.own_keys[first_row + 16 * kRowTiles - 1] - params.window;
 #pragma unroll

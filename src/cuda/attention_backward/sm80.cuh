@@ -107,7 +107,6 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
   const int after_queries = after_keys - arguments.plan.queries.tiles();
   const bool of_values = after_queries >= 0;
   const bool owns_keys = after_keys < 0 || of_values;
-  const int slices = Tiles::kSliced ? gridDim.y : 1;
   const int own_channel = Tiles::kSliced ? blockIdx.y * Tiles::kDim : 0;
   const int own_dim = (of_values ? forward.value_dim : forward.dim) - own_channel;
   if (own_dim <= 0) return;
@@ -173,32 +172,35 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1)
 
   Warp warp;
   for (int step = 0; step < steps; ++step) {
-    const Cursor<kBlockRows> current = cursor;
-    const int first = current.first;
-    const auto is_idle = [&] {
-      return first_row >= tile.own.count || first + kBlockRows <= first_row + tile.band.low ||
-             first >= first_row + 16 * Tiles::kRowTiles + tile.band.high;
-    };
-    typename Warp::Block scores, slopes;
-    // The block's own slice comes last, so that its streamed rows are there for the sums.
-    for (int slice = 1; slice <= slices; ++slice) {
-      if constexpr (Tiles::kSliced) {
-        const int channel = (blockIdx.y + slice) % slices * Tiles::kDim;
-        __syncthreads();
-        if (slices > 1 || step == 0) fetch_own(channel);
-        fetch(step, channel);
-      }
-      if (slice == slices) cursor.advance(tile);
-      ptx::wait_copies<0>();
-      __syncthreads();
-      if (!Tiles::kSliced && step + 1 < steps) fetch(step + 1, 0);
-      if (is_idle()) continue;
+    const int head = cursor.head;
+    const int first = cursor.first;
+    const auto multiply = [&](typename Warp::Block& scores, typename Warp::Block& slopes) {
       const uint32_t rows = own + first_row * Tiles::kRowBytes;
       Warp::score(rows, streamed_at(step, 0), scores);
       if (!of_values) Warp::score(rows + Tiles::kOwnBytes, streamed_at(step, 1), slopes);
+    };
+    typename Warp::Block scores, slopes;
+    // The block's own slice comes last, so that its streamed rows are there for the sums.
+    for (int slice = 1; Tiles::kSliced; ++slice) {
+      const int channel = (blockIdx.y + slice) % gridDim.y * Tiles::kDim;
+      __syncthreads();
+      if (gridDim.y > 1 || step == 0) fetch_own(channel);
+      fetch(step, channel);
+      if (slice == gridDim.y) break;
+      ptx::wait_copies<0>();
+      __syncthreads();
+      multiply(scores, slopes);
     }
-    if (is_idle()) continue;
-    const float slope = alibi_slope(arguments, owns_keys, tile, current.head);
+    cursor.advance(tile);
+    ptx::wait_copies<0>();
+    __syncthreads();
+    if (!Tiles::kSliced && step + 1 < steps) fetch(step + 1, 0);
+    if (first_row >= tile.own.count || first + kBlockRows <= first_row + tile.band.low ||
+        first >= first_row + 16 * Tiles::kRowTiles + tile.band.high) {
+      continue;
+    }
+    multiply(scores, slopes);
+    const auto slope = [&] { return alibi_slope(arguments, owns_keys, tile, head); };
 #pragma unroll
     for (int r = 0; r < Tiles::kRowTiles; ++r) {
       if (owns_keys) {

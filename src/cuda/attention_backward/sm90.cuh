@@ -45,7 +45,7 @@ struct Slabs {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // The producer warp.
-template <int kDim>
+template <bool kAlibi, int kDim>
 __device__ __forceinline__ void load_slabs(const MappedArguments& arguments, bool owns_keys,
                                            Slabs<kDim>& slabs) {
   using Layout = Slabs<kDim>;
@@ -83,9 +83,9 @@ __device__ __forceinline__ void load_slabs(const MappedArguments& arguments, boo
             arguments.plain.statistics_of(tile.outer, cursor.head)[token + 32 * i + lane];
       }
     }
-    const float slope = alibi_slope(arguments.plain, owns_keys, tile, cursor.head);
+    const float slope = !kAlibi ? 0 : alibi_slope(arguments.plain, owns_keys, tile, cursor.head);
     slabs.barriers.await_empty(turn);
-    if (lane == 0) slabs.head_slopes[turn % Layout::kStages] = slope;
+    if (kAlibi && lane == 0) slabs.head_slopes[turn % Layout::kStages] = slope;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       slabs.statistics[turn % Layout::kStages][32 * i + lane] = statistics[i];
@@ -123,7 +123,7 @@ __device__ __forceinline__ void load_slabs(const MappedArguments& arguments, boo
 }
 
 // One consumer warpgroup.
-template <class T, int kDim, bool kOwnsKeys>
+template <class T, int kDim, bool kAlibi, bool kOwnsKeys>
 class WarpgroupGradients {
  public:
   __device__ WarpgroupGradients(const Arguments& arguments, Slabs<kDim>& slabs)
@@ -208,8 +208,9 @@ class WarpgroupGradients {
     ptx::wait_products<0>();
 #pragma unroll
     for (int i = 0; i < kScores; ++i) ptx::pin(scores[i]), ptx::pin(slopes[i]);
-    differentiate<kOwnsKeys>(
-        arguments_, slabs_.tile, warp_row(), first, slabs_.head_slopes[turn % Slabs<kDim>::kStages],
+    differentiate<kOwnsKeys, kAlibi>(
+        arguments_, slabs_.tile, warp_row(), first,
+        [&] { return slabs_.head_slopes[turn % Slabs<kDim>::kStages]; },
         kOwnsKeys ? slabs_.statistics[turn % Slabs<kDim>::kStages] : statistics_, scores, slopes);
 #pragma unroll
     for (int step = 0; step < kSlabRows / 16; ++step) {
@@ -224,7 +225,8 @@ class WarpgroupGradients {
   // Multiplies one of the owned slabs by the transpose of its streamed counterpart.
   __device__ __forceinline__ void start_scores(float (&to)[kScores], int which, unsigned turn) {
     uint32_t address = own_at(which);
-    ptx::pin(address);  // Otherwise all the descriptors are hoisted out of the loop, and spill.
+    // ALiBi leaves no registers for descriptors that are hoisted out of the loop.
+    if constexpr (kAlibi) ptx::pin(address);
     const uint64_t own = ptx::describe_swizzled(address);
     const uint64_t streamed = ptx::describe_swizzled(slabs_.streamed_at(turn, which));
     ptx::begin_products();
@@ -301,7 +303,8 @@ class WarpgroupGradients {
 
 #endif
 
-template <class T, int kDim>
+// ALiBi has kernels of its own, because even a branch that is never taken costs the others 4%.
+template <class T, int kDim, bool kAlibi>
 __global__ void __launch_bounds__(kSm90Threads, 1)
     hopper_gradients(const __grid_constant__ MappedArguments arguments) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -321,13 +324,13 @@ __global__ void __launch_bounds__(kSm90Threads, 1)
   __syncthreads();
   if (uniform(threadIdx.x / 128) == 0) {
     ptx::RegisterTrade<kConsumers>::give();
-    if (threadIdx.x < 32) load_slabs(arguments, owns_keys, slabs);
+    if (threadIdx.x < 32) load_slabs<kAlibi>(arguments, owns_keys, slabs);
   } else {
     ptx::RegisterTrade<kConsumers>::claim();
     if (owns_keys) {
-      WarpgroupGradients<T, kDim, true>(arguments.plain, slabs).run();
+      WarpgroupGradients<T, kDim, kAlibi, true>(arguments.plain, slabs).run();
     } else {
-      WarpgroupGradients<T, kDim, false>(arguments.plain, slabs).run();
+      WarpgroupGradients<T, kDim, kAlibi, false>(arguments.plain, slabs).run();
     }
   }
 #endif
@@ -349,10 +352,13 @@ void launch_sm90(const Gpu& gpu, const Arguments& arguments) {
       arguments};
   const unsigned blocks = arguments.plan.keys.tiles() + arguments.plan.queries.tiles();
   static_assert(sizeof(Slabs<128>) <= kSm90SharedBytes);
+  const bool alibi = forward.alibi_slopes.data != nullptr;
   if (forward.widest_dim() <= 64) {
-    launch(gpu, hopper_gradients<T, 64>, {blocks, kSm90Threads, sizeof(Slabs<64>)}, mapped);
+    launch(gpu, alibi ? hopper_gradients<T, 64, true> : hopper_gradients<T, 64, false>,
+           {blocks, kSm90Threads, sizeof(Slabs<64>)}, mapped);
   } else {
-    launch(gpu, hopper_gradients<T, 128>, {blocks, kSm90Threads, sizeof(Slabs<128>)}, mapped);
+    launch(gpu, alibi ? hopper_gradients<T, 128, true> : hopper_gradients<T, 128, false>,
+           {blocks, kSm90Threads, sizeof(Slabs<128>)}, mapped);
   }
 }
 

@@ -155,12 +155,12 @@ __device__ __forceinline__ void copy_rows(const std::byte* from, int64_t stride_
 
 // Turns 16 rows of Q K^T into P, and the same rows of dO V^T into dS, or does so for their
 // transposes if the block owns keys. The layout is that of softmax.cuh. `row` is the first of the
-// 16 within the tile, and `first` is the first streamed row. The
-// statistics are those of the lane's two queries, or with kOwnsKeys those of all the streamed
-// queries, aligned to 16 bytes.
-template <bool kOwnsKeys, int kCount>
+// 16 within the tile, and `first` is the first streamed row. The statistics are those of the lane's
+// two queries, or with kOwnsKeys those of all the streamed queries, aligned to 16 bytes.
+// head_slope() gives alibi_slope, and only with kMayBias can the call have one.
+template <bool kOwnsKeys, bool kMayBias = true, int kCount, class Slope>
 __device__ __forceinline__ void differentiate(const Arguments& arguments, const OwnedTile& tile,
-                                              int row, int first, const float& head_slope,
+                                              int row, int first, Slope head_slope,
                                               const RowStatistics* statistics,
                                               float (&scores)[kCount], float (&slopes)[kCount]) {
   const auto subtract = [&](auto is_capped) {
@@ -189,15 +189,17 @@ __device__ __forceinline__ void differentiate(const Arguments& arguments, const 
 
   const int lane = threadIdx.x % 32;
   const int lower = row + lane / 4 + 8;
-  if (arguments.params.forward.alibi_slopes.data != nullptr) {
-    const float slope = head_slope * static_cast<float>(M_LOG2E);
-    const int diagonal = tile.diagonal + row + ptx::thread_index() % 32 / 4 - first;
-    bias_scores(scores, {diagonal, diagonal + 8}, {slope, slope});
-  }
+  const bool has_alibi = kMayBias && arguments.params.forward.alibi_slopes.data != nullptr;
   const int begin = tile.band.low + lower - first;
   const int end = tile.band.high + lower + 1 - first;
   const int limit = tile.streamed.count - first;
-  if (__any_sync(kWholeWarp, begin > 0 || min(end - 8, limit) < 2 * kCount)) {
+  // ALiBi shares the mask's branch, so that a plain block has no other.
+  if (__any_sync(kWholeWarp, has_alibi || begin > 0 || min(end - 8, limit) < 2 * kCount)) {
+    if (has_alibi) {
+      const float slope = head_slope() * static_cast<float>(M_LOG2E);
+      const int diagonal = tile.diagonal + lower - first;
+      bias_scores(scores, {diagonal - 8, diagonal}, {slope, slope});
+    }
     const int column = lane % 4 * 2;
     const int begins[2] = {begin - 8 - column, begin - column};
     const int ends[2] = {min(end - 8, limit) - column, min(end, limit) - column};
