@@ -43,7 +43,7 @@ struct GroupedArguments {
   LinearArguments linear;
   TokenTile* tiles;  // linear.plan.token_blocks of them, with the empty ones last.
   int tile_tokens;
-  Divisor by_row_blocks;
+  Divisor by_tile_tokens, by_row_blocks;
   unsigned* errors;
 };
 

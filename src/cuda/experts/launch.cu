@@ -23,6 +23,7 @@ void grouped_linear(const Gpu& gpu, const GroupedLinearParams& params, std::byte
       .linear = linear_arguments(params.layer, plan.linear, scratch + list_bytes(params)),
       .tiles = reinterpret_cast<TokenTile*>(scratch),
       .tile_tokens = plan.tile_tokens,
+      .by_tile_tokens = Divisor(plan.tile_tokens),
       .by_row_blocks = Divisor(plan.linear.row_blocks),
       .errors = gpu.errors};
   if (!plan.linear.prepares) {

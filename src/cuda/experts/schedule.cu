@@ -31,6 +31,21 @@ __device__ __forceinline__ int64_t routed_rows(const GroupedLinearParams& params
   return end < 0 || end > params.layer.x.count ? params.layer.x.count : end;
 }
 
+// Calls body(expert, begin, end) for each of a lane's experts, and for up to three empty groups
+// after them. The loads of four groups are in flight together.
+template <class Body>
+__device__ __forceinline__ void for_each_group(const Indices& starts, LaneRange experts,
+                                               Body body) {
+#pragma unroll 1
+  for (int first = experts.begin; first < experts.end; first += 4) {
+    int64_t bounds[5];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) bounds[i] = starts.at(min(first + i, experts.end));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) body(first + i, bounds[i], bounds[i + 1]);
+  }
+}
+
 __device__ __forceinline__ void list_tiles(const GroupedArguments& arguments) {
   const Indices& starts = arguments.params.starts;
   const Rows& out = arguments.params.layer.out;
@@ -38,13 +53,10 @@ __device__ __forceinline__ void list_tiles(const GroupedArguments& arguments) {
   const LaneRange experts(arguments.params.experts);
   bool is_bad = starts.at(0) != 0;
   int count = 0;
-#pragma unroll 4
-  for (int expert = experts.begin; expert < experts.end; ++expert) {
-    const int64_t begin = starts.at(expert);
-    const int64_t end = starts.at(expert + 1);
+  for_each_group(starts, experts, [&](int, int64_t begin, int64_t end) {
     is_bad |= begin < 0 || end < begin || end > out.count;
-    count += is_bad ? 0 : ceil_div(static_cast<int>(end - begin), width);
-  }
+    count += is_bad ? 0 : (static_cast<int>(end - begin) + width - 1) / arguments.by_tile_tokens;
+  });
 
   int index = 0;
   if (__any_sync(kWholeWarp, is_bad)) {
@@ -52,13 +64,12 @@ __device__ __forceinline__ void list_tiles(const GroupedArguments& arguments) {
     for (int64_t row = 0; row < routed_rows(arguments.params); ++row) fill_row(out, row, 32, NAN);
   } else {
     index = sum_before(count);
-    for (int expert = experts.begin; expert < experts.end; ++expert) {
-      const auto end = static_cast<int>(starts.at(expert + 1));
+    for_each_group(starts, experts, [&](int expert, int begin, int end) {
 #pragma unroll 1
-      for (auto token = static_cast<int>(starts.at(expert)); token < end; token += width) {
+      for (int token = begin; token < end; token += width) {
         arguments.tiles[index++] = {expert, token, end};
       }
-    }
+    });
   }
   index = __shfl_sync(kWholeWarp, index, 31) + threadIdx.x;
   for (; index < arguments.linear.plan.token_blocks; index += 32) arguments.tiles[index] = {};

@@ -212,7 +212,7 @@ def test_other_errors_have_the_same_shape(path, body, status, server, monkeypatc
 
 
 def test_an_image_is_refused_and_not_fetched(server):
-    before = server.metrics()["trine_responses_total:200"] + 1
+    before = server.metrics().get("trine_responses_total:200", 0) + 1
     part = {"type": "image_url", "image_url": {"url": f"{server.url}/health"}}
     status, error = server.refusal(CHAT, message(content=[part]))
     assert (status, error["param"]) == (400, "messages")
