@@ -36,6 +36,7 @@ std::vector<Case> cases() {
           {"all_options_bf16", DType::kBF16, 72, 3, {0, 150, 190}, {0, 200, 210}, all},
           {"dim256_f16", DType::kF16, 256, 1, {0, 70}, {0, 70}, causal, {.order = {1, 0, 2}}},
           {"dim256_f32", kF32, 256, 1, {0, 40}, {0, 50}, all},
+          {"dim300_bf16", DType::kBF16, 300, 1, {0, 40}, {0, 50}, causal},
           {"scattered_f32", kF32, 46, 2, {0, 100, 110}, {0, 130, 135}, causal, kScattered},
           {"reversed_bf16", DType::kBF16, 128, 1, {0, 30}, {0, 80}, {}, kReversed},
           {"no_sequences_f32", kF32, 1, 1, {0}, {0}}};
