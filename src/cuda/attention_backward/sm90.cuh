@@ -303,7 +303,7 @@ class WarpgroupGradients {
 
 #endif
 
-// ALiBi has kernels of its own, because even a branch that is never taken costs the others 4%.
+// ALiBi has kernels of its own, because its branch takes registers that the others need.
 template <class T, int kDim, bool kAlibi>
 __global__ void __launch_bounds__(kSm90Threads, 1)
     hopper_gradients(const __grid_constant__ MappedArguments arguments) {

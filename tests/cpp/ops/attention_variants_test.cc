@@ -144,8 +144,8 @@ TEST_P(AttentionVariants, AnyCacheTakesScalesOfOne) {
   problem.settings.v_scale = Values::list({1, 1});
   EXPECT_TRUE(identical(run(problem), plain));
   problem.settings.v_scale = Values::list({1, 2});
-  EXPECT_TRUE(reports([&] { run(problem); },
-                      {"paged_attention", "v_scale", "fp8", on_gpu() ? "must be 1" : "got 2"}));
+  const char* name = on_gpu() ? "paged_attention: k_scale and v_scale" : "paged_attention: v_scale";
+  EXPECT_TRUE(reports([&] { run(problem); }, {name, "fp8", on_gpu() ? "must be 1" : "got 2"}));
 }
 
 }  // namespace

@@ -79,7 +79,8 @@ def test_a_step_as_vllm_passes_it(compiled, device):
         call(q, k, v, cache, *indices, torch.tensor(0.5))
         trine.check(device=device)
 
-    with pytest.raises(ValueError, match=r"cache_write: k_scale .* must be 1"):
+    value = r", got 0\.5" if device == "cpu" else ""  # The host never reads a GPU's scales.
+    with pytest.raises(ValueError, match=r"cache_write: k_scale .* must be 1" + value):
         with_a_bad_scale()
     assert not cache.any()
     out = call(q, k, v, cache, *indices, torch.tensor(1.0))
